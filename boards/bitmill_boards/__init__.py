@@ -1,0 +1,1 @@
+"""Boards: their descriptions, host links and bitstream builds."""

@@ -1,0 +1,1 @@
+"""The accelerator: its parameters, gateware, compiler, cost model and driver."""

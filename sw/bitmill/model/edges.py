@@ -1,0 +1,110 @@
+"""The only floats in a model: the input quantizer and the outputs' scale and bias."""
+
+import math
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from bitmill.model.arrays import FloatMatrix, FloatVector
+from bitmill.model.encoding import Encoding, TensorType
+from bitmill.record import Record, require
+
+
+class Preprocessing(Record):
+    """How pixels become the network's input: ``(pixel * pixel_scale - mean) / std``."""
+
+    pixel_scale: PositiveFloat = 1 / 255
+    mean: tuple[float, ...] = Field(default=(0.0,), min_length=1)
+    """One value, or one per colour channel. So is `std`."""
+    std: tuple[PositiveFloat, ...] = Field(default=(1.0,), min_length=1)
+    crop: float | None = Field(default=None, gt=0, le=1)
+    """A photo of another size is stretched or, given this, cut to this share of its centre."""
+
+    def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Normalize images whose last axis is the colour channel."""
+        return ((pixels * self.pixel_scale - self.mean) / self.std).astype(np.float32)
+
+
+class Input(Record):
+    """The input quantizer. It has a `multiplier` or `levels`, not both."""
+
+    source_shape: tuple[PositiveInt, ...] = Field(min_length=1, max_length=3)
+    """One sample, as the source network takes it."""
+    channels_last: bool = False
+    """Whether the source's last axis moves to the front before the sample is reshaped."""
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    encoding: Encoding
+    multiplier: FloatVector | None = None
+    """Per channel: ``value = clip(rint(x * multiplier))``, in float32, with ties to even."""
+    levels: FloatMatrix | None = None
+    """``[channel, k]``, ascending: the code is the number of levels that x reaches."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(math.prod(self.source_shape) == self.type.size, "its two shapes differ in size")
+        require(self.encoding.narrow, "an input has at most 8 bits")
+        if self.multiplier is not None:
+            require(self.levels is None, "it has both a multiplier and levels")
+            require(self.encoding.step == 1, f"a {self.encoding} input needs levels")
+            require(self.multiplier.shape == self.shape[:1], "it needs one multiplier a channel")
+            require(np.isfinite(self.multiplier).all(), "a multiplier is infinite")
+        elif self.levels is not None:
+            expected = (self.shape[0], self.encoding.count - 1)
+            require(self.levels.shape == expected, f"its levels must have shape {expected}")
+            require((self.levels[:, 1:] >= self.levels[:, :-1]).all(), "its levels must ascend")
+        else:
+            raise ValueError("it has neither a multiplier nor levels")
+        return self
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType.spanning(self.shape, self.encoding)
+
+    def quantize(self, batch: NDArray[np.float32]) -> NDArray[np.int32]:
+        """The integers of a batch of source samples, as NCHW."""
+        x = (np.moveaxis(batch, -1, 1) if self.channels_last else batch).reshape(-1, *self.shape)
+        if self.multiplier is not None:
+            with np.errstate(over="ignore"):
+                scaled = np.rint(x * self.multiplier[:, None, None])
+            return scaled.clip(self.encoding.low, self.encoding.high).astype(np.int32)
+        assert self.levels is not None
+        codes = np.empty(x.shape, np.int32)
+        for channel, levels in enumerate(self.levels):
+            codes[:, channel] = np.searchsorted(levels, x[:, channel], side="right")
+        return codes * self.encoding.step + self.encoding.low
+
+
+class Output(Record):
+    """``float32(value) * scale + bias`` per channel, rounded to float32 after each step."""
+
+    layer: str
+    scale: FloatVector
+    bias: FloatVector
+    source_shape: tuple[PositiveInt, ...] = Field(max_length=3)
+    """One sample, as the source network gives it."""
+    channels_last: bool = False
+    """Whether the channel axis moves to the end before the sample is reshaped."""
+    activation: Literal["none", "softmax", "log_softmax"] = "none"
+    """Applied along the source's last axis."""
+
+    def check(self, x: TensorType) -> None:
+        require(
+            self.scale.shape == self.bias.shape == x.shape[:1],
+            "it needs one scale and one bias a channel",
+        )
+        require(np.isfinite([self.scale, self.bias]).all(), "a scale or bias is infinite")
+        require(math.prod(self.source_shape) == x.size, "its shape does not match its layer's")
+
+    def dequantize(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """The source network's output, from its layer's integers as NCHW."""
+        y = values.astype(np.float32) * self.scale[:, None, None] + self.bias[:, None, None]
+        y = (np.moveaxis(y, 1, -1) if self.channels_last else y).reshape(-1, *self.source_shape)
+        return self.activate(y)
+
+    def activate(self, y: NDArray[np.float32]) -> NDArray[np.float32]:
+        if self.activation == "none":
+            return y
+        logs = y - np.logaddexp.reduce(y, axis=-1, keepdims=True)
+        return np.exp(logs) if self.activation == "softmax" else logs

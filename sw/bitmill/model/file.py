@@ -1,0 +1,63 @@
+"""The ``.bml`` file: safetensors, with the graph and a format version as JSON metadata."""
+
+import json
+from pathlib import Path
+
+import pydantic
+import safetensors
+import safetensors.numpy
+
+from bitmill import files
+from bitmill.errors import BitmillError
+from bitmill.model.graph import Model
+from bitmill.record import first_problem
+
+FORMAT_VERSION = 1
+PRETRAINED = Path(__file__).parent.parent / "pretrained"
+
+
+def save(model: Model, path: str | Path) -> None:
+    graph, tensors = model.serialize()
+    # One key, because safetensors writes several in a random order.
+    header = {"version": FORMAT_VERSION, "sha256": model.digest, "graph": json.loads(graph)}
+    files.write(path, safetensors.numpy.save(tensors, {"bitmill": json.dumps(header)}))
+
+
+def load(path: str | Path) -> Model:
+    """Read and check a ``.bml`` file, or one of the package's own as ``pretrained:NAME``."""
+    try:
+        with safetensors.safe_open(_locate(path), "numpy") as file:
+            header = json.loads(file.metadata()["bitmill"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        version, digest, graph = header["version"], header["sha256"], header["graph"]
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise BitmillError(
+            f"'{path}' is not a whole .bml model. Make one with `bitmill train`, "
+            "`bitmill import` or `bitmill.convert`."
+        ) from error
+    if version != FORMAT_VERSION:
+        raise BitmillError(
+            f"'{path}' has format version {version}, and this bitmill reads version "
+            f"{FORMAT_VERSION}. Upgrade bitmill."
+        )
+    for tensor in tensors.values():
+        tensor.flags.writeable = False  # lets the model keep it without a copy
+    try:
+        model = Model.model_validate(graph, context=tensors)
+    except pydantic.ValidationError as error:
+        raise BitmillError(f"'{path}' is damaged: {first_problem(error)}.") from error
+    if model.digest != digest:
+        raise BitmillError(f"'{path}' is damaged: its contents do not match its checksum.")
+    return model
+
+
+def _locate(path: str | Path) -> Path:
+    scheme, _, name = str(path).partition(":")
+    if scheme == "pretrained":
+        models = {file.stem: file for file in sorted(PRETRAINED.glob("*.bml"))}
+        if name not in models:
+            raise BitmillError(f"no pretrained model is named '{name}'. Try: {', '.join(models)}.")
+        return models[name]
+    if not Path(path).is_file():
+        raise BitmillError(f"there is no model file '{path}'.")
+    return Path(path)

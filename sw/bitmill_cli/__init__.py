@@ -1,0 +1,1 @@
+"""The `bitmill` command: parsing and printing only."""

@@ -1,0 +1,23 @@
+"""The entry point. Command modules import their libraries late, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from bitmill.errors import BitmillError, MismatchError
+
+app = typer.Typer(
+    help="Low-bit convolutional networks, from PyTorch to an FPGA.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def main() -> None:
+    try:
+        app(prog_name="bitmill")
+    except (BitmillError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, MismatchError) else 2)
