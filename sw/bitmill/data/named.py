@@ -1,0 +1,110 @@
+"""The public data sets that bitmill knows by name."""
+
+import contextlib
+import functools
+import http.client
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from bitmill import files
+from bitmill.data.folders import PHOTO_SIZE
+from bitmill.data.images import Framing
+from bitmill.data.splits import ArraySplit, Dataset, FileSplit, Part, Split, hold_out
+from bitmill.errors import BitmillError
+
+_DIGITS = tuple("0123456789")
+_IMAGENET_CROP = 0.875
+_UNREADABLE = (RuntimeError, OSError, EOFError, AssertionError, http.client.HTTPException)
+
+
+def root() -> Path:
+    """Where the data sets are kept."""
+    return Path(os.environ.get("BITMILL_DATA") or files.cache_folder("data")).expanduser()
+
+
+def _digits(name: str, framing: Framing) -> Dataset:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    x = np.rint(digits.images * (255 / 16)).astype(np.uint8)[..., None]
+    y = digits.target.astype(np.int64)
+    parts = hold_out(y)
+    return Dataset(
+        name, _DIGITS, lambda part: ArraySplit(name, x[parts[part]], y[parts[part]], framing)
+    )
+
+
+def _fetch(name: str, kind: str, part: Part) -> Any:
+    from torchvision import datasets
+
+    which = {"split": part} if kind == "SVHN" else {"train": part == "train"}
+    open_ = functools.partial(getattr(datasets, kind), root(), **which)
+    with contextlib.suppress(*_UNREADABLE):
+        return open_()
+    try:
+        lock = filelock.FileLock(files.cache_folder("locks") / f"{name}.lock")
+        with lock, contextlib.redirect_stdout(sys.stderr):
+            return open_(download=True)
+    except _UNREADABLE as error:
+        raise BitmillError(
+            f"{name} is missing from '{root()}' or damaged, and its download failed "
+            f"({' '.join(str(error).split())}). Set BITMILL_DATA to a folder where torchvision's "
+            f"{kind} finds it, or give the data as an .npz."
+        ) from error
+
+
+def _small(kind: str, digits: bool, name: str, framing: Framing) -> Dataset:
+    fetch = functools.cache(functools.partial(_fetch, name, kind))
+
+    def open_(part: Part) -> Split:
+        found = fetch(part)
+        x = np.asarray(found.data)
+        x, y = (np.moveaxis(x, 1, -1), found.labels) if kind == "SVHN" else (x, found.targets)
+        return ArraySplit(
+            name, x.reshape(*x.shape[:3], -1), np.asarray(y).astype(np.int64), framing
+        )
+
+    classes = _DIGITS if digits else tuple(fetch("test").classes)
+    return Dataset(name, classes, open_, mirror=not digits)
+
+
+def _imagenet(name: str, framing: Framing) -> Dataset:
+    from torchvision import datasets
+
+    folder = root() / "imagenet"
+    crop = framing.crop or _IMAGENET_CROP
+
+    @functools.cache
+    def fetch(part: Part) -> Any:
+        try:
+            return datasets.ImageNet(folder, "val" if part == "test" else "train")
+        except _UNREADABLE as error:
+            raise BitmillError(
+                "ImageNet cannot be downloaded without an account at image-net.org. Put "
+                "ILSVRC2012_devkit_t12.tar.gz, ILSVRC2012_img_val.tar and, to train, "
+                f"ILSVRC2012_img_train.tar in '{folder}', or give an unpacked copy's folder."
+            ) from error
+
+    def open_(part: Part) -> Split:
+        paths, labels = zip(*fetch(part).samples, strict=True)
+        return FileSplit(paths, np.array(labels), framing.shape((*PHOTO_SIZE, 3)), crop)
+
+    classes = tuple(synonyms[0] for synonyms in fetch("test").classes)
+    return Dataset(name, classes, open_, crop=crop, mirror=True)
+
+
+LOADERS: dict[str, Callable[[str, Framing], Dataset]] = {
+    "digits": _digits,
+    "mnist": functools.partial(_small, "MNIST", True),
+    "fashion-mnist": functools.partial(_small, "FashionMNIST", False),
+    "cifar10": functools.partial(_small, "CIFAR10", False),
+    "cifar100": functools.partial(_small, "CIFAR100", False),
+    "svhn": functools.partial(_small, "SVHN", True),
+    "imagenet": _imagenet,
+}

@@ -1,0 +1,118 @@
+"""``.npz`` files as Keras saves them: ``x_train``, ``y_train``, ``x_test`` and ``y_test``."""
+
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.data.images import Framing
+from bitmill.data.splits import ArraySplit, Dataset, Part, Split, hold_out, sorted_names
+from bitmill.errors import BitmillError
+
+MAX_CLASSES = 1 << 16
+_PARTS: tuple[Part, ...] = ("train", "test")
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file when NumPy cannot read it."""
+    try:
+        yield
+    except (
+        ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
+    ) as error:  # fmt: skip
+        raise BitmillError(
+            f"'{path}' is damaged, or holds Python objects, which bitmill never loads. "
+            "Save plain arrays with numpy.save or numpy.savez."
+        ) from error
+
+
+def load(path: Path, framing: Framing) -> Dataset:
+    with reading(path), np.lib.npyio.NpzFile(path) as file:
+        parts = [part for part in _PARTS if f"x_{part}" in file or f"y_{part}" in file]
+        needed = [f"{axis}_{part}" for part in parts or _PARTS for axis in "xy"]
+        if missing := [key for key in needed if key not in file]:
+            raise BitmillError(
+                f"'{path}' lacks {', '.join(missing)}. It holds: {', '.join(file) or 'nothing'}."
+            )
+        given = {part: file[f"y_{part}"] for part in parts}
+    labels = {part: _labels(y, f"y_{part} in '{path}'") for part, y in given.items()}
+    named = any(y.dtype.kind == "U" for y in labels.values())
+    if named:
+        classes = sorted_names({str(name) for y in labels.values() for name in np.unique(y)})
+        numbers = {name: number for number, name in enumerate(classes)}
+        labels = {part: np.array([numbers[str(name)] for name in y]) for part, y in labels.items()}
+    else:
+        classes = tuple(map(str, range(1 + max(y.max() for y in labels.values()))))
+
+    def open_(part: Part) -> Split:
+        stored: Part = part if "test" in parts else "train"
+        if stored not in parts:
+            raise BitmillError(f"'{path}' lacks x_train and y_train.")
+        with reading(path), np.lib.npyio.NpzFile(path) as file:
+            x, y = _samples(file[f"x_{stored}"], f"x_{stored} in '{path}'"), labels[stored]
+        if len(x) != len(y):
+            raise BitmillError(f"'{path}' has {len(x)} {stored} samples and {len(y)} labels.")
+        chosen = slice(None) if "test" in parts else hold_out(y)[part]
+        return ArraySplit(str(path), x[chosen], y[chosen], framing)
+
+    return Dataset(str(path), classes, open_, numbered=not named, held_out="test" not in parts)
+
+
+def _labels(y: NDArray[Any], place: str) -> NDArray[Any]:
+    """A vector of class numbers or names, from that, a column or one-hot rows."""
+    if not y.size:
+        raise BitmillError(f"{place} is empty.")
+    if y.ndim == 2 and 1 in y.shape and not (len(y) == 1 and _one_hot(y)):
+        y = y.ravel()
+    elif y.ndim == 2 and _one_hot(y):
+        y = y.argmax(axis=1)
+    if y.ndim != 1 or y.dtype.kind not in "biufUS":
+        raise BitmillError(
+            f"{place} is {y.dtype} of shape {y.shape}. Give one class a sample: as a vector, "
+            "a column or one-hot rows."
+        )
+    if y.dtype.kind in "US":
+        return np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
+    y = y.astype(np.float64)
+    if (wrong := ~((y >= 0) & (y < MAX_CLASSES) & (y == np.floor(y)))).any():
+        raise BitmillError(
+            f"{place} holds {y[wrong][0]:g}. Labels are whole numbers from 0 to {MAX_CLASSES - 1}."
+        )
+    return y.astype(np.int64)
+
+
+def _one_hot(y: NDArray[Any]) -> bool:
+    return bool(y.dtype.kind in "biuf" and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
+
+
+def _samples(x: NDArray[Any], place: str) -> NDArray[Any]:
+    """NHWC uint8 if the values are integers that fit, else float32."""
+    if not 2 <= x.ndim <= 4 or not x.size or x.dtype.kind not in "biuf":
+        raise BitmillError(
+            f"{place} is {x.dtype} of shape {x.shape}. Give numbers, as N×H×W or N×H×W×C."
+        )
+    if x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255:
+        x = x.astype(np.uint8, copy=False)
+    else:
+        with np.errstate(over="ignore"):
+            x = x.astype(np.float32, copy=False)
+        if not np.isfinite([x.min(), x.max()]).all():
+            raise BitmillError(f"{place} holds NaN or infinity.")
+    if x.ndim == 2:
+        side = math.isqrt(x.shape[1])
+        x = x.reshape(len(x), side if side * side == x.shape[1] else 1, -1)
+    if x.ndim == 3:
+        return x[..., None]
+    return np.moveaxis(x, 1, -1) if _channels_first(*x.shape[1:]) else x
+
+
+def _channels_first(first: int, middle: int, last: int) -> bool:
+    return last > 4 and (first <= 4 or first != middle == last)
