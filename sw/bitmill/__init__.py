@@ -7,9 +7,11 @@ from bitmill.errors import BitmillError, MismatchError
 
 if TYPE_CHECKING:
     from bitmill.model import Model, Preprocessing, load
+    from bitmill.tracing import convert
 
-__all__ = ["BitmillError", "MismatchError", "Model", "Preprocessing", "load"]
+__all__ = ["BitmillError", "MismatchError", "Model", "Preprocessing", "convert", "load"]
 
 __getattr__ = lazy.attributes(
-    __name__, {"Model": ".model", "Preprocessing": ".model", "load": ".model"}
+    __name__,
+    {"Model": ".model", "Preprocessing": ".model", "convert": ".tracing", "load": ".model"},
 )

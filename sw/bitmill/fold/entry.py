@@ -1,0 +1,125 @@
+"""The input quantizer: the float steps between the source's input and its first integers."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from bitmill.fold import staircase
+from bitmill.fold.graph import Convolution, Graph, Node, Source
+from bitmill.fold.products import reads_directly
+from bitmill.fold.rounding import Decision, eight_bit_scale, uniform
+from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step, column
+from bitmill.fold.value import Value, moved_pool
+from bitmill.model import INPUT, Input, Layer, MaxPool, signed, unsigned
+from bitmill.record import require
+
+
+@dataclass(frozen=True)
+class Raw:
+    """The float input, and the steps that it has been through since."""
+
+    pending: tuple[Node, ...] = ()
+
+    def then(self, node: Node) -> Self:
+        return replace(self, pending=(*self.pending, node))
+
+    def accepts(self, node: Node) -> bool:
+        """Whether input levels can still express the steps with this one after them."""
+        if isinstance(node.op, MaxPool):
+            return not any(isinstance(earlier.op, MaxPool) for earlier in self.pending)
+        return isinstance(node.op, Step) and bool(node.op.direction.all())
+
+
+class Entry:
+    """Makes the model's one `Input`."""
+
+    def __init__(self, graph: Graph, decisions: list[Decision]) -> None:
+        self.graph, self.source, self.decisions = graph, graph.nodes[0], decisions
+        self.input: Input | None = None
+
+    def quantize(self, raw: Raw, node: Node) -> Value:
+        """Apply one of the source's quantizers to the input, exactly."""
+        op, source = node.op, self.source.op
+        assert isinstance(op, Quantizer) and isinstance(source, Source)
+        require(op.encoding, "it has no range. Put a quantizer of at most 8 bits before it")
+        assert op.encoding is not None
+        encoding, channels = op.encoding, self.source.shape[0]
+        steps = [earlier.op for earlier in raw.pending if isinstance(earlier.op, Step)]
+        # Levels only rise, so a falling channel is stored mirrored.
+        sign = np.ones((channels, 1))
+        for step in steps:
+            sign = sign * step.direction
+        mirror = (sign < 0) * (encoding.low + encoding.high)
+        scale, bias = op.scale * sign, op.bias + op.scale * mirror
+
+        def rising(x: Floats) -> Floats:
+            return staircase.evaluate([*steps, op], x) * sign + mirror
+
+        levels = staircase.float_levels(rising, encoding, channels)
+        made = Input(
+            source_shape=source.shape,
+            channels_last=source.channels_last,
+            shape=self.source.shape,
+            encoding=encoding,
+            **(_multiplier(op, levels) or {"levels": levels}),  # type: ignore[arg-type]
+        )
+        require(
+            self.input is None or _alike(self.input, made),
+            "the network's input is quantized in two ways. Quantize it once, before it branches",
+        )
+        self.input = made
+        bounds = encoding.low, encoding.high
+        value = Value(Layer(name=node.name, source=INPUT), made.type, bounds, raw.pending)
+        pooled = value.pool_at is not None
+        self.decisions.append(Decision(made, node, scale, bias, pooled))
+        if (at := value.pool_at) is not None:
+            pool = moved_pool(raw.pending[at], value.direction(slice(at)))
+            value = value.extended(pool=pool)
+        return value.meaning(node, scale, bias)
+
+    def calibrated(self, raw: Raw, reader: Convolution | None = None) -> Value:
+        """Quantize to 8 bits an input that the source leaves in float."""
+        require(
+            self.graph.calibrated,
+            "it reads the network's input, which has no quantizer. Put one of at most 8 bits on "
+            "the input, and export again",
+        )
+        if self.graph.pixels is not None and self._keeps_pixels(raw, reader):
+            step, origin = self.graph.pixels
+            pixels = replace(self.source, op=uniform(step, unsigned(8), origin))
+            return self.quantize(Raw(), pixels).then(*raw.pending)
+        node = raw.pending[-1] if raw.pending else self.source
+        assert node.observed is not None
+        encoding = unsigned(8) if node.observed.low.min() >= 0 else signed(8)
+        per_channel = reader is not None and reader.encoding is None
+        scale = eight_bit_scale(node.observed.peaks, encoding, per_channel)
+        return self.quantize(raw, replace(node, op=uniform(scale, encoding)))
+
+    def _keeps_pixels(self, raw: Raw, reader: Convolution | None) -> bool:
+        """Whether the pixels themselves can be the integers, at no cost to what reads them."""
+        if reader is None:
+            return True
+        assert self.graph.pixels is not None
+        ones = np.ones((self.source.shape[0], 1))
+        scale, bias = (ones * numbers for numbers in self.graph.pixels)
+        for node in raw.pending:
+            if isinstance(node.op, Linear):
+                scale, bias = scale * node.op.scale, bias * node.op.scale + node.op.bias
+            elif isinstance(node.op, Step):
+                return False
+        return reads_directly(reader, scale, bias)
+
+
+def _multiplier(op: Quantizer, levels: Floats) -> dict[str, Column] | None:
+    """The cheaper form of an input quantizer, if it changes no float's integer."""
+    assert op.encoding is not None
+    if op.encoding.step != 1 or not (op.scale > 0).all():
+        return None
+    scale = op.scale * np.ones((len(levels), 1))
+    rounded = staircase.float_levels(uniform(scale, op.encoding).apply, op.encoding, len(levels))
+    return {"multiplier": column(1 / scale).ravel()} if np.array_equal(rounded, levels) else None
+
+
+def _alike(a: Input, b: Input) -> bool:
+    return all(np.array_equal(getattr(a, name), getattr(b, name)) for name in Input.model_fields)

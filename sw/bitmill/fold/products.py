@@ -1,0 +1,153 @@
+"""Convolutions and dense layers: integer weights, and the scale and bias of their sums."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.fold.graph import Convolution, Node
+from bitmill.fold.rounding import Rounder
+from bitmill.fold.staircase import narrowest
+from bitmill.fold.steps import Column, column
+from bitmill.fold.store import Store, can_hold, whole_affine
+from bitmill.fold.value import Value
+from bitmill.model import WIDE, Conv, Encoding, SumPool, Weights, signed
+from bitmill.model.ops import Padding
+from bitmill.record import require
+
+_PLAIN = signed(8)
+
+
+def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
+    """The bare sum of a convolution."""
+    op, store = node.op, rounder.store
+    assert isinstance(op, Convolution)
+    form = value.straight if can_hold(value, narrow=True) else None
+    if form and reads_directly(op, *form):
+        value = store.hold(value, narrow=True)
+    elif form and not rounder.calibrated:
+        require(
+            reads_directly(op, form[0], column(0)),
+            "its input has a different scale in each channel, which integer weights cannot "
+            "absorb. Give that quantizer one scale for the tensor",
+        )
+        value = pad_with_zero_point(store, value, op.padding, node.name)
+        op = replace(op, padding=(0, 0, 0, 0))
+    else:
+        value = rounder.narrow(value, per_channel=op.encoding is None or op.weights.shape[1] == 1)
+    assert value.straight is not None
+    scale, bias = (_by_filter(op, numbers) for numbers in value.straight)
+    if op.encoding is None:
+        mean = _by_filter(op, value.observed.mean)
+        integers, encoding, unit, constant = _round_weights(op, scale, bias, mean)
+    else:
+        absorbed = _absorb(op, scale)
+        assert absorbed is not None
+        integers, encoding, unit = absorbed
+        constant = op.scale * _dot(op.weights, bias)
+    conv = Conv(
+        weights=Weights.pack(integers, encoding),
+        stride=op.stride,
+        padding=op.padding,
+        dilation=op.dilation,
+        groups=op.groups,
+    )
+    bounds = _sum_bounds(integers, *value.bounds)
+    return store.append(value, node.name, bounds, gather=conv).meaning(node, unit, constant)
+
+
+def reads_directly(op: Convolution, scale: Column, bias: Column) -> bool:
+    """Whether a convolution can take the integers behind ``integer * scale + bias``."""
+    if any(op.padding) and has_bias(scale, bias):
+        return False
+    return op.encoding is None or _absorb(op, _by_filter(op, scale)) is not None
+
+
+def has_bias(scale: Column, bias: Column) -> bool:
+    return bool((np.abs(bias) > 1e-7 * np.abs(scale)).any())
+
+
+def pad_with_zero_point(store: Store, value: Value, padding: Padding, name: str) -> Value:
+    """Pad integers, among which 0 does not stand for the value 0, with the one that does."""
+    assert value.straight is not None
+    scale, bias = value.straight
+    zero = -bias / np.where(scale == 0, np.nan, scale)
+    value = store.hold(value)
+    (low, high), whole = value.bounds, np.rint(zero)
+    require(
+        np.abs(zero - whole).max() < 1e-4
+        and (encoding := narrowest(min(low, whole.min()), max(high, whole.max()))),
+        "it pads with 0, which is not among its input's quantized values. Put the quantizer "
+        "directly before it, with a whole zero point",
+    )
+    assert encoding is not None
+    span = int(low - whole.max()), int(high - whole.min())
+    centred = store.append(
+        value, f"{name}.centre", affine=whole_affine(value, column(1), -whole, WIDE, *span)
+    )
+    padded = store.append(
+        centred, f"{name}.pad", gather=SumPool(kernel=(1, 1), stride=(1, 1), padding=padding)
+    )
+    op = whole_affine(value, column(1), whole, encoding, encoding.low, encoding.high)
+    return padded.extended(affine=op).meaning(value.node, scale, bias)
+
+
+def _by_filter(op: Convolution, numbers: Column) -> NDArray[np.float64]:
+    """Per-channel numbers as ``[filter, channel of the filter's group]``."""
+    filters, channels = op.weights.shape[:2]
+    grouped = np.broadcast_to(numbers, (op.groups * channels, 1)).reshape(op.groups, channels)
+    if op.groups == 1:
+        return grouped
+    return grouped.repeat(filters // op.groups, axis=0)
+
+
+def _dot(weights: NDArray[Any], numbers: NDArray[np.float64]) -> Column:
+    """Each filter's response to an input that is constant in each channel."""
+    if not numbers.any():
+        return column(0)
+    return column((weights.sum(axis=(2, 3), dtype=np.float64) * numbers).sum(axis=1))
+
+
+def _absorb(
+    op: Convolution, scale: NDArray[np.float64]
+) -> tuple[NDArray[Any], Encoding, Column] | None:
+    """Quantized weights times the input's scales, as integers, their encoding and their unit."""
+    assert op.encoding is not None
+    unit = np.where(scale == 0, np.inf, np.abs(scale)).min(axis=1, keepdims=True)
+    ratio, unit = scale / unit, np.where(np.isinf(unit), 0, unit)
+    whole = np.rint(ratio)
+    if np.abs(ratio - whole).max() > 1e-7:
+        return None
+    if (whole == 1).all():
+        return op.weights, op.encoding, op.scale * unit
+    integers = op.weights * whole[:, :, None, None]
+    mirrored = (np.abs(whole) == 1).all() and op.encoding.low == -op.encoding.high
+    encoding = op.encoding if mirrored else narrowest(integers.min(), integers.max())
+    return encoding and (integers, encoding, op.scale * unit)
+
+
+def _round_weights(
+    op: Convolution,
+    scale: NDArray[np.float64],
+    bias: NDArray[np.float64],
+    mean: NDArray[np.float64],
+) -> tuple[NDArray[Any], Encoding, Column, Column]:
+    """Float weights at 8 bits: the integers, their encoding, their unit, and the sum's bias."""
+    weights = op.weights * scale[:, :, None, None].astype(np.float32)
+    peaks = column(np.abs(weights).max(axis=(1, 2, 3)))
+    unit = np.where(peaks == 0, 1, peaks / _PLAIN.high)
+    integers = np.rint(weights / unit[:, :, None, None].astype(np.float32))
+    # The mean of the error that rounding adds to each sum is taken out again.
+    mean_integer = (mean - bias) / np.where(scale == 0, np.inf, scale)
+    drift = unit * _dot(integers, mean_integer) - _dot(weights, mean_integer)
+    return integers, _PLAIN, unit, _dot(op.weights, bias) - drift
+
+
+def _sum_bounds(weights: NDArray[Any], low: int, high: int) -> tuple[int, int]:
+    low, high = min(low, 0), max(high, 0)
+    total = weights.sum(axis=(1, 2, 3), dtype=np.float64)
+    positive = weights.clip(0).sum(axis=(1, 2, 3), dtype=np.float64)
+    negative = total - positive
+    least, most = positive * low + negative * high, positive * high + negative * low
+    return int(least.min()), int(most.max())

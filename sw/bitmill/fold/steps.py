@@ -1,0 +1,123 @@
+"""Float steps that treat each element alone, as the source network computes them."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill.model import Encoding
+
+Floats = NDArray[np.float32]
+Column = NDArray[np.float64]
+"""``[channel, 1]``, or ``[1, 1]`` where all channels are alike."""
+
+
+def column(values: ArrayLike) -> Column:
+    return np.asarray(values, np.float64).reshape(-1, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A function that never falls, unless a subclass says so."""
+
+    apply: Callable[[Floats], Floats]
+    """The source's own float32 arithmetic, on ``[channel, k]``."""
+
+    @property
+    def direction(self) -> Column:
+        """+1 where it never falls, -1 where it never rises, 0 where it turns."""
+        return column(1)
+
+    @property
+    def turn(self) -> float:
+        """The input at which a channel that turns does so."""
+        return 0.0
+
+    def repeated(self, times: int) -> Self:
+        """The same step, once each channel has been flattened into `times` channels."""
+        columns = {
+            name: value.repeat(times, axis=0)
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray) and len(value) > 1
+        }
+
+        def apply(x: Floats) -> Floats:
+            return self.apply(x.reshape(len(x) // times, -1)).reshape(x.shape)
+
+        return dataclasses.replace(self, apply=apply, **columns)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Step):
+    """``x * scale + bias``: a batch norm, a bias, or arithmetic with a constant."""
+
+    scale: Column
+    bias: Column
+
+    @classmethod
+    def of(cls, scale: ArrayLike = 1, bias: ArrayLike = 0) -> Self:
+        """A step that is rounded to float32 once, at its end."""
+        a, b = column(scale), column(bias)
+        return cls(lambda x: (x * a + b).astype(np.float32), a, b)
+
+    @property
+    def direction(self) -> Column:
+        return np.where(self.scale < 0, -1.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Step):
+    """ReLU, ReLU6 or hardtanh."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, low: float = 0, high: float = np.inf) -> Self:
+        bounds = np.float32(low), np.float32(high)
+        return cls(lambda x: x.clip(*bounds), *map(float, bounds))
+
+
+@dataclass(frozen=True, eq=False)
+class Rectifier(Step):
+    """PReLU or leaky ReLU: ``x * slope`` below 0, else x."""
+
+    slope: Column
+
+    @classmethod
+    def of(cls, slope: ArrayLike) -> Self:
+        factor = column(slope).astype(np.float32)
+        return cls(lambda x: np.where(x < 0, x * factor, x), column(factor))
+
+    @property
+    def direction(self) -> Column:
+        return np.where(self.slope < 0, 0.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Curve(Step):
+    """A function such as the sigmoid, which only thresholds can follow."""
+
+    minimum_at: float | None = None
+    """For one that falls before it rises, as SiLU does."""
+
+    @property
+    def direction(self) -> Column:
+        return column(self.minimum_at is None)
+
+    @property
+    def turn(self) -> float:
+        return self.minimum_at or 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Quantizer(Step):
+    """`apply` gives integers, each of which stands for ``integer * scale + bias``."""
+
+    encoding: Encoding | None
+    """None if the source states no range: it is then the narrowest that holds every result."""
+    scale: Column
+    bias: Column

@@ -1,0 +1,75 @@
+"""Running the float network on real inputs, to see the range of each tensor."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from bitmill.fold import blame
+from bitmill.fold.graph import Observed
+from bitmill.fold.steps import Column, column
+from bitmill.model import Preprocessing
+from bitmill.record import require
+from bitmill.tracing.trace import Traced
+
+_ELEMENTS_AT_ONCE = 1 << 22
+
+
+def batches(traced: Traced, samples: Tensor) -> tuple[Tensor, ...]:
+    """Slices small enough that the largest tensor stays near the cache."""
+    largest = max(view.index.size for view in traced.views.values())
+    return samples.split(max(1, _ELEMENTS_AT_ONCE // largest))
+
+
+def calibrate(traced: Traced, samples: Tensor, preprocessing: Preprocessing | None) -> None:
+    """Record on the graph what each node holds for these inputs."""
+    seen: dict[fx.Node, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def watch(node: fx.Node, y: Any) -> None:
+        if node in traced.views:
+            low, high, total = y.amin(0), y.amax(0), y.sum(0)
+            if node in seen:
+                before = seen[node]
+                low, high, total = (
+                    low.minimum(before[0]),
+                    high.maximum(before[1]),
+                    total + before[2],
+                )
+            seen[node] = low, high, total
+
+    for batch in batches(traced, samples):
+        traced.run(batch, watch)
+    for node, tensors in seen.items():
+        view = traced.views[node]
+        if view.activation == "none" and view.node.observed is None:
+            low, high, total = view.gather(torch.stack(tensors).numpy()).reshape(
+                3, view.node.shape[0], -1
+            )
+            with blame("layer", view.node.name):
+                require(np.isfinite([low, high]).all(), "it gives NaN or infinity")
+            mean = total.mean(axis=1, dtype=np.float64) / len(samples)
+            view.node.observed = Observed(column(low.min(1)), column(high.max(1)), column(mean))
+    traced.graph.calibrated = True
+    traced.graph.pixels = _pixel_grid(traced, samples, preprocessing)
+
+
+def _pixel_grid(
+    traced: Traced, samples: Tensor, preprocessing: Preprocessing | None
+) -> tuple[Column, Column] | None:
+    """The step and origin of each input channel, if the samples are evidently 8-bit pixels."""
+    source = next(iter(traced.views.values()))
+    x = source.gather(batches(traced, samples)[0].numpy())
+    x = np.moveaxis(x, 1, 0).reshape(x.shape[1], -1)
+    observed = source.node.observed
+    assert observed is not None
+    x = np.hstack([x, observed.low, observed.high])
+    for rule in filter(None, (preprocessing, Preprocessing(), Preprocessing(pixel_scale=1))):
+        mean, std = np.broadcast_arrays(column(rule.mean), column(rule.std))
+        if len(x) % len(mean) == 0:
+            mean, std = (numbers.repeat(len(x) // len(numbers), axis=0) for numbers in (mean, std))
+            step, origin = rule.pixel_scale / std, -mean / std
+            pixels = (x - origin) / step
+            if np.abs(pixels - np.rint(pixels).clip(0, 255)).max() < 1e-3:
+                return step, origin
+    return None
