@@ -1,21 +1,152 @@
 """Turning the arrays that users hold into the batch that a model's source network takes."""
 
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bitmill.errors import BitmillError
-from bitmill.model import Model
+from bitmill.model import Input, Model
+
+Batch = NDArray[np.float32]
+
+_FLOAT32 = np.dtype(np.float32)
+_COLOURS = (1, 3)
 
 
-def as_batch(model: Model, x: ArrayLike) -> NDArray[np.float32]:
-    """Floats as the source network takes them, with a batch axis."""
-    x = np.asarray(x)
-    shape = model.input.source_shape
-    if x.shape == shape:
-        x = x[None]
-    if x.dtype.kind != "f" or x.shape[1:] != shape or not len(x):
-        raise BitmillError(f"the model takes floats of shape {shape}, not {x.dtype} {x.shape}.")
-    x = x.astype(np.float32, copy=False)
-    if not np.isfinite(x).all():
-        raise BitmillError("the input holds NaN or infinity.")
-    return x
+@dataclass(frozen=True)
+class Layout:
+    """How one sample of the source network is seen as an image."""
+
+    shape: tuple[int, int, int]
+    """Height, width, channels. A vector that is not known to be an image is one row."""
+    channels_first: bool = True
+    """The order of the source's elements."""
+    picture: bool = True
+    """Whether an image file can be brought to it without a guess."""
+
+    @classmethod
+    def of(cls, edge: Input) -> Self:
+        source = edge.source_shape
+        if len(source) == 3:
+            flattened_last = edge.shape != source and source[0] not in _COLOURS and source[2] <= 3
+            if edge.channels_last or flattened_last:
+                return cls((source[0], source[1], source[2]), False, source[2] in _COLOURS)
+            return cls((source[1], source[2], source[0]), picture=source[0] in _COLOURS)
+        if len(source) == 2 and min(source) > 1:
+            return cls((source[0], source[1], 1))
+        channels, height, width = edge.shape
+        if channels in _COLOURS and min(height, width) > 1:
+            return cls((height, width, channels))
+        size = math.prod(source)
+        side = math.isqrt(size)
+        return cls((side, side, 1)) if side * side == size else cls((1, size, 1), picture=False)
+
+
+def as_batch(model: Model, x: ArrayLike) -> Batch:
+    """Floats as the source network takes them, with a batch axis.
+
+    `x` is one sample or a batch, with its channels first or last. Floats are the source network's
+    own input; uint8 pixels go through the model's preprocessing.
+    """
+    source = model.input.source_shape
+    if type(x) is np.ndarray and x.dtype is _FLOAT32 and x.shape[1:] == source and len(x):
+        return _finite(x)
+    return from_images(model, as_images(model, x))
+
+
+def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
+    """One sample or a batch, in any layout that `as_batch` takes, as an NHWC view."""
+    try:
+        x = np.asarray(x)
+    except ValueError as error:
+        raise BitmillError("the input's samples differ in shape.") from error
+    if x.dtype != np.uint8 and x.dtype.kind != "f":
+        raise BitmillError(
+            f"the input is {x.dtype}. Give uint8 pixels, or floats as the source takes them."
+        )
+    if not x.size:
+        raise BitmillError(f"the input is empty: its shape is {x.shape}.")
+    layout = Layout.of(model.input)
+    height, width, channels = layout.shape
+    first = (channels, height, width)
+    # Where one shape has two readings, floats are the source's own and pixels are NHWC.
+    readings = [(model.input.source_shape, layout.channels_first), (first, True)]
+    readings.insert(int(x.dtype != np.uint8), (layout.shape, False))
+    if channels == 1:
+        readings += [((height, width), False), ((height * width,), False)]
+    for given in x.shape[1:], x.shape:
+        for shape, channels_first in readings:
+            if given == shape and channels_first:
+                return np.moveaxis(x.reshape(-1, *first), 1, -1)
+            if given == shape:
+                return x.reshape(-1, *layout.shape)
+    raise _wrong_shape(model, x.shape)
+
+
+def from_images(model: Model, images: NDArray[Any]) -> Batch:
+    """`as_batch`, for a batch that is known to be NHWC."""
+    layout = Layout.of(model.input)
+    if images.shape[1:] != layout.shape:
+        raise _wrong_shape(model, images.shape)
+    batch = np.empty((len(images), *model.input.source_shape), np.float32)
+    count, height, width, channels = images.shape
+    view = (
+        np.moveaxis(batch.reshape(count, channels, height, width), 1, -1)
+        if layout.channels_first
+        else batch.reshape(images.shape)
+    )
+    with np.errstate(over="ignore"):
+        if images.dtype == np.uint8:
+            for channel, values in enumerate(pixel_values(model).T):
+                view[..., channel] = values.take(images[..., channel])
+        else:
+            view[...] = images
+    return _finite(batch)
+
+
+def pixel_values(model: Model) -> Batch:
+    """``[pixel, channel]``: what the model's preprocessing makes of each uint8 value."""
+    preprocessing = model.preprocessing
+    if preprocessing is None:
+        raise BitmillError(
+            "the model does not say how pixels become its input, so it takes floats only. To give "
+            "it images, run `bitmill import` with the --pixel-scale, --mean and --std that it was "
+            "trained with, or pass preprocessing= to bitmill.convert."
+        )
+    channels = Layout.of(model.input).shape[2]
+    if not {len(preprocessing.mean), len(preprocessing.std)} <= {1, channels}:
+        raise BitmillError(
+            f"the model's images have {channels} channel(s), but its preprocessing has "
+            f"{len(preprocessing.mean)} mean and {len(preprocessing.std)} std value(s). "
+            "Make it again with one of each, or one a channel."
+        )
+    return preprocessing(np.arange(256, dtype=np.uint8)[:, None].repeat(channels, axis=1))
+
+
+def refuse_raw_pixels(model: Model, batch: Batch) -> None:
+    """Catch pixels that were saved as floats, which would give wrong answers without a sign."""
+    if model.preprocessing is None:
+        return
+    expected = pixel_values(model)
+    if 16 * np.abs(expected).max() < batch.max() <= 255 and batch.min() >= 0:
+        raise BitmillError(
+            f"the input holds floats from {batch.min():g} to {batch.max():g}, which look like "
+            f"pixels, but the model's floats run from {expected.min():.3g} to "
+            f"{expected.max():.3g}. Save pixels as uint8, and the model will normalize them."
+        )
+
+
+def _finite(batch: Batch) -> Batch:
+    if not np.isfinite(batch).all():
+        raise BitmillError("the input holds NaN, infinity or a value too large for float32.")
+    return batch
+
+
+def _wrong_shape(model: Model, shape: tuple[int, ...]) -> BitmillError:
+    return BitmillError(
+        f"the model takes samples of shape {model.input.source_shape}, and the input has shape "
+        f"{shape}. Channels may come first or last, and one sample needs no batch axis."
+    )

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from bitmill.errors import BitmillError, MismatchError
+from bitmill_cli import eval, inspect, run
 
 app = typer.Typer(
     help="Low-bit convolutional networks, from PyTorch to an FPGA.",
@@ -13,6 +14,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("inspect")(inspect.inspect)
+app.command("run")(run.run)
+app.command("eval")(eval.evaluate)
 
 
 def main() -> None:

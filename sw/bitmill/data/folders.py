@@ -10,7 +10,7 @@ from PIL import Image
 
 from bitmill.data import images
 from bitmill.data.images import Framing
-from bitmill.data.splits import Dataset, FileSplit, Part, Split, hold_out, sorted_names
+from bitmill.data.splits import PARTS, Dataset, FileSplit, Part, Split, hold_out, sorted_names
 from bitmill.errors import BitmillError
 
 PHOTO_SIZE = (224, 224)
@@ -40,14 +40,16 @@ def load(folder: Path, framing: Framing) -> Dataset:
             chosen = hold_out(labels["train"], [_name(Path(p)) for p in paths["train"]])[part]
             kept = [paths["train"][index] for index in chosen]
             return FileSplit(kept, labels["train"][chosen], shape, framing.crop)
-        if part not in parts:
-            raise BitmillError(
-                f"'{folder}' holds test images only. Give the folder that holds 'train' too."
-            )
         return FileSplit(paths[part], labels[part], shape, framing.crop)
 
     return Dataset(
-        str(folder), classes, open_, numbered=False, held_out="test" not in parts, crop=framing.crop
+        str(folder),
+        classes,
+        open_,
+        PARTS if "train" in parts else ("test",),
+        numbered=False,
+        held_out="test" not in parts,
+        crop=framing.crop,
     )
 
 

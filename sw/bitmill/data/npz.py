@@ -13,11 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.data.images import Framing
-from bitmill.data.splits import ArraySplit, Dataset, Part, Split, hold_out, sorted_names
+from bitmill.data.splits import PARTS, ArraySplit, Dataset, Part, Split, hold_out, sorted_names
 from bitmill.errors import BitmillError
 
 MAX_CLASSES = 1 << 16
-_PARTS: tuple[Part, ...] = ("train", "test")
+_DAMAGE = (
+    ValueError, EOFError, OSError, RuntimeError, MemoryError, SyntaxError, tokenize.TokenError,
+    zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
 
 
 @contextmanager
@@ -25,19 +28,25 @@ def reading(path: Path) -> Iterator[None]:
     """Name the file when NumPy cannot read it."""
     try:
         yield
-    except (
-        ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, tokenize.TokenError
-    ) as error:  # fmt: skip
+    except PermissionError:
+        raise
+    except _DAMAGE as error:
         raise BitmillError(
             f"'{path}' is damaged, or holds Python objects, which bitmill never loads. "
             "Save plain arrays with numpy.save or numpy.savez."
         ) from error
 
 
+@contextmanager
+def _archive(path: Path) -> Iterator[np.lib.npyio.NpzFile]:
+    with path.open("rb") as stream, reading(path), np.lib.npyio.NpzFile(stream) as file:
+        yield file
+
+
 def load(path: Path, framing: Framing) -> Dataset:
-    with reading(path), np.lib.npyio.NpzFile(path) as file:
-        parts = [part for part in _PARTS if f"x_{part}" in file or f"y_{part}" in file]
-        needed = [f"{axis}_{part}" for part in parts or _PARTS for axis in "xy"]
+    with _archive(path) as file:
+        parts = [part for part in PARTS if f"x_{part}" in file or f"y_{part}" in file]
+        needed = [f"{axis}_{part}" for part in parts or PARTS for axis in "xy"]
         if missing := [key for key in needed if key not in file]:
             raise BitmillError(
                 f"'{path}' lacks {', '.join(missing)}. It holds: {', '.join(file) or 'nothing'}."
@@ -54,16 +63,17 @@ def load(path: Path, framing: Framing) -> Dataset:
 
     def open_(part: Part) -> Split:
         stored: Part = part if "test" in parts else "train"
-        if stored not in parts:
-            raise BitmillError(f"'{path}' lacks x_train and y_train.")
-        with reading(path), np.lib.npyio.NpzFile(path) as file:
+        with _archive(path) as file:
             x, y = _samples(file[f"x_{stored}"], f"x_{stored} in '{path}'"), labels[stored]
         if len(x) != len(y):
             raise BitmillError(f"'{path}' has {len(x)} {stored} samples and {len(y)} labels.")
         chosen = slice(None) if "test" in parts else hold_out(y)[part]
         return ArraySplit(str(path), x[chosen], y[chosen], framing)
 
-    return Dataset(str(path), classes, open_, numbered=not named, held_out="test" not in parts)
+    usable = PARTS if "train" in parts else tuple(parts)
+    return Dataset(
+        str(path), classes, open_, usable, numbered=not named, held_out="test" not in parts
+    )
 
 
 def _labels(y: NDArray[Any], place: str) -> NDArray[Any]:

@@ -20,6 +20,7 @@ Labels = NDArray[np.int64]
 Indices = slice | NDArray[np.integer]
 Part = Literal["train", "test"]
 
+PARTS: tuple[Part, ...] = ("train", "test")
 HELD_OUT_SHARE = 0.2
 STREAM_ABOVE_BYTES = 2 << 30
 
@@ -32,6 +33,8 @@ class Split(ABC):
         self.shape = shape
         """Height, width, channels."""
         self.dtype = dtype
+        self.stored_shape: tuple[int, ...] | None = None
+        """The images' own shape, if they come from one array."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -57,8 +60,8 @@ class Split(ABC):
 class ArraySplit(Split):
     def __init__(self, name: str, x: NDArray[Any], labels: Labels, framing: Framing) -> None:
         super().__init__(labels, framing.shape(x.shape[1:]), x.dtype)
-        self._x, self._crop = x, framing.crop
-        pictures = x.dtype == np.uint8 and {x.shape[3], self.shape[2]} <= {1, 3}
+        self._x, self._crop, self.stored_shape = x, framing.crop, x.shape[1:]
+        pictures = x.dtype == np.uint8 and x.shape[1] > 1 and {x.shape[3], self.shape[2]} <= {1, 3}
         if self.shape != x.shape[1:] and not pictures:
             raise BitmillError(
                 f"'{name}' holds {x.dtype} samples of shape {x.shape[1:]}, and {self.shape} is "
@@ -98,6 +101,8 @@ class Dataset:
     name: str
     classes: tuple[str, ...]
     open: Callable[[Part], Split]
+    parts: tuple[Part, ...] = PARTS
+    """Those that can be opened."""
     numbered: bool = True
     """Whether the source gives the classes' numbers. Otherwise they follow the sorted names."""
     held_out: bool = False
@@ -116,6 +121,8 @@ class Dataset:
         return self._filled("test")
 
     def _filled(self, part: Part) -> Split:
+        if part not in self.parts:
+            raise BitmillError(f"'{self.name}' holds test samples only. Give training data too.")
         split = self.open(part)
         if not len(split):
             reason = " Every class has one sample, so none can be held out." * self.held_out

@@ -1,0 +1,123 @@
+"""Reading ``INPUT`` arguments: image files, folders of them, and ``.npy`` batches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill import batches
+from bitmill.batches import Batch, Layout
+from bitmill.data import Framing, images, npz
+from bitmill.errors import BitmillError
+from bitmill.model import Model
+
+Paths = str | Path | Sequence[str | Path]
+
+_MOST_SAMPLES = 256
+_MOST_ELEMENTS = 1 << 22
+
+
+def batch_size(model: Model) -> int:
+    """How many samples to read and run at once."""
+    return max(1, min(_MOST_SAMPLES, _MOST_ELEMENTS // model.input.type.size))
+
+
+def framing(model: Model) -> Framing:
+    """How images are brought to the model's input. Empty if that input is not a picture."""
+    layout = Layout.of(model.input)
+    if not layout.picture:
+        return Framing()
+    crop = model.preprocessing.crop if model.preprocessing else None
+    return Framing(layout.shape[:2], layout.shape[2], crop)
+
+
+class Inputs:
+    """The samples that some paths hold, in order. Iterating reads them a batch at a time."""
+
+    def __init__(self, model: Model, paths: Paths) -> None:
+        self.model = model
+        self.names: list[str] = []
+        """One for each sample: a file's path, with an index if the file holds several."""
+        self._sources: list[tuple[str, NDArray[Any] | None]] = []
+        for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
+            if not path.exists():
+                raise BitmillError(f"there is no input '{path}'.")
+            if path.suffix.lower() == ".npy":
+                self._add_array(path)
+            else:
+                self._add_images(path)
+        if not self.names:
+            raise BitmillError("no input was given. Give image files, a folder or an .npy.")
+
+    def _add_array(self, path: Path) -> None:
+        with npz.reading(path):
+            stored = np.lib.format.open_memmap(path, "r")
+        try:
+            x = batches.as_images(self.model, stored)
+        except BitmillError as error:
+            raise BitmillError(f"'{path}': {error}") from None
+        self.names += [f"{path}[{i}]" for i in range(len(x))] if len(x) > 1 else [str(path)]
+        self._sources.append((str(path), x))
+
+    def _add_images(self, path: Path) -> None:
+        if path.suffix.lower() == ".npz":
+            raise BitmillError(
+                f"'{path}' is a data set. Give it to `bitmill eval --data`, or save one of its "
+                "arrays as an .npy."
+            )
+        found = images.find(path) if path.is_dir() else [str(path)]
+        if not found:
+            raise BitmillError(f"the folder '{path}' holds no images.")
+        if not Layout.of(self.model.input).picture:
+            raise BitmillError(
+                f"'{found[0]}' cannot be used: the model takes samples of shape "
+                f"{self.model.input.source_shape}, which is no one grey or RGB image. Give an .npy."
+            )
+        batches.pixel_values(self.model)  # refuses a model without preprocessing before any work
+        self.names += found
+        self._sources += [(name, None) for name in found]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[Batch]:
+        size = batch_size(self.model)
+        for are_images, group in itertools.groupby(self._sources, lambda pair: pair[1] is None):
+            if are_images:
+                yield from self._decode([name for name, _ in group], size)
+                continue
+            for name, x in group:
+                assert x is not None
+                for start in range(0, len(x), size):
+                    yield convert(self.model, x[start : start + size], name)
+
+    def _decode(self, paths: Sequence[str], size: int) -> Iterator[Batch]:
+        shape, crop = Layout.of(self.model.input).shape, framing(self.model).crop
+        for start in range(0, len(paths), size):
+            pixels = images.read(paths[start : start + size], shape, crop)
+            yield batches.from_images(self.model, pixels)
+
+
+def convert(model: Model, x: NDArray[Any], name: str) -> Batch:
+    """The batch for NHWC samples that were read from the file `name`."""
+    try:
+        batch = batches.from_images(model, x)
+        if x.dtype != np.uint8:
+            batches.refuse_raw_pixels(model, batch)
+    except BitmillError as error:
+        raise BitmillError(f"'{name}': {error}") from None
+    return batch
+
+
+def read(model: Model, paths: Paths, limit: int | None = None) -> Batch:
+    """The samples in `paths`, or the first `limit`, as the source network takes them."""
+    parts, count = [], 0
+    for batch in Inputs(model, paths):
+        parts.append(batch)
+        count += len(batch)
+        if limit is not None and count >= limit:
+            break
+    return np.concatenate(parts)[:limit]

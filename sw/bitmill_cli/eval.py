@@ -1,0 +1,53 @@
+"""`bitmill eval`."""
+
+from dataclasses import asdict
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from bitmill_cli.common import JsonOption, ModelArgument, print_json
+from bitmill_cli.engines import BackEnd, DesignOption, OnOption, ThreadsOption, open_engine
+from bitmill_cli.progress import progress_bar
+
+
+class Split(StrEnum):
+    TEST = "test"
+    TRAIN = "train"
+    ALL = "all"
+
+
+def evaluate(
+    model_path: ModelArgument,
+    data: Annotated[
+        str,
+        typer.Option(
+            "--data",
+            metavar="DATA",
+            help="A data set's name, an .npz, or a folder with a sub-folder of images per class.",
+        ),
+    ],
+    split: Annotated[Split, typer.Option(help="The part of the data to score.")] = Split.TEST,
+    samples: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Score a fixed random choice of N.")
+    ] = None,
+    on: OnOption = BackEnd.CPU,
+    design: DesignOption = None,
+    threads: ThreadsOption = 1,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a classifier's accuracy."""
+    from bitmill import evaluation, load
+
+    model = load(model_path)
+    part: Any = None if split is Split.ALL else split.value
+    with progress_bar("Scoring") as progress, open_engine(model, on, design, threads) as engine:
+        result = evaluation.evaluate(engine, data, split=part, samples=samples, progress=progress)
+    if as_json:
+        print_json(asdict(result))
+        return
+    print(
+        f"Accuracy {result.accuracy:.2%} (top-5 {result.top5:.2%}) on {result.samples:,} samples."
+    )
+    for note in result.notes:
+        print(note)

@@ -1,0 +1,56 @@
+"""`bitmill inspect`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from bitmill_cli.common import JsonOption, ModelArgument, print_json, print_table
+
+_CLASSES_SHOWN = 10
+
+
+def inspect(model_path: ModelArgument, as_json: JsonOption = False) -> None:
+    """Show a model's layers, bit widths, sizes and operation counts."""
+    from rich.filesize import decimal
+
+    from bitmill import load
+    from bitmill.summary import summarize
+
+    summary = summarize(load(model_path))
+    if as_json:
+        print_json(asdict(summary))
+        return
+    print_table(
+        ("layer", "ops", "shape", "input", "weights", "output", ">bytes", ">products"),
+        (
+            (
+                layer.name,
+                ", ".join(layer.ops),
+                _shape(layer.shape),
+                layer.input_encoding,
+                layer.weight_encoding or "",
+                layer.output_encoding,
+                f"{layer.weight_bytes:,}",
+                f"{layer.products:,}",
+            )
+            for layer in summary.layers
+        ),
+    )
+    steps = (summary.preprocessing or {}).items()
+    pixels = ", ".join(f"{name} {_numbers(value)}" for name, value in steps if value is not None)
+    by_bits = "".join(f"; {count:,} at {bits}" for bits, count in summary.products_by_bits.items())
+    print()
+    print(f"Input     {_shape(summary.input_shape)}; {pixels or 'floats only, no preprocessing'}")
+    print(f"Output    {', '.join(map(_shape, summary.output_shapes))}")
+    if summary.classes:
+        more = ", …" * (len(summary.classes) > _CLASSES_SHOWN)
+        print(f"Classes   {', '.join(summary.classes[:_CLASSES_SHOWN])}{more}")
+    print(f"Weights   {summary.weights:,} in {decimal(summary.weight_bytes)}")
+    print(f"Products  {summary.products:,} a sample{by_bits}")
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return "×".join(map(str, shape)) or "scalar"
+
+
+def _numbers(value: object) -> str:
+    return " ".join(f"{x:.4g}" for x in (value if isinstance(value, tuple) else [value]))
