@@ -13,11 +13,13 @@ def _reader(dtype: type, dimensions: int) -> PlainValidator:
     def read(value: Any, info: ValidationInfo) -> NDArray[Any]:
         if info.context is not None:
             require(isinstance(value, str) and value in info.context, "its tensor is missing")
-            value = info.context[value]
+            value = info.context.pop(value)  # once each, so a small file is a small model
         given = np.asarray(value)
         require(given.ndim == dimensions and given.size, f"must be a filled {dimensions}-D array")
+        require(given.dtype.kind in "biuf", "must hold real numbers")
         require(not np.isnan(given).any(), "holds NaN")
-        array: NDArray[Any] = given.astype(dtype, order="C", copy=given.flags.writeable)
+        with np.errstate(invalid="ignore", over="ignore"):
+            array: NDArray[Any] = given.astype(dtype, order="C", copy=given.flags.writeable)
         require(
             dtype is np.float32 or np.array_equal(array, given), f"must fit in {array.dtype.name}"
         )

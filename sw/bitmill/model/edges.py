@@ -96,6 +96,7 @@ class Output(Record):
         )
         require(np.isfinite([self.scale, self.bias]).all(), "a scale or bias is infinite")
         require(math.prod(self.source_shape) == x.size, "its shape does not match its layer's")
+        require(self.source_shape or self.activation == "none", "a scalar has no softmax")
 
     def dequantize(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """The source network's output, from its layer's integers as NCHW."""

@@ -15,6 +15,11 @@ from bitmill.record import first_problem
 FORMAT_VERSION = 1
 PRETRAINED = Path(__file__).parent.parent / "pretrained"
 
+# AttributeError is how safetensors reports a type that NumPy lacks.
+_UNREADABLE = (
+    safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError, RecursionError,
+)  # fmt: skip
+
 
 def save(model: Model, path: str | Path) -> None:
     graph, tensors = model.serialize()
@@ -30,7 +35,8 @@ def load(path: str | Path) -> Model:
             header = json.loads(file.metadata()["bitmill"])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         version, digest, graph = header["version"], header["sha256"], header["graph"]
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        json.dumps(header, ensure_ascii=False).encode()  # JSON can spell text that is not Unicode
+    except _UNREADABLE as error:
         raise BitmillError(
             f"'{path}' is not a whole .bml model. Make one with `bitmill train`, "
             "`bitmill import` or `bitmill.convert`."

@@ -34,7 +34,8 @@ class Model(Record):
     def _check(self) -> Self:
         types = self.types
         for output in self.outputs:
-            require(output.layer in types.keys() - {INPUT}, f"no layer is named '{output.layer}'")
+            stored = output.layer != INPUT and output.layer in types
+            require(stored, f"no layer is named '{output.layer}'")
             output.check(types[output.layer])
         return self
 

@@ -14,7 +14,7 @@ from bitmill.model.arrays import (
     Int32Vector,
     Uint8Vector,
 )
-from bitmill.model.encoding import ACCUMULATOR, TERNARY, WIDE, Encoding, TensorType
+from bitmill.model.encoding import ACCUMULATOR, MAX_ELEMENTS, TERNARY, WIDE, Encoding, TensorType
 from bitmill.model.weights import Weights
 from bitmill.record import Record, require
 
@@ -38,6 +38,7 @@ def _positions(x: TensorType, span: Pair, stride: Pair, padding: Padding) -> Pai
         height >= span[0] and width >= span[1],
         f"a {span[0]}×{span[1]} window does not fit its {height}×{width} input",
     )
+    require(x.channels * height * width <= MAX_ELEMENTS, "its padded input is past the size limit")
     return (height - span[0]) // stride[0] + 1, (width - span[1]) // stride[1] + 1
 
 
@@ -132,7 +133,7 @@ class Affine(Record):
         require(len({len(vector) for vector in vectors}) == 1, "its vectors differ in length")
         require(self.pre_shift.max() <= MAX_PRE_SHIFT, f"a pre-shift is above {MAX_PRE_SHIFT}")
         for name, vector, extra in ("an offset", self.offset, 0), ("a bias", self.bias, self.half):
-            largest = np.abs(vector.astype(np.int64) + extra).max()
+            largest = max(-int(vector.min()), int(vector.max()) + extra)
             require(largest <= MAX_ACCUMULATOR, f"{name} reaches 2^30")
         require(
             self.encoding.step == 1 and self.encoding != ACCUMULATOR,

@@ -24,6 +24,8 @@ class Weights(Record):
         require(self.encoding.narrow, "weights have at most 8 bits")
         expected = (self.encoding.bits, self.shape[0], -(-self.terms // 8))
         require(self.planes.shape == expected, "the packed weights do not match their shape")
+        used = (self.terms - 1) % 8 + 1
+        require(int(self.planes[:, :, -1].max()) >> used == 0, "a filter's spare bits are not 0")
         if self.encoding == TERNARY:
             require(not (self.planes[0] & self.planes[1]).any(), "a ternary weight has code 3")
         return self
