@@ -59,7 +59,8 @@ class Inputs:
             x = batches.as_images(self.model, stored)
         except BitmillError as error:
             raise BitmillError(f"'{path}': {error}") from None
-        self.names += [f"{path}[{i}]" for i in range(len(x))] if len(x) > 1 else [str(path)]
+        name = images.readable(str(path))
+        self.names += [f"{name}[{index}]" for index in range(len(x))] if len(x) > 1 else [name]
         self._sources.append((str(path), x))
 
     def _add_images(self, path: Path) -> None:
@@ -77,7 +78,7 @@ class Inputs:
                 f"{self.model.input.source_shape}, which is no one grey or RGB image. Give an .npy."
             )
         batches.pixel_values(self.model)  # refuses a model without preprocessing before any work
-        self.names += found
+        self.names += map(images.readable, found)
         self._sources += [(name, None) for name in found]
 
     def __len__(self) -> int:

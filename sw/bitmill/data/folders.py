@@ -55,7 +55,7 @@ def load(folder: Path, framing: Framing) -> Dataset:
 
 def _name(path: Path) -> str:
     # macOS stores an accent apart from its letter.
-    return unicodedata.normalize("NFC", path.name)
+    return unicodedata.normalize("NFC", images.readable(path.name))
 
 
 def _sub_folders(folder: Path) -> list[Path]:

@@ -53,6 +53,11 @@ def visible(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir")
 
 
+def readable(path: str) -> str:
+    """A path as text that can be printed and stored, whatever bytes the file system holds."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
 def find(folder: Path) -> list[str]:
     """The image files in and below a folder, sorted."""
     found, seen = [], set()

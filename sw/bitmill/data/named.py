@@ -35,9 +35,7 @@ def _digits(name: str, framing: Framing) -> Dataset:
     x = np.rint(digits.images * (255 / 16)).astype(np.uint8)[..., None]
     y = digits.target.astype(np.int64)
     parts = hold_out(y)
-    return Dataset(
-        name, _DIGITS, lambda part: ArraySplit(name, x[parts[part]], y[parts[part]], framing)
-    )
+    return Dataset(name, _DIGITS, lambda part: ArraySplit(name, x, y, framing, parts[part]))
 
 
 def _fetch(name: str, kind: str, part: Part) -> Any:

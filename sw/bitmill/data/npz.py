@@ -1,6 +1,8 @@
 """``.npz`` files as Keras saves them: ``x_train``, ``y_train``, ``x_test`` and ``y_test``."""
 
+import errno
 import math
+import tempfile
 import tokenize
 import zipfile
 import zlib
@@ -12,14 +14,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill import files
 from bitmill.data.images import Framing
 from bitmill.data.splits import PARTS, ArraySplit, Dataset, Part, Split, hold_out, sorted_names
 from bitmill.errors import BitmillError
 
 MAX_CLASSES = 1 << 16
+MAP_ABOVE_BYTES = 256 << 20
+_LARGEST = float(np.finfo(np.float32).max)
 _DAMAGE = (
-    ValueError, EOFError, OSError, RuntimeError, MemoryError, SyntaxError, tokenize.TokenError,
-    zipfile.BadZipFile, zlib.error,
+    ValueError, KeyError, EOFError, OSError, RuntimeError, MemoryError, SyntaxError,
+    tokenize.TokenError, zipfile.BadZipFile, zlib.error,
 )  # fmt: skip
 
 
@@ -28,9 +33,9 @@ def reading(path: Path) -> Iterator[None]:
     """Name the file when NumPy cannot read it."""
     try:
         yield
-    except PermissionError:
-        raise
     except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # the system's own fault, such as a full disk, not a seek that damage caused
         raise BitmillError(
             f"'{path}' is damaged, or holds Python objects, which bitmill never loads. "
             "Save plain arrays with numpy.save or numpy.savez."
@@ -63,17 +68,29 @@ def load(path: Path, framing: Framing) -> Dataset:
 
     def open_(part: Part) -> Split:
         stored: Part = part if "test" in parts else "train"
-        with _archive(path) as file:
-            x, y = _samples(file[f"x_{stored}"], f"x_{stored} in '{path}'"), labels[stored]
+        x, y, place = _array(path, f"x_{stored}"), labels[stored], f"x_{stored} in '{path}'"
+        x, dtype = _as_nhwc(x, place), _dtype(x, place)
         if len(x) != len(y):
             raise BitmillError(f"'{path}' has {len(x)} {stored} samples and {len(y)} labels.")
-        chosen = slice(None) if "test" in parts else hold_out(y)[part]
-        return ArraySplit(str(path), x[chosen], y[chosen], framing)
+        rows = None if "test" in parts else hold_out(y)[part]
+        return ArraySplit(str(path), x, y, framing, rows, dtype)
 
     usable = PARTS if "train" in parts else tuple(parts)
     return Dataset(
         str(path), classes, open_, usable, numbered=not named, held_out="test" not in parts
     )
+
+
+def _array(path: Path, key: str) -> NDArray[Any]:
+    """A large array is unpacked into a scratch file and mapped, so that it need not fit memory."""
+    with _archive(path) as file:
+        assert file.zip
+        member = file.zip.getinfo(f"{key}.npy")
+        if member.file_size <= MAP_ABOVE_BYTES:
+            return file[key]
+        cache = files.cache_folder("unpacked")
+        with tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True) as folder:
+            return np.lib.format.open_memmap(file.zip.extract(member, folder), "r")
 
 
 def _labels(y: NDArray[Any], place: str) -> NDArray[Any]:
@@ -103,19 +120,21 @@ def _one_hot(y: NDArray[Any]) -> bool:
     return bool(y.dtype.kind in "biuf" and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
 
 
-def _samples(x: NDArray[Any], place: str) -> NDArray[Any]:
-    """NHWC uint8 if the values are integers that fit, else float32."""
+def _dtype(x: NDArray[Any], place: str) -> type:
+    """Integers that fit a byte are pixels. Anything else is the network's own input."""
+    if x.dtype == np.uint8:
+        return np.uint8
+    low, high = float(x.min()), float(x.max())
+    if not -_LARGEST <= low <= high <= _LARGEST:
+        raise BitmillError(f"{place} holds NaN, infinity or a value too large for float32.")
+    return np.uint8 if x.dtype.kind in "iu" and low >= 0 and high <= 255 else np.float32
+
+
+def _as_nhwc(x: NDArray[Any], place: str) -> NDArray[Any]:
     if not 2 <= x.ndim <= 4 or not x.size or x.dtype.kind not in "biuf":
         raise BitmillError(
             f"{place} is {x.dtype} of shape {x.shape}. Give numbers, as N×H×W or N×H×W×C."
         )
-    if x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255:
-        x = x.astype(np.uint8, copy=False)
-    else:
-        with np.errstate(over="ignore"):
-            x = x.astype(np.float32, copy=False)
-        if not np.isfinite([x.min(), x.max()]).all():
-            raise BitmillError(f"{place} holds NaN or infinity.")
     if x.ndim == 2:
         side = math.isqrt(x.shape[1])
         x = x.reshape(len(x), side if side * side == x.shape[1] else 1, -1)

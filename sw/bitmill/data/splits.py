@@ -58,10 +58,22 @@ class Split(ABC):
 
 
 class ArraySplit(Split):
-    def __init__(self, name: str, x: NDArray[Any], labels: Labels, framing: Framing) -> None:
-        super().__init__(labels, framing.shape(x.shape[1:]), x.dtype)
+    """Some `rows` of an NHWC array, or all of it, converted to `dtype` as they are read."""
+
+    def __init__(
+        self,
+        name: str,
+        x: NDArray[Any],
+        labels: Labels,
+        framing: Framing,
+        rows: Labels | None = None,
+        dtype: type = np.uint8,
+    ) -> None:
+        kept = labels if rows is None else labels[rows]
+        super().__init__(kept, framing.shape(x.shape[1:]), np.dtype(dtype))
+        self._rows = rows
         self._x, self._crop, self.stored_shape = x, framing.crop, x.shape[1:]
-        pictures = x.dtype == np.uint8 and x.shape[1] > 1 and {x.shape[3], self.shape[2]} <= {1, 3}
+        pictures = dtype is np.uint8 and x.shape[1] > 1 and {x.shape[3], self.shape[2]} <= {1, 3}
         if self.shape != x.shape[1:] and not pictures:
             raise BitmillError(
                 f"'{name}' holds {x.dtype} samples of shape {x.shape[1:]}, and {self.shape} is "
@@ -71,7 +83,8 @@ class ArraySplit(Split):
     def read(
         self, indices: Indices = slice(None), rng: np.random.Generator | None = None
     ) -> NDArray[Any]:
-        x = self._x[indices]
+        rows = indices if self._rows is None else self._rows[indices]
+        x = np.require(self._x[rows], self.dtype, ["ENSUREARRAY", "WRITEABLE"])
         if x.shape[1:] == self.shape:
             return x
         batch = np.empty((len(x), *self.shape), np.uint8)

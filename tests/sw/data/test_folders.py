@@ -57,6 +57,7 @@ def test_a_folder_named_test_is_used_whole(tmp_path):
         (("10", "9", "2"), ("2", "9", "10")),
         (("train", "car", "bus"), ("bus", "car", "train")),
         (("cafe\u0301", "b", "a"), ("a", "b", "caf\u00e9")),
+        (("caf\udce9", "b", "a"), ("a", "b", "caf\\xe9")),
     ],
 )
 def test_class_names(tmp_path, given, classes):

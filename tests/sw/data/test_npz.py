@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -61,6 +63,19 @@ def test_batches_cover_the_split_in_order(load):
     images, labels = zip(*load().test.batches(4), strict=True)
     np.testing.assert_array_equal(np.concatenate(images), X)
     assert [part.tolist() for part in labels] == [[0, 2, 1, 1], [0, 2]]
+
+
+def test_a_large_array_is_not_held_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(data.npz, "MAP_ABOVE_BYTES", 1000)
+    monkeypatch.setenv("BITMILL_CACHE", str(tmp_path / "cache"))
+    x = pixels(500, 3, 32, 32) / 256
+    np.savez_compressed(tmp_path / "a.npz", x_test=x, y_test=np.arange(500) % 2)
+    tracemalloc.start()
+    some = data.load(tmp_path / "a.npz").test.read(np.array([499, 7]))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(some, x[[499, 7]].transpose(0, 2, 3, 1))
+    assert peak < x.nbytes / 4 and not list(tmp_path.glob("cache/*/*"))
 
 
 def test_a_test_split_is_held_out_if_there_is_none(tmp_path):
