@@ -19,7 +19,7 @@ class QuantLayer(nn.Module):
     """
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
     relaxed = False
     """While set, weights stay real and the input is only clipped: Bi-Real Net's first stage."""
 

@@ -1,0 +1,89 @@
+"""Giving a float network quantized layers."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from bitmill.errors import BitmillError
+from bitmill.nn.layers import QuantConv2d, QuantLayer, QuantLinear
+from bitmill.nn.methods import Method
+from bitmill.nn.settings import unknown
+from bitmill.nn.wiring import Wiring
+
+
+def quantize(
+    network: nn.Module, method: str | Method, keep: Collection[str] = (), **settings: Any
+) -> nn.Module:
+    """A copy of a float network whose convolutions and dense layers use `method`.
+
+    It starts from the network's weights and needs training. The modules named in `keep` stay real.
+    So do the layers that read the input or give an output, unless `settings`, which are `Method`'s,
+    say ``quantize_first`` or ``quantize_last``. So do 1×1 projection shortcuts, except in DoReFa.
+
+    After a ReLU every sign is +1. So for a method with signed inputs, each ReLU that reaches a
+    quantized layer is removed and the quantizer takes its place, as in Bi-Real Net. The result is
+    then a `torch.fx.GraphModule`, with the same names for its layers.
+    """
+    chosen = Method.of(method, **settings)
+    for setting in ("activation", "shortcut_spacing"):
+        if getattr(chosen, setting) != Method.model_fields[setting].default:
+            raise BitmillError(f"'{setting}' shapes a zoo network; quantize keeps your own shape.")
+    network = copy.deepcopy(network)
+    if chosen.name == "float":
+        return network
+    names = _layers_to_quantize(Wiring(network), chosen, [keep] if isinstance(keep, str) else keep)
+    for name in names:
+        network.set_submodule(name, _quantized(network.get_submodule(name), chosen))
+    quantizer = chosen.input_quantizer()
+    if quantizer is None or quantizer.encoding.low == 0:
+        return network
+
+    training, evaluating = (Wiring(copy.deepcopy(network).train(mode)) for mode in (True, False))
+    if not training.remove_relus_before(names):
+        return network
+    evaluating.remove_relus_before(names)
+    result = training.rebuilt()
+    if result.code != evaluating.rebuilt().code:
+        raise BitmillError(
+            f"the forward of '{type(network).__name__}' depends on self.training, so its ReLUs "
+            "cannot be removed for you. Remove that branch, or the ReLUs before quantized layers."
+        )
+    return result.train(network.training)
+
+
+def _layers_to_quantize(wiring: Wiring, method: Method, keep: Collection[str]) -> set[str]:
+    modules = dict(wiring.network.named_modules())
+    for name in keep:
+        if name not in modules:
+            raise unknown("layer", name, wiring.layers.values())
+    kept = {module for name in keep for module in modules[name].modules()}
+    names = {
+        name
+        for name in wiring.layers.values()
+        if modules[name] not in kept and not isinstance(modules[name], QuantLayer)
+    }
+    names -= set() if method.quantize_first else wiring.first()
+    names -= set() if method.quantize_last else wiring.last()
+    names -= set() if method.name == "dorefa" else wiring.projections()
+    if not names:
+        raise BitmillError(
+            "the network has no float layer left to quantize. The first and last layers stay "
+            "real unless you pass quantize_first=True or quantize_last=True."
+        )
+    return names
+
+
+def _quantized(layer: Any, method: Method) -> QuantLayer:
+    """A quantized layer that holds the float layer's own parameters."""
+    keywords: dict[str, Any] = {"device": "meta", **method.quantizers()}
+    new: QuantLayer
+    if isinstance(layer, nn.Linear):
+        new = QuantLinear(layer.in_features, layer.out_features, **keywords)
+    else:
+        geometry = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
+        keywords |= {name: getattr(layer, name) for name in geometry}
+        new = QuantConv2d(layer.in_channels, layer.out_channels, **keywords)
+    new.weight, new.bias = layer.weight, layer.bias
+    return new.to(layer.weight.device).train(layer.training)

@@ -1,0 +1,105 @@
+"""The methods, each a choice of quantizers for the same layers."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from bitmill.nn.gradients import DoReFaGradient
+from bitmill.nn.inputs import BiRealInput, DoReFaInput, InputQuantizer, SignInput, TernaryInput
+from bitmill.nn.settings import parse
+from bitmill.nn.weights import BinaryWeights, DoReFaWeights, TernaryWeights, WeightQuantizer
+from bitmill.record import Record, require
+
+MethodName = Literal["bireal", "tbn", "dorefa", "float", "bnn", "xnor", "bwn", "twn"]
+
+_APPLIES_TO: dict[str, tuple[MethodName, ...]] = {
+    "bits": ("dorefa",),
+    "gradient_noise": ("dorefa",),
+    "delta": ("tbn",),
+    "delta_ratio": ("tbn",),
+    "activation": ("tbn", "xnor"),
+}
+
+
+class Method(Record):
+    """A method and its settings. Wherever one is taken, its name alone will do."""
+
+    name: MethodName
+    bits: tuple[int, ...] = Field(default=(1, 2), min_length=2, max_length=3)
+    """DoReFa's weights, activations and, if given and not 32, gradients. 32 means real."""
+    gradient_noise: bool = True
+    delta: Literal["frozen", "sample"] = "frozen"
+    """Whether TBN's inference uses the running mean of Δ, or each sample's own."""
+    delta_ratio: float = Field(default=0.4, ge=0)
+    """TBN's δ."""
+    activation: Literal["none", "relu", "sigmoid", "prelu"] = "relu"
+    """What follows each convolution in TBN and XNOR-Net."""
+    quantize_first: bool = False
+    quantize_last: bool = False
+    shortcut_spacing: Literal[1, 2] = 1
+    """The convolutions that one shortcut of a ResNet spans."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for setting, names in _APPLIES_TO.items():
+            require(
+                self.name in names
+                or getattr(self, setting) == Method.model_fields[setting].default,
+                f"'{setting}' is a setting of {' and '.join(names)}, not of {self.name}",
+            )
+        require(
+            all(
+                bits == 32 or 1 <= bits <= most
+                for bits, most in zip(self.bits, (8, 8, 16), strict=False)
+            ),
+            "weights and activations take 1 to 8 bits, gradients 1 to 16, and 32 means real",
+        )
+        return self
+
+    @classmethod
+    def of(cls, method: "str | Method", **settings: Any) -> "Method":
+        """A method from its name or another, with some settings changed."""
+        given = {"name": method} if isinstance(method, str) else dict(method)
+        return parse(cls, given | settings, "method")
+
+    @property
+    def normalizes_input(self) -> bool:
+        """Whether batch norm comes just before the input quantizer, after activation and pool."""
+        return self.name in ("tbn", "xnor")
+
+    def input_quantizer(self) -> InputQuantizer | None:
+        match self.name:
+            case "bireal":
+                return BiRealInput()
+            case "tbn":
+                return TernaryInput(self.delta_ratio, self.delta)
+            case "dorefa" if self.bits[1] != 32:
+                return DoReFaInput(self.bits[1])
+            case "bnn" | "xnor":
+                return SignInput()
+        return None
+
+    def weight_quantizer(self) -> WeightQuantizer | None:
+        match self.name:
+            case "bireal" | "tbn" | "xnor" | "bwn":
+                return BinaryWeights("filter")
+            case "bnn":
+                return BinaryWeights("none")
+            case "dorefa" if self.bits[0] != 32:
+                return DoReFaWeights(self.bits[0])
+            case "twn":
+                return TernaryWeights()
+        return None
+
+    def gradient_quantizer(self) -> DoReFaGradient | None:
+        if self.bits[2:] in ((), (32,)):
+            return None
+        return DoReFaGradient(self.bits[2], self.gradient_noise)
+
+    def quantizers(self) -> dict[str, Any]:
+        """New quantizers, as the keywords of `QuantConv2d` and `QuantLinear`."""
+        return {
+            "input_quantizer": self.input_quantizer(),
+            "weight_quantizer": self.weight_quantizer(),
+            "gradient_quantizer": self.gradient_quantizer(),
+        }

@@ -1,0 +1,124 @@
+"""Questions about how a network's layers are connected, answered from its torch.fx graph."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from torch import fx, nn
+from torch.fx.operator_schemas import normalize_function
+
+from bitmill.errors import BitmillError
+from bitmill.nn.inputs import InputQuantizer
+from bitmill.nn.layers import QuantLayer
+
+_DROPOUTS = {"dropout": nn.Dropout, "dropout1d": nn.Dropout1d, "dropout2d": nn.Dropout2d}
+
+
+class Tracer(fx.Tracer):
+    """Keeps quantized layers whole."""
+
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        ours = isinstance(module, QuantLayer | InputQuantizer)
+        return ours or super().is_leaf_module(module, name)
+
+
+class Wiring:
+    """A network's graph. "Layers" are its convolutions and dense layers."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.network = network
+        try:
+            self.graph = Tracer().trace(network)
+        except Exception as error:  # The user's forward may raise anything when given a proxy.
+            raise BitmillError(
+                f"torch.fx cannot trace '{type(network).__name__}': {error}. Keep its forward "
+                "free of branches and loops that depend on a tensor."
+            ) from error
+        self.layers = {
+            node: str(node.target)
+            for node in self.graph.nodes
+            if isinstance(self.module(node), nn.Conv2d | nn.Linear)
+        }
+
+    def module(self, node: fx.Node) -> nn.Module | None:
+        return self.network.get_submodule(str(node.target)) if node.op == "call_module" else None
+
+    def first(self) -> set[str]:
+        """The layers with no other between them and the input."""
+        return self._names(self._reach(self.graph.find_nodes(op="placeholder"), "users"))
+
+    def last(self) -> set[str]:
+        """The layers with no other between them and an output."""
+        return self._names(self._reach(self.graph.find_nodes(op="output"), "all_input_nodes"))
+
+    def projections(self) -> set[str]:
+        """The 1×1 convolutions that are the only layer on a path from a fork to an add."""
+        return self._names(
+            node
+            for node in self.layers
+            if getattr(self.module(node), "kernel_size", None) == (1, 1)
+            and len(self._follow(node, "all_input_nodes").users) > 1
+            and _operation(self._follow(node, "users")) in ("add", "iadd")
+        )
+
+    def remove_relus_before(self, names: set[str]) -> bool:
+        """Cut out each ReLU that reaches a named layer without passing another; say if any did."""
+        starts = (node for node, name in self.layers.items() if name in names)
+        before = self._reach(starts, "all_input_nodes")
+        # An in-place ReLU whose result is dropped still changes what the layer reads.
+        before |= {user for node in before for user in node.users if not user.users}
+        relus = [
+            node
+            for node in before
+            if isinstance(self.module(node), nn.ReLU | nn.ReLU6)
+            or _operation(node) in ("relu", "relu6")
+        ]
+        for node in relus:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            self.graph.erase_node(node)
+        return bool(relus)
+
+    def rebuilt(self) -> fx.GraphModule:
+        """The graph as a network. Dropout calls become modules, or they would ignore `eval`."""
+        for node in self.graph.nodes:
+            if node.op == "call_function" and (kind := _DROPOUTS.get(_operation(node))):
+                call = normalize_function(
+                    node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True
+                )
+                assert call
+                name = f"{node.name}_module"
+                self.network.add_module(name, kind(call.kwargs["p"]))
+                node.op, node.target = "call_module", name
+                node.args, node.kwargs = (call.kwargs["input"],), {}
+        return fx.GraphModule(self.network, self.graph, type(self.network).__name__)
+
+    def _names(self, nodes: Iterable[fx.Node]) -> set[str]:
+        return {self.layers[node] for node in nodes if node in self.layers}
+
+    def _reach(
+        self, starts: Iterable[fx.Node], edges: Literal["users", "all_input_nodes"]
+    ) -> set[fx.Node]:
+        """The nodes met by following `edges`, up to and including the nearest layers."""
+        met: set[fx.Node] = set()
+        waiting = list(starts)
+        while waiting:
+            for node in getattr(waiting.pop(), edges):
+                # Reading a tensor's shape, as `x.view(x.size(0), -1)` does, passes no values on.
+                if node not in met and _operation(node) not in ("size", "getattr"):
+                    met.add(node)
+                    waiting += [node] * (node not in self.layers)
+        return met
+
+    def _follow(self, node: fx.Node, edges: Literal["users", "all_input_nodes"]) -> fx.Node:
+        """The next layer, fork or join along `edges`."""
+        while neighbours := list(getattr(node, edges)):
+            node = neighbours[0]
+            if node in self.layers or len(node.users) != 1 or len(node.all_input_nodes) != 1:
+                break
+        return node
+
+
+def _operation(node: fx.Node) -> str:
+    """The name of the function or method that a node calls, in place or not."""
+    if node.op == "call_function":
+        return getattr(node.target, "__name__", "").rstrip("_")
+    return str(node.target).rstrip("_") if node.op == "call_method" else ""

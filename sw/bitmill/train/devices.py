@@ -1,0 +1,88 @@
+"""Where training runs: the device, its number format, and the processes under ``torchrun``."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+
+from bitmill.errors import BitmillError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Worker:
+    """This process, one of `count`. The first one writes the files."""
+
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def first(self) -> bool:
+        return self.rank == 0
+
+    def dtype(self, precision: str) -> torch.dtype:
+        """The type that a recipe's precision means: ``auto`` is bfloat16 where that is faster."""
+        if precision != "auto":
+            return getattr(torch, precision)
+        if self.device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = self.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+        return torch.bfloat16 if native else torch.float32
+
+    def parallel(self, network: nn.Module) -> nn.Module:
+        """The network with its gradients averaged over all processes."""
+        return network if self.count == 1 else nn.parallel.DistributedDataParallel(network)
+
+    def mean(self, x: Tensor) -> Tensor:
+        if self.count > 1:
+            distributed.all_reduce(x)
+        return x / self.count
+
+    def share(self, value: T) -> T:
+        """The first process's `value`."""
+        box = [value]
+        if self.count > 1:
+            distributed.broadcast_object_list(box)
+        return box[0]
+
+
+@contextmanager
+def start(device: str = "auto") -> Iterator[Worker]:
+    """Choose the device and, under ``torchrun``, join the other processes."""
+    chosen = _device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Worker(chosen)
+        return
+    if chosen.type == "cuda":
+        chosen = _device(f"cuda:{os.environ['LOCAL_RANK']}")
+        torch.cuda.set_device(chosen)
+    owned = not distributed.is_initialized()
+    if owned:
+        # The others wait while the first converts the network and runs the whole test set.
+        backend = distributed.get_default_backend_for_device(chosen)
+        distributed.init_process_group(backend, timeout=timedelta(hours=6))
+    try:
+        yield Worker(chosen, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        if owned:
+            distributed.destroy_process_group()
+
+
+def _device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if name == "auto":
+        name = "cuda" if gpus else "cpu"
+    available = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if name not in available:
+        raise BitmillError(
+            f"there is no device '{name}' here. Choose from: {', '.join(available)}."
+        )
+    return torch.device(name)

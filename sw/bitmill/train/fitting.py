@@ -1,0 +1,178 @@
+"""A whole training run, from a network and data to an integer model."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import bitmill.data
+from bitmill import files, tracing, zoo
+from bitmill.data import Dataset
+from bitmill.errors import BitmillError
+from bitmill.model import Model, Preprocessing
+from bitmill.nn import Method
+from bitmill.train import devices, folder
+from bitmill.train.classification import Classification
+from bitmill.train.feed import Feed, default_preprocessing, in_batches, sample
+from bitmill.train.folder import Row, RunFolder
+from bitmill.train.loop import Trainer
+from bitmill.train.plan import Plan, choose_method, choose_recipe
+from bitmill.train.progress import Display
+from bitmill.train.recipe import read
+from bitmill.train.result import Result, calibration, deploy
+
+_MONITORED_SAMPLES = 2000
+_PLOT_SECONDS = 60
+
+
+def fit(
+    network: str | nn.Module,
+    data: str | Path | Dataset,
+    output: str | Path | None = None,
+    *,
+    method: str | Method | Mapping[str, Any] | None = None,
+    recipe: str | Path | Mapping[str, Any] | None = None,
+    epochs: int | None = None,
+    seed: int = 0,
+    size: tuple[int, int] | None = None,
+    grey: bool = False,
+    preprocessing: Preprocessing | None = None,
+    teacher: nn.Module | str | Path | None = None,
+    device: str = "auto",
+    resume: bool = False,
+    force: bool = False,
+    progress: bool = True,
+    before_training: Callable[[Model], None] | None = None,
+) -> Result:
+    """Train a classifier, convert it, and measure the integer model on the test split.
+
+    `network` is an architecture's name, built with `method` (TBN by default), or one's own module,
+    which is trained in place and left on the CPU in eval mode. `data`, `size` and `grey` are as
+    `bitmill.data.load` takes them. `recipe` is a preset's name, a TOML file or a mapping; `epochs`
+    and `method` override it. `teacher` is a network or a finished run to distil from.
+
+    `output` is the folder for ``model.bml``, the checkpoint and the metrics; without one, nothing
+    is written. `before_training` is given the untrained network's integer model, and may raise.
+    """
+    run = None if output is None else RunFolder(output)
+    if resume and run is None:
+        raise BitmillError("to resume a run, give its folder as the output.")
+    if not 0 <= seed < 1 << 63:
+        raise BitmillError(f"a seed is from 0 to 2^63 - 1, not {seed}.")
+    settings = read(recipe) | ({} if epochs is None else {"epochs": epochs})
+    chosen = choose_method(network, method, settings.pop("method", {}))
+    architecture = network if isinstance(network, str) else None
+    with devices.start(device) as worker, ExitStack() as stack:
+        run = run if worker.first else None
+        if run:
+            run.check_free(resume, force)
+        data = _open(data, size, grey)
+        preprocessing = preprocessing or default_preprocessing(data)
+        steps = choose_recipe(settings, architecture, chosen, data)
+        plan = Plan(architecture, chosen, data, preprocessing, steps, seed)
+
+        gpus = [worker.device] if worker.device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(gpus))
+        torch.manual_seed(seed)
+        if isinstance(network, str):
+            assert chosen
+            network = zoo.build(network, chosen, len(data.classes), plan.shape)
+        stack.callback(_hand_back, network)
+        train, test = (Feed(part, preprocessing, worker.device) for part in (data.train, data.test))
+        probe = train.images(sample(data.train, 2))
+        plan.place(network, probe, "network")
+        if teacher is not None:
+            teacher = plan.teacher(teacher)
+            plan.place(teacher, probe, "teacher")
+        untrained = tracing.check(network, plan.shape)
+        if before_training:
+            before_training(untrained)
+
+        trainer = Trainer(network, Classification(steps, teacher), steps, worker, seed)
+        identity = plan.settings(teacher is not None)
+        if run:
+            stack.enter_context(run.locked())
+            # Another process may have finished a run there while the data loaded.
+            run.check_free(resume, force)
+            if force:
+                run.clear()
+        saved = worker.share(run.resume(identity) if run and resume else None)
+        if saved:
+            folder.restore_weights(network, saved["network"], str(output))
+            trainer.restore_optimizers(saved)
+        history: list[Row] = saved["history"] if saved else []
+        display = stack.enter_context(Display(steps.epochs, progress and worker.first))
+        _train(trainer, train, test, history, run, identity, display)
+
+        result = None
+        if worker.first:
+            trainer.finish(train)
+            if run:
+                folder.save(run.network, {"settings": identity, "network": network.state_dict()})
+            measured = deploy(
+                network, calibration(train), preprocessing, data, test, display.testing
+            )
+            result = Result(**measured, path=run.model if run else None, epochs=steps.epochs)
+            if run:
+                result.model.save(run.model)
+                report = {"format": folder.FORMAT, **result.summary(), "settings": identity}
+                files.write(run.report, json.dumps(report, indent=2) + "\n")
+        result, weights = worker.share((result, network.state_dict()))
+        network.eval().load_state_dict(weights)
+        assert result
+        return result
+
+
+def _hand_back(network: nn.Module) -> None:
+    network.cpu().to(memory_format=torch.contiguous_format)
+
+
+def _open(data: str | Path | Dataset, size: tuple[int, int] | None, grey: bool) -> Dataset:
+    if not isinstance(data, Dataset):
+        data = bitmill.data.load(data, size=size, grey=grey)
+    elif size or grey:
+        raise BitmillError("the data is already loaded. Give size and grey to bitmill.data.load.")
+    if len(data.classes) < 2:
+        raise BitmillError(f"'{data.name}' has one class, and a classifier needs two or more.")
+    return data
+
+
+def _train(
+    trainer: Trainer,
+    train: Feed,
+    test: Feed,
+    history: list[Row],
+    run: RunFolder | None,
+    settings: Mapping[str, Any],
+    display: Display,
+) -> None:
+    """Run the epochs that `history` lacks. Nothing is chosen by the test figures."""
+    monitored = in_batches(sample(test.split, _MONITORED_SAMPLES), trainer.recipe.batch_size)
+    plotted = time.monotonic()
+    for number in range(len(history), trainer.recipe.epochs):
+        start = time.monotonic()
+        metrics = trainer.epoch(number, train, display.training)
+        row: Row = {"epoch": number + 1} | {f"train_{name}": x for name, x in metrics.items()}
+        if trainer.worker.first:
+            metrics = trainer.measure(test.batches(monitored))
+            row |= {f"test_{name}": x for name, x in metrics.items()}
+            if (zeros := trainer.ternary_zeros(test.images(monitored[0][:32]))) is not None:
+                row["ternary_zeros"] = zeros
+        history.append(row | {"seconds": time.monotonic() - start})
+        display.epoch(history[-1])
+        if run:
+            folder.save(
+                run.checkpoint, {"settings": settings, "history": history} | trainer.state()
+            )
+            run.write_history(history)
+            if time.monotonic() - plotted > _PLOT_SECONDS:
+                run.plot(history)
+                plotted = time.monotonic()
+    if run:
+        run.write_history(history)
+        run.plot(history)

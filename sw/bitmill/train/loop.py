@@ -1,0 +1,189 @@
+"""The optimization itself, for any task."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bitmill.errors import BitmillError
+from bitmill.nn import BinaryWeights, QuantLayer, TernaryInput
+from bitmill.train.augment import augment
+from bitmill.train.devices import Worker
+from bitmill.train.fast import fast_paths
+from bitmill.train.feed import Batch, Feed, in_batches, sample
+from bitmill.train.muon import Muon
+from bitmill.train.recipe import Recipe
+
+Task = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
+"""From the network, images and targets to ``loss`` and any metrics, as means over the batch."""
+
+# Just inside the window in which a clipped gradient passes, so that no weight is stuck for good.
+_LATENT_LIMIT = 0.999
+
+
+class Trainer:
+    """Trains a network in place. An epoch depends only on the state, the seed and its number."""
+
+    def __init__(
+        self, network: nn.Module, task: Task, recipe: Recipe, worker: Worker, seed: int
+    ) -> None:
+        if recipe.batch_size < 2 * worker.count:
+            raise BitmillError(
+                f"a batch of {recipe.batch_size} is too small to share among {worker.count} "
+                "processes. Raise the recipe's batch_size."
+            )
+        self.network, self.task, self.recipe = network, task, recipe
+        self.worker, self.seed = worker, seed
+        self.dtype = worker.dtype(recipe.precision)
+        self.layers = [layer for layer in network.modules() if isinstance(layer, QuantLayer)]
+        self.optimizers = _optimizers(network, recipe, self.dtype)
+        self._parallel = worker.parallel(network)
+
+    def state(self) -> dict[str, Any]:
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        return {"network": self.network.state_dict(), "optimizers": optimizers}
+
+    def restore_optimizers(self, state: dict[str, Any]) -> None:
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+
+    def epoch(self, number: int, feed: Feed, advance: Callable[[float], None]) -> dict[str, float]:
+        """Train one epoch, counted from 0, and tell `advance` how many epochs have elapsed."""
+        recipe, worker = self.recipe, self.worker
+        order = np.random.default_rng([self.seed, number]).permutation(len(feed.split))
+        steps = len(order) // recipe.batch_size
+        batches = order[: steps * recipe.batch_size].reshape(steps, -1)
+        seed = int(np.random.default_rng([self.seed, number, worker.rank, 1]).integers(1 << 62))
+        torch.manual_seed(seed)
+        self._relax(number < recipe.pretrain_epochs)
+        self._parallel.train()
+        mine = feed.batches(
+            batches[:, worker.rank :: worker.count], seed if recipe.random_crop else None
+        )
+
+        def results() -> Iterator[tuple[dict[str, Tensor], int]]:
+            for index, (images, targets) in enumerate(mine):
+                images = augment(images, recipe, recipe.scale(number))
+                rate = recipe.rate(number + (index + 0.5) / steps)
+                yield self.step(images, targets, rate), len(images)
+                advance(number + (index + 1) / steps)
+
+        with fast_paths(self.network):
+            metrics = {name: worker.mean(x).item() for name, x in _means(results()).items()}
+        if not np.isfinite(metrics["loss"]):
+            raise BitmillError(
+                f"the loss became {metrics['loss']} in epoch {number + 1}. "
+                "Lower the recipe's learning_rate and other_learning_rate."
+            )
+        return metrics
+
+    def step(self, images: Tensor, targets: Tensor, rate: float) -> dict[str, Tensor]:
+        """One update, at `rate` times the recipe's learning rates."""
+        with self._autocast():
+            metrics = self.task(self._parallel, images, targets)
+        metrics["loss"].backward()
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = optimizer.defaults["lr"] * rate
+            optimizer.step()
+            optimizer.zero_grad()
+        for layer in self.layers:
+            if layer.weight_quantizer and layer.weight_quantizer.clipped:
+                layer.weight.detach().clamp_(-_LATENT_LIMIT, _LATENT_LIMIT)
+        return metrics
+
+    @torch.no_grad()
+    def measure(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The task's metrics in eval mode, at training precision."""
+        self.network.eval()
+        with self._autocast(), fast_paths(self.network):
+            means = _means((self.task(self.network, x, y), len(x)) for x, y in batches)
+        return {name: mean.item() for name, mean in means.items()}
+
+    @torch.no_grad()
+    def ternary_zeros(self, images: Tensor) -> float | None:
+        """The share of zeros among all ternary activations, if the network has any."""
+        zeros = total = 0
+
+        def count(layer: Any, inputs: tuple[Tensor]) -> None:
+            nonlocal zeros, total
+            values = layer.input_quantizer.integers(*inputs)
+            zeros, total = zeros + int((values == 0).sum()), total + values.numel()
+
+        hooks = [
+            layer.register_forward_pre_hook(count)
+            for layer in self.layers
+            if isinstance(layer.input_quantizer, TernaryInput)
+        ]
+        if hooks:
+            self.network.eval()(images)
+        for hook in hooks:
+            hook.remove()
+        return zeros / total if total else None
+
+    @torch.no_grad()
+    def finish(self, feed: Feed) -> None:
+        """Bi-Real Net's third stage: fix the weights, then measure the running statistics anew.
+
+        That helps every method. Binary weights flip up to the last step, and the running means
+        lag behind them, were taken in half precision, and saw augmented images.
+        """
+        self._relax(False)
+        self.network.eval()
+        for layer in self.layers:
+            if self.recipe.plain_sign and isinstance(layer.weight_quantizer, BinaryWeights):
+                layer.weight.copy_(layer.weight_quantizer.integers(layer.weight)[0])
+        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, TernaryInput)
+        momenta = {m: m.momentum for m in self.network.modules() if isinstance(m, kinds)}
+        size = self.recipe.batch_size
+        count = min(self.recipe.refresh_batches, len(feed.split) // size)
+        batches = in_batches(sample(feed.split, count * size, self.seed), size)
+        with fast_paths(self.network):
+            for seen, (images, _) in enumerate(feed.batches(batches), 1):
+                for module in momenta:
+                    module.train().momentum = 1 / seen
+                self.network(images)
+        for module, momentum in momenta.items():
+            module.eval().momentum = momentum
+
+    def _relax(self, relaxed: bool) -> None:
+        for layer in self.layers:
+            layer.relaxed = relaxed
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.worker.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+
+def _optimizers(
+    network: nn.Module, recipe: Recipe, dtype: torch.dtype
+) -> list[torch.optim.Optimizer]:
+    """Muon for filters if the recipe says so, and Adam for the rest."""
+    learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    # On a dense layer's large matrix, Muon would cost more than the rest of the step.
+    filters = [p for p in learned if p.dim() > 2 and recipe.optimizer == "muon"]
+    weights = [p for p in learned if p.dim() == 2 or (p.dim() > 2 and not filters)]
+    others = [p for p in learned if p.dim() < 2]
+    optimizers: list[torch.optim.Optimizer] = []
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    if filters:
+        optimizers.append(Muon(filters, rate, decay, dtype))
+    if weights:
+        optimizers.append(torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True))
+    if others:
+        optimizers.append(torch.optim.Adam(others, recipe.other_learning_rate, fused=True))
+    return optimizers
+
+
+def _means(results: Iterable[tuple[dict[str, Tensor], int]]) -> dict[str, Tensor]:
+    """Each metric's mean over all samples, left on the device so that no step waits for it."""
+    sums: dict[str, Any] = defaultdict(float)
+    total = 0
+    for metrics, count in results:
+        total += count
+        for name, value in metrics.items():
+            sums[name] += value.detach().float() * count
+    return {name: value / total for name, value in sums.items()}

@@ -1,0 +1,124 @@
+"""What a run will do, settled and checked before any training."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitmill import zoo
+from bitmill.data import Dataset
+from bitmill.errors import BitmillError
+from bitmill.model import Preprocessing
+from bitmill.nn import Method
+from bitmill.train import folder, recipe
+from bitmill.train.augment import augment
+from bitmill.train.feed import sample
+from bitmill.train.recipe import Recipe
+
+# Bi-Real Net's three stages, unless the recipe says otherwise.
+_BIREAL = {"pretrain": 0.15, "plain_sign": True}
+
+
+@dataclass(frozen=True)
+class Plan:
+    architecture: str | None
+    method: Method | None
+    """Both are None for one's own network."""
+    data: Dataset
+    preprocessing: Preprocessing | None
+    recipe: Recipe
+    seed: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        height, width, channels = self.data.train.shape
+        return channels, height, width
+
+    def settings(self, distilled: bool) -> dict[str, Any]:
+        """What must not change when the run is resumed, as plain values."""
+        train = self.data.train
+        content = train.labels.tobytes() + train.read(sample(train, 16)).tobytes()
+        return {
+            "architecture": self.architecture,
+            "method": self.method and self.method.model_dump(),
+            "shape": self.shape,
+            "classes": self.data.classes,
+            "data_digest": hashlib.sha256(content).hexdigest()[:12],
+            "preprocessing": self.preprocessing and self.preprocessing.model_dump(),
+            "recipe": self.recipe.model_dump(),
+            "seed": self.seed,
+            "teacher": distilled,
+        }
+
+    def teacher(self, source: nn.Module | str | Path) -> nn.Module:
+        """A network as given, or a finished run's, which must have seen the same kind of data."""
+        if isinstance(source, nn.Module):
+            return source
+        theirs, ours = folder.finished(source)["settings"], self.settings(True)
+        for key in ("shape", "classes", "preprocessing"):
+            if theirs[key] != ours[key]:
+                raise BitmillError(
+                    f"the teacher '{source}' was trained with {key} {theirs[key]}, and this run "
+                    f"has {ours[key]}. Train the teacher on the same data."
+                )
+        return folder.load_network(source)
+
+    @torch.no_grad()
+    def place(self, network: nn.Module, images: Tensor, role: str) -> None:
+        """Move a network to the images' device in its fastest layout, and try it on them."""
+        network.eval().to(images.device)
+        for scale in (1.0, *(scale for _, scale in self.recipe.early_scales)):
+            batch = augment(images, self.recipe, scale)
+            try:
+                scores = network(batch)
+            except RuntimeError as error:
+                way_out = "Use --size or --grey." if scale == 1 else "Remove early_scales."
+                raise BitmillError(
+                    f"the {role} cannot take images of shape {tuple(batch.shape[1:])}: "
+                    f"{str(error).splitlines()[0].rstrip('.')}. {way_out}"
+                ) from None
+            expected = (len(images), len(self.data.classes))
+            if not isinstance(scores, Tensor) or scores.shape != expected:
+                raise BitmillError(
+                    f"'{self.data.name}' has {expected[1]} classes, so the {role} must give one "
+                    f"tensor of shape (batch, {expected[1]}). Change its last layer."
+                )
+        try:
+            network.to(memory_format=torch.channels_last)(images)
+        except RuntimeError:
+            # Flattening with `view` needs torch's usual layout.
+            network.to(memory_format=torch.contiguous_format)
+
+
+def choose_method(
+    network: str | nn.Module, method: str | Method | Mapping[str, Any] | None, preset: Any
+) -> Method | None:
+    """The recipe's method settings, overridden by those that were given outright."""
+    if not isinstance(network, str):
+        if method is not None or preset:
+            raise BitmillError(
+                "a method applies to a named architecture. For your own network, use bitmill.nn's "
+                "layers or call bitmill.nn.quantize(network, method) first."
+            )
+        return None
+    zoo.find(network)
+    if isinstance(method, Method):
+        method = method.model_dump(exclude_unset=True)
+    given = {"name": method} if isinstance(method, str) else dict(method or {})
+    settings = {"name": "tbn"} | dict(preset)
+    if given.get("name", settings["name"]) != settings["name"] and "name" in preset:
+        # Another method under the same schedule: the recipe's own settings are not for it.
+        settings = {}
+    settings |= given
+    return Method.of(settings.pop("name"), **settings)
+
+
+def choose_recipe(
+    settings: Mapping[str, Any], architecture: str | None, method: Method | None, data: Dataset
+) -> Recipe:
+    stages = _BIREAL if method and method.name == "bireal" else {}
+    return recipe.complete(stages | dict(settings), architecture, data)

@@ -1,0 +1,125 @@
+"""A recipe: every choice that training makes, with defaults that depend on network and data."""
+
+import tomllib
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from bitmill.data import Dataset
+from bitmill.errors import BitmillError
+from bitmill.nn.settings import parse, unknown
+from bitmill.record import Record, require
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_PRESETS = resources.files(__package__) / "presets"
+_EPOCHS = {"mlp": 15, "lenet5": 15, "alexnet": 90, "resnet18": 90, "resnet34": 90}
+_FEWEST_STEPS = 1000
+
+
+class Recipe(Record):
+    """docs/training.md explains each setting."""
+
+    epochs: PositiveInt
+    batch_size: int = Field(ge=2)
+    optimizer: Literal["muon", "adam"] = "muon"
+    learning_rate: PositiveFloat = 5e-3
+    other_learning_rate: PositiveFloat = 1e-2
+    weight_decay: NonNegativeFloat = 0.0
+    warmup: float = Field(default=0.05, ge=0, lt=1)
+    schedule: Literal["linear", "steps"] = "linear"
+    milestones: tuple[PositiveInt, ...] = ()
+    milestone_factor: PositiveFloat = 0.1
+    loss: Literal["cross-entropy", "hinge"] = "cross-entropy"
+    label_smoothing: Share = 0.1
+    distillation: Share = 0.9
+    temperature: PositiveFloat = 2.0
+    shift: NonNegativeInt = 0
+    mirror: bool = False
+    rotate: float = Field(default=0.0, ge=0, le=180)
+    zoom: float = Field(default=0.0, ge=0, lt=1)
+    random_crop: bool = True
+    early_scales: tuple[tuple[Share, Annotated[float, Field(gt=0, le=1)]], ...] = ()
+    pretrain: float = Field(default=0.0, ge=0, lt=1)
+    plain_sign: bool = False
+    refresh_batches: NonNegativeInt = 50
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        require(self.schedule == "steps" or not self.milestones, "milestones need schedule 'steps'")
+        require(self.refresh_batches or not self.plain_sign, "plain_sign needs refresh_batches")
+        return self
+
+    @property
+    def pretrain_epochs(self) -> int:
+        return min(round(self.pretrain * self.epochs), self.epochs - 1)
+
+    def rate(self, elapsed: float) -> float:
+        """The share of the learning rate, `elapsed` epochs into the run. Each stage starts anew."""
+        start, end = 0, self.pretrain_epochs
+        if elapsed >= end:
+            start, end = end, self.epochs
+        done = (elapsed - start) / (end - start)
+        if done < self.warmup:
+            return done / self.warmup
+        if self.schedule == "linear":
+            return (1 - done) / (1 - self.warmup)
+        return self.milestone_factor ** sum(elapsed - start >= epoch for epoch in self.milestones)
+
+    def scale(self, epoch: int) -> float:
+        """How much the images of an epoch, counted from 0, are shrunk."""
+        scales = (
+            scale for until, scale in sorted(self.early_scales) if epoch + 1 <= until * self.epochs
+        )
+        return next(scales, 1.0)
+
+
+def presets() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir())
+
+
+def read(source: str | Path | Mapping[str, Any] | None) -> dict[str, Any]:
+    """The settings of a preset, a TOML file or a mapping. Key ``method`` holds the method's."""
+    if source is None or isinstance(source, Mapping):
+        return dict(source or {})
+    if source in presets():
+        content = (_PRESETS / f"{source}.toml").read_bytes()
+    elif Path(source).is_file():
+        content = Path(source).read_bytes()
+    else:
+        raise unknown("recipe file or preset", str(source), presets())
+    try:
+        settings = tomllib.loads(content.decode("utf-8-sig"))
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise BitmillError(f"the recipe '{source}' is not TOML in UTF-8: {error}.") from None
+    if not isinstance(settings.get("method", {}), dict):
+        raise BitmillError(f"in '{source}', method is a table: write [method], then name = \"…\".")
+    return settings
+
+
+def complete(settings: Mapping[str, Any], architecture: str | None, data: Dataset) -> Recipe:
+    """The recipe with these settings, and defaults that suit the architecture and the data."""
+    samples = len(data.train)
+    if samples < 2:
+        raise BitmillError(f"'{data.name}' has one training sample; batch norm needs two or more.")
+    batch_size = min(128, max(8, samples // 16), samples)
+    # A small set needs more passes to take enough steps.
+    epochs = max(
+        _EPOCHS.get(architecture or "", 60), min(100, _FEWEST_STEPS * batch_size // samples)
+    )
+    # Floats may be any signal, whose neighbours mean nothing.
+    shift = min(data.train.shape[:2]) // 14 if data.train.dtype == "uint8" else 0
+    defaults = {"epochs": epochs, "batch_size": batch_size, "shift": shift, "mirror": data.mirror}
+    recipe = parse(Recipe, defaults | dict(settings), "recipe")
+    return recipe.model_copy(update={"batch_size": min(recipe.batch_size, samples)})

@@ -1,0 +1,110 @@
+"""Residual classifiers, with one shortcut per convolution or per two."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from bitmill.nn import Method
+from bitmill.zoo import parts
+from bitmill.zoo.parts import Shape
+
+
+class Residual(nn.Module):
+    """``branch(x) + shortcut(x)``, with a real-valued shortcut."""
+
+    def __init__(self, branch: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.branch, self.shortcut = branch, shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.branch(x) + self.shortcut(x)
+
+
+@dataclass(frozen=True)
+class ResNet:
+    stages: tuple[tuple[int, int], ...]
+    """Each stage's channels and number of convolutions."""
+    small_stem: bool = False
+    """A 3×3 stem at full resolution, in place of 7×7 with stride 2 and a max pool."""
+
+    def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
+        channels = self.stages[-1][0]
+        modules = self.backbone(method, shape)
+        if not method.quantize_last:
+            modules |= {"norm": nn.BatchNorm2d(channels), "activation": nn.ReLU()}
+        modules |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()}
+        if method.quantize_last:
+            modules["norm"] = parts.norm(method, channels, flat=True)
+        return nn.Sequential(OrderedDict(modules | parts.last_layer(method, channels, classes)))
+
+    def backbone(self, method: Method, shape: Shape) -> dict[str, nn.Module]:
+        """The stem and the stages, in order."""
+        channels = self.stages[0][0]
+        modules = parts.first_norm(method, shape[0]) | {"stem": self._stem(method, shape[0])}
+        extents = shape[1:] if self.small_stem else _halved(_halved(shape[1:]))
+        for number, (filters, convolutions) in enumerate(self.stages, 1):
+            blocks = []
+            for _ in range(convolutions // method.shortcut_spacing):
+                blocks.append(_block(method, channels, filters, extents))
+                extents = extents if filters == channels else _halved(extents)
+                channels = filters
+            modules[f"stage{number}"] = nn.Sequential(*blocks)
+        return modules
+
+    def _stem(self, method: Method, channels: int) -> nn.Module:
+        filters = self.stages[0][0]
+        window = (3, 1, 1) if self.small_stem else (7, 2, 3)
+        chosen = method if method.quantize_first else None
+        modules: dict[str, nn.Module] = {
+            "layer": parts.convolution(chosen, channels, filters, *window),
+            "norm": nn.BatchNorm2d(filters),
+        }
+        if not self.small_stem:
+            modules["pool"] = nn.MaxPool2d(3, 2, 1)
+        return nn.Sequential(OrderedDict(modules))
+
+
+def _halved(extents: tuple[int, int]) -> tuple[int, int]:
+    return (extents[0] + 1) // 2, (extents[1] + 1) // 2
+
+
+def _block(method: Method, channels: int, filters: int, extents: tuple[int, int]) -> Residual:
+    stride = 1 if filters == channels else 2
+    branch = _unit(method, channels, filters, stride)
+    if method.shortcut_spacing == 2:
+        branch = nn.Sequential(branch, _unit(method, filters, filters, 1))
+    # Each straight-through gradient is larger than the true one. Branches that start small keep
+    # the product of them all in bounds.
+    *_, last_norm = branch.modules()
+    assert isinstance(last_norm, nn.BatchNorm2d)
+    nn.init.constant_(last_norm.weight, 0.1)
+    if stride == 1:
+        return Residual(branch, nn.Identity())
+    # An odd extent is padded, to come out as long as the strided convolution's.
+    pool = nn.AvgPool2d(2, padding=(extents[0] % 2, extents[1] % 2))
+    if method.name == "dorefa":
+        projection = _unit(method, channels, filters, 1, kernel=1)
+    else:
+        layer = parts.convolution(None, channels, filters, 1)
+        projection = nn.Sequential(OrderedDict(layer=layer, norm=nn.BatchNorm2d(filters)))
+    return Residual(branch, nn.Sequential(OrderedDict(pool=pool, projection=projection)))
+
+
+def _unit(method: Method, channels: int, filters: int, stride: int, kernel: int = 3) -> nn.Module:
+    """One convolution, from a real-valued tensor to another."""
+    modules: dict[str, nn.Module] = {}
+    if method.name not in ("bireal", "bnn"):
+        modules["input_norm"] = parts.norm(method, channels)
+    if method.input_quantizer() is None:
+        modules["input_activation"] = nn.ReLU()
+    modules["layer"] = parts.convolution(method, channels, filters, kernel, stride, kernel // 2)
+    if method.normalizes_input:
+        modules |= parts.activation(method, filters)
+    modules["norm"] = nn.BatchNorm2d(filters)
+    return nn.Sequential(OrderedDict(modules))
+
+
+RESNET18 = ResNet(((64, 4), (128, 4), (256, 4), (512, 4)))
+RESNET20 = ResNet(((16, 6), (32, 6), (64, 6)), small_stem=True)
+RESNET34 = ResNet(((64, 6), (128, 8), (256, 12), (512, 6)))

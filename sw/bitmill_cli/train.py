@@ -1,0 +1,77 @@
+"""`bitmill train`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitmill.errors import BitmillError
+from bitmill_cli.common import JsonOption, print_json
+
+_ARCHITECTURES = "mlp, lenet5, simplenet, cnv, vgg7, alexnet, resnet18, resnet20 or resnet34."
+_METHODS = "tbn (the default), bireal, dorefa, or a baseline: float, bnn, xnor, bwn, twn."
+_DATA = "A data set's name, an .npz, or a folder with one sub-folder of images per class."
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+def train(
+    architecture: Annotated[str, typer.Argument(metavar="ARCH", help=_ARCHITECTURES)],
+    data: Annotated[str, _option("DATA", _DATA, "--data")],
+    output: Annotated[Path, _option("RUN", "The folder for the results.", "--output", "-o")],
+    method: Annotated[str | None, _option("NAME", _METHODS)] = None,
+    epochs: Annotated[int | None, _option("N", "Passes over the training data.")] = None,
+    seed: Annotated[int, _option("N", "Fixes the weights, order and augmentation.")] = 0,
+    bits: Annotated[str | None, _option("W,A[,G]", "DoReFa's bit widths; 1,2 by default.")] = None,
+    delta: Annotated[str | None, _option("frozen|sample", "TBN's Δ in inference.")] = None,
+    size: Annotated[str | None, _option("HxW", "Stretch the images to this size.")] = None,
+    grey: Annotated[bool, typer.Option("--grey", help="Give the images one channel.")] = False,
+    recipe: Annotated[str | None, _option("FILE|NAME", "A TOML file, or a preset.")] = None,
+    teacher: Annotated[Path | None, _option("RUN", "A finished run to distil from.")] = None,
+    device: Annotated[str, _option("NAME", "cpu, cuda or cuda:N; a GPU if there is one.")] = "auto",
+    resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier run.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Train a classifier, and fold it into RUN/model.bml."""
+    settings = {
+        "name": method,
+        "bits": _numbers(bits, r"\d+,\d+(,\d+)?", "--bits", "1,2 or 1,2,6"),
+        "delta": delta,
+    }
+    extents = _numbers(size, r"[1-9]\d*[xX×][1-9]\d*", "--size", "32x48")
+    from bitmill.train import fit
+
+    result = fit(
+        architecture,
+        data,
+        output,
+        method={key: value for key, value in settings.items() if value is not None},
+        recipe=recipe,
+        epochs=epochs,
+        seed=seed,
+        size=(extents[0], extents[1]) if extents else None,
+        grey=grey,
+        teacher=teacher,
+        device=device,
+        resume=resume,
+        force=force,
+    )
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        print_json(result.summary())
+    else:
+        print(result)
+
+
+def _numbers(text: str | None, pattern: str, option: str, example: str) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(pattern, text.replace(" ", "")):
+        raise BitmillError(f"{option} is written like {example}, not '{text}'.")
+    return tuple(map(int, re.findall(r"\d+", text)))
