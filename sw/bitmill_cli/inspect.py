@@ -20,15 +20,14 @@ def inspect(model_path: ModelArgument, as_json: JsonOption = False) -> None:
         print_json(asdict(summary))
         return
     print_table(
-        ("layer", "ops", "shape", "input", "weights", "output", ">bytes", ">products"),
+        ("layer", "ops", "shape", "bits", "output", ">bytes", ">products"),
         (
             (
                 layer.name,
                 ", ".join(layer.ops),
                 _shape(layer.shape),
-                layer.input_encoding,
-                layer.weight_encoding or "",
-                layer.output_encoding,
+                f"W{layer.weight_bits}A{layer.input_bits}" if layer.weight_bits else "",
+                layer.output_encoding.replace("accumulator", f"sum{layer.accumulator_bits}"),
                 f"{layer.weight_bytes:,}",
                 f"{layer.products:,}",
             )

@@ -88,7 +88,7 @@ def opened(path: str | Path) -> Iterator[Image.Image]:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
             ImageOps.exif_transpose(image, in_place=True)
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError) as error:
         raise BitmillError(
             f"cannot read the image '{path}': {str(error).rstrip('.')}. "
             "Save it again as PNG or JPEG, or remove it."
@@ -138,10 +138,10 @@ def read(
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversions clip 16-bit values, and show what transparency hides."""
     if image.mode.startswith(("I", "F")):
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+        # Pillow widens a 16-bit PGM to 32 bits. Other such images have no known range.
+        if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
             raise ValueError("its pixels are not 8-bit or 16-bit unsigned integers")
-        return Image.fromarray(np.rint(values / 257).astype(np.uint8))
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         return Image.alpha_composite(white, image.convert("RGBA"))

@@ -37,6 +37,7 @@ def test_a_cmyk_jpeg_is_not_inverted(tmp_path):
         (np.dstack([GREY] * 3), "a.png"),
         (np.dstack([GREY, np.full_like(GREY, 255)]), "a.png"),
         (GREY.astype("<u2") * 257, "a.png"),
+        (GREY.astype("<u2") * 256, "a.png"),
         (GREY.astype("<u2") * 257, "a.pgm"),
         ((GREY.astype("u2") * 257).astype(">u2"), "a.tiff"),
     ],
@@ -97,9 +98,18 @@ def test_a_cut_file_is_named(tmp_path, suffix):
             read(path)
 
 
-def test_float_pixels_are_refused(tmp_path):
+@pytest.mark.skipif(".avif" not in Image.registered_extensions(), reason="Pillow lacks AVIF")
+def test_a_damaged_avif_is_named(tmp_path):
+    path = save_image(tmp_path / "a.avif", RGB)
+    path.write_bytes(path.read_bytes().replace(b"av01", b"av02"))
+    with pytest.raises(BitmillError, match=r"a\.avif"):
+        read(path)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_pixels_of_unknown_range_are_refused(tmp_path, dtype):
     with pytest.raises(BitmillError, match="not 8-bit or 16-bit"):
-        read(save_image(tmp_path / "a.tiff", GREY / np.float32(255)))
+        read(save_image(tmp_path / "a.tiff", GREY.astype(dtype)))
 
 
 def test_postscript_is_not_opened(tmp_path):
