@@ -35,18 +35,18 @@ class _PReLU(torch.autograd.Function):
         # Spread over a whole sample in x's layout, so that every loop is long and vectorized.
         bend = torch.empty_like(x[:1]).copy_((slopes - 1).view((-1,) + (1,) * (x.dim() - 2)))
         negative = x.clamp_max(0)
-        context.save_for_backward(negative, bend)
+        context.save_for_backward(x, negative, bend)
         context.slopes = len(slopes)
         return torch.addcmul(x, negative, bend)
 
     @staticmethod
     def backward(context: Any, incoming: Tensor) -> tuple[Tensor, Tensor]:
-        negative, bend = context.saved_tensors
+        x, negative, bend = context.saved_tensors
         scratch = negative * incoming
         # In half precision, a product with ones sums the samples several times faster than `sum`.
         samples = scratch.movedim(1, -1).flatten(1)
         slopes = (
             (samples.new_ones(1, len(samples)) @ samples).view(-1, context.slopes).float().sum(0)
         )
-        below = torch.lt(negative, 0, out=scratch).mul_(bend)
+        below = torch.le(x, 0, out=scratch).mul_(bend)
         return torch.addcmul(incoming, below, incoming, out=scratch), slopes

@@ -79,4 +79,5 @@ class Feed:
         if self._table is not None:
             pixels = images.reshape(-1, images.shape[3]).long()
             images = self._table.gather(0, pixels).view(images.shape)
-        return images.float().permute(0, 3, 1, 2)
+        # In torch's usual layout, which any network takes. Channels-last weights change it.
+        return images.permute(0, 3, 1, 2).float().clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,101 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from bitmill import BitmillError, tracing
+from bitmill.nn import QuantLayer, quantize
+
+
+def resnet(bottleneck=False):
+    from torchvision.models import resnet
+
+    torch.manual_seed(0)
+    block = resnet.Bottleneck if bottleneck else resnet.BasicBlock
+    return resnet.ResNet(
+        block, [1, 1, 1, 1], num_classes=3, width_per_group=8 if bottleneck else 64
+    )
+
+
+def real_layers(network):
+    layers = ((n, m) for n, m in network.named_modules() if isinstance(m, nn.Conv2d | nn.Linear))
+    return {name for name, layer in layers if not isinstance(layer, QuantLayer)}
+
+
+class Handwritten(nn.Module):
+    """Its layers are declared out of order, and it calls functions in place of modules."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.hidden = nn.Linear(16, 3), nn.Linear(8 * 4 * 4, 16)
+        self.middle, self.first = nn.Conv2d(8, 8, 3), nn.Conv2d(1, 8, 3)
+
+    def forward(self, image):
+        x = self.middle(functional.relu(self.first(image)))
+        x.relu_()
+        x = functional.dropout(x.reshape(image.size(0), -1), 0.5, self.training)
+        return self.last(self.hidden(x).relu())
+
+
+@pytest.mark.parametrize("method", ["bireal", "tbn", "dorefa"])
+def test_torchvisions_resnet_keeps_its_weights_trains_and_converts(method):
+    source = resnet()
+    network = quantize(source, method)
+    projections = {f"layer{stage}.0.downsample.0" for stage in (2, 3, 4) if method != "dorefa"}
+    assert real_layers(network) == {"conv1", "fc"} | projections
+    assert len(real_layers(source)) == 13
+    state = network.state_dict()
+    for name, value in source.state_dict().items():
+        assert torch.equal(state[name], value) and state[name].data_ptr() != value.data_ptr()
+
+    seen = []
+    for layer in network.modules():
+        if isinstance(layer, QuantLayer):
+            layer.input_quantizer.register_forward_hook(lambda _, x, y: seen.append(y))
+    network(torch.randn(4, 3, 48, 48)).sum().backward()
+    assert seen and all((y < 0).any() == (method != "dorefa") for y in seen)
+    assert all(parameter.grad.any() for parameter in network.parameters())
+    assert tracing.check(quantize(source, method), (3, 32, 32)).outputs[0].source_shape == (3,)
+
+
+def test_a_bottlenecks_own_1x1_convolutions_are_not_projections():
+    projections = {f"layer{stage}.0.downsample.0" for stage in (1, 2, 3, 4)}
+    assert real_layers(quantize(resnet(bottleneck=True), "xnor")) == {"conv1", "fc"} | projections
+
+
+def test_first_and_last_follow_the_data_flow():
+    source = Handwritten()
+    assert real_layers(quantize(source, "tbn")) == {"first", "last"}
+    assert real_layers(quantize(source, "tbn", quantize_first=True)) == {"last"}
+    assert real_layers(quantize(source, "tbn", ["hidden"], quantize_last=True)) == {
+        "first",
+        "hidden",
+    }
+
+
+def test_only_the_relus_before_quantized_layers_go_and_dropout_still_obeys_eval():
+    torch.manual_seed(0)
+    network, x = quantize(Handwritten(), "xnor"), torch.randn(4, 1, 8, 8)
+    assert not torch.equal(network(x), network(x))
+    network.eval()
+    hidden = network.hidden(network.middle(network.first(x)).flatten(1))
+    assert torch.equal(network(x), network.last(hidden.relu()))
+
+
+def test_refusals():
+    class Moody(Handwritten):
+        def forward(self, image):
+            return super().forward(image * 2 if self.training else image)
+
+    class Branching(Handwritten):
+        def forward(self, image):
+            return super().forward(image if image.sum() > 0 else -image)
+
+    for network, keep, message in (
+        (Moody(), [], r"depends on self\.training"),
+        (Branching(), [], "cannot trace 'Branching'"),
+        (Handwritten(), ["midle"], "Did you mean 'middle'"),
+        (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), [], "quantize_first"),
+    ):
+        with pytest.raises(BitmillError, match=message):
+            quantize(network, "tbn", keep)
