@@ -30,6 +30,8 @@ from bitmill.model import WIDE, MaxPool, SumPool, TensorType
 from bitmill.model.ops import Padding, Pair
 from bitmill.record import require
 
+_AFTER_SOFTMAX = "it follows a softmax, which can only be a network's last step"
+
 
 @dataclass(frozen=True, eq=False)
 class View:
@@ -46,6 +48,11 @@ class View:
         elements = np.empty((*leading, self.index.size), sample.dtype)
         elements[..., self.index.ravel()] = sample.reshape(*leading, -1)
         return elements.reshape(*leading, *self.node.shape)
+
+    def arranged(self, index: NDArray[np.int64]) -> "View":
+        """The same elements, after a reshape or a transpose of `index`."""
+        require(self.activation == "none", _AFTER_SOFTMAX)
+        return View(self.node, index)
 
     def ordered(self, channels_last: bool = False) -> bool:
         """Whether the elements come in the node's order, or with the channel moving fastest."""
@@ -172,8 +179,21 @@ class Builder:
         window = SumPool(kernel=kernel, stride=stride, padding=padding)
         return self._slide(Average(window), x, window, x.node.shape[0])
 
-    def mean(self, x: View, axes: Sequence[int], keep: bool) -> View:
-        """The mean over rows, columns or both. `axes` are one sample's."""
+    def pad(self, x: View, margins: Sequence[Sequence[int]], zeros: bool) -> View:
+        """`margins` holds the padding before and after each axis of the batch."""
+        sides = np.array(margins)
+        require(
+            zeros and not sides[:2].any() and sides.min() >= 0,
+            "only zeros can be added, and only around the image. To add channels, use a 1×1 "
+            "convolution",
+        )
+        padding: Any = tuple(sides[-2:].T.ravel().tolist())
+        return self.average_pool(x, (1, 1), (1, 1), padding)
+
+    def mean(self, x: View, batch_axes: ArrayLike, keep: bool) -> View:
+        """The mean over rows, columns or both."""
+        axes = (np.atleast_1d(batch_axes) % (x.index.ndim + 1) - 1).tolist()
+        require(min(axes) >= 0, "it takes a mean over the batch")
         places = np.unravel_index(x.index, x.node.shape)
         varies = [bool(np.ptp(place, axis=tuple(axes)).any()) for place in places]
         height, width = (
@@ -199,10 +219,7 @@ class Builder:
         return Result(x.node, x.index.shape, channels_last, x.activation)
 
     def _add(self, op: Operation, inputs: tuple[View, ...], shape: Shape) -> Node:
-        require(
-            all(x.activation == "none" for x in inputs),
-            "it follows a softmax, which can only be a network's last step",
-        )
+        require(all(x.activation == "none" for x in inputs), _AFTER_SOFTMAX)
         self.nodes.append(Node(self.name, op, tuple(x.node for x in inputs), shape))
         return self.nodes[-1]
 
@@ -214,12 +231,13 @@ class Builder:
     def _require_planar(self, x: View) -> None:
         require(x.index.ndim in (2, 3), "only 1-D and 2-D windows are supported")
         shape = _planar(x.index.shape)
-        if shape != x.node.shape or not x.ordered():
+        if shape != self.nodes[0].shape or not x.ordered():
             self._rearrange_input(x, shape, channels_last=not x.ordered())
-            raise ValueError(
-                "its input is reshaped or transposed, or was treated differently at each position. "
-                "Between convolutions, keep the layout and use per-channel constants"
-            )
+        require(
+            shape == x.node.shape and x.ordered(),
+            "its input is reshaped or transposed, or was treated differently at each position. "
+            "Between convolutions, keep the layout and use per-channel constants",
+        )
         self._settled = True
 
     def _rearrange_input(self, x: View, shape: Shape, channels_last: bool) -> None:

@@ -6,12 +6,13 @@ from typing import Self
 import numpy as np
 
 from bitmill.fold import staircase
+from bitmill.fold.builder import View
 from bitmill.fold.graph import Convolution, Graph, Node, Source
 from bitmill.fold.products import reads_directly
 from bitmill.fold.rounding import Decision, eight_bit_scale, uniform
-from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step, column
+from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.value import Value, moved_pool
-from bitmill.model import INPUT, Input, Layer, MaxPool, signed, unsigned
+from bitmill.model import INPUT, Input, Layer, MaxPool, Preprocessing, signed, unsigned
 from bitmill.record import require
 
 
@@ -57,18 +58,20 @@ class Entry:
             return staircase.evaluate([*steps, op], x) * sign + mirror
 
         levels = staircase.float_levels(rising, encoding, channels)
+        multiplier = _multiplier(op, levels)
         made = Input(
             source_shape=source.shape,
             channels_last=source.channels_last,
             shape=self.source.shape,
             encoding=encoding,
-            **(_multiplier(op, levels) or {"levels": levels}),  # type: ignore[arg-type]
+            multiplier=multiplier,
+            levels=levels if multiplier is None else None,
         )
         require(
             self.input is None or _alike(self.input, made),
             "the network's input is quantized in two ways. Quantize it once, before it branches",
         )
-        self.input = made
+        self.input = made = self.input or made
         bounds = encoding.low, encoding.high
         value = Value(Layer(name=node.name, source=INPUT), made.type, bounds, raw.pending)
         pooled = value.pool_at is not None
@@ -81,11 +84,11 @@ class Entry:
     def calibrated(self, raw: Raw, reader: Convolution | None = None) -> Value:
         """Quantize to 8 bits an input that the source leaves in float."""
         require(
-            self.graph.calibrated,
+            self.graph.calibrated or self.graph.pixels,
             "it reads the network's input, which has no quantizer. Put one of at most 8 bits on "
-            "the input, and export again",
+            "the input or, if the input is made from 8-bit pixels, say how with --pixel-scale",
         )
-        if self.graph.pixels is not None and self._keeps_pixels(raw, reader):
+        if self.graph.pixels and (not self.graph.calibrated or self._keeps_pixels(raw, reader)):
             step, origin = self.graph.pixels
             pixels = replace(self.source, op=uniform(step, unsigned(8), origin))
             return self.quantize(Raw(), pixels).then(*raw.pending)
@@ -111,14 +114,28 @@ class Entry:
         return reads_directly(reader, scale, bias)
 
 
-def _multiplier(op: Quantizer, levels: Floats) -> dict[str, Column] | None:
+def pixel_grid(rule: Preprocessing, source: View) -> tuple[Column, Column] | None:
+    """The step and origin that a rule gives each channel of the input, if it fits the input."""
+    shape, colours = source.index.shape, max(len(rule.mean), len(rule.std))
+    axes = [axis for axis in (0, -1) if shape[axis] == colours or colours == 1]
+    if not axes or not {len(rule.mean), len(rule.std)} <= {1, colours}:
+        return None
+    colour = np.indices(shape)[axes[0]] % colours
+    of_channel = source.gather(colour).reshape(source.node.shape[0], -1)
+    if np.ptp(of_channel, axis=1).any():
+        return None
+    mean, std = (np.resize(v, colours)[of_channel[:, :1]] for v in (rule.mean, rule.std))
+    return rule.pixel_scale / std, -mean / std
+
+
+def _multiplier(op: Quantizer, levels: Floats) -> Floats | None:
     """The cheaper form of an input quantizer, if it changes no float's integer."""
     assert op.encoding is not None
     if op.encoding.step != 1 or not (op.scale > 0).all():
         return None
     scale = op.scale * np.ones((len(levels), 1))
     rounded = staircase.float_levels(uniform(scale, op.encoding).apply, op.encoding, len(levels))
-    return {"multiplier": column(1 / scale).ravel()} if np.array_equal(rounded, levels) else None
+    return np.float32(1 / scale).ravel() if np.array_equal(rounded, levels) else None
 
 
 def _alike(a: Input, b: Input) -> bool:

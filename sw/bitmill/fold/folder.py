@@ -87,6 +87,11 @@ class _Folder:
             return (
                 self.entry.quantize(first, node) if isinstance(op, Quantizer) else first.then(node)
             )
+        require(
+            self.calibrated or not isinstance(op, Convolution) or op.encoding is not None,
+            "its weights are floats. Train with a weight quantizer of at most 8 bits, or give the "
+            "PyTorch network to bitmill.convert, which calibrates it",
+        )
         x, *others = (self._integers(operand, op) for operand in operands)
         match op:
             case Quantizer():
@@ -96,11 +101,6 @@ class _Folder:
             case MaxPool():
                 return (x if x.pool_at is None else self.rounder.hold(x)).then(node)
             case Convolution():
-                require(
-                    self.calibrated or op.encoding is not None,
-                    "its weights are not quantized. Train with a weight quantizer of at most 8 "
-                    "bits, or give the PyTorch network to bitmill.convert, which calibrates it",
-                )
                 return products.convolve(self.rounder, x, node)
             case Sum():
                 return sums.add(self.rounder, x, others[0], node, self.peaks_ahead[node])
@@ -164,8 +164,8 @@ class _Folder:
         if form and can_hold(x) and not (any(window.padding) and products.has_bias(*form)):
             x = self.store.hold(x)
         elif form and can_hold(x, narrow=True) and not self.calibrated:
-            x = products.pad_with_zero_point(self.store, x, window.padding, node.name)
-            window = window.model_copy(update={"padding": (0, 0, 0, 0)})
+            x, padding = products.remove_zero_point(self.store, x, window.padding, node.name)
+            window = window.model_copy(update={"padding": padding})
         else:
             x = self.rounder.wide(x)
         assert x.straight is not None
@@ -188,10 +188,7 @@ class _Folder:
         return replace(flat, pending=tuple(pending))
 
     def _ternarize(self, x: Value, node: Node, op: SampleTernary) -> Value:
-        if x.unit and can_hold(x):
-            x = self.store.hold(x)
-        else:
-            x = self.rounder.wide(x)
+        x = self.store.hold(x) if x.unit and can_hold(x) else self.rounder.wide(x)
         if x.layer.gather or x.layer.add or x.layer.pool:
             x = self.store.commit(x)
         factor = op.ratio / x.type.size

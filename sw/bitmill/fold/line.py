@@ -90,8 +90,13 @@ class Line:
         high = np.where(values.max(axis=1, keepdims=True) <= self.high + slack, np.inf, self.high)
         return replace(line, low=low, high=high)
 
-    def affine(self, scale: Column, encoding: Encoding, start: int, end: int) -> Affine | None:
-        """The op that gives this line in units of `scale`, if it can clip as the line does."""
+    def affine(
+        self, scale: Column, encoding: Encoding, start: int, end: int, slack: float = np.inf
+    ) -> Affine | None:
+        """The op that gives this line in units of `scale`, if one can clip and bend as it does.
+
+        Its knee lies on a whole integer, which may cost an error of `slack` in the line's units.
+        """
         line = self._then(Linear.of(1 / scale))
         assert line is not None
         bounds = line._shared_bounds(encoding, start, end)
@@ -104,6 +109,9 @@ class Line:
             line = line._bend(level, 1.0 - floor, 1.0 - ceiling)
             line = replace(line, low=level - np.inf, high=level + np.inf)._within(start, end)
             bounds = encoding.low, encoding.high
+        error = np.abs((line.knee - np.rint(line.knee)) * (line.right - line.left) / 2) * scale
+        if error.max() > slack:
+            return None
         return line._fixed_point(encoding, *bounds, start, end)
 
     def _shared_bounds(self, encoding: Encoding, start: int, end: int) -> tuple[int, int] | None:

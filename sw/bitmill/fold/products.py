@@ -17,6 +17,10 @@ from bitmill.model.ops import Padding
 from bitmill.record import require
 
 _PLAIN = signed(8)
+_NO_ZERO = (
+    "it pads with 0, which is not on the grid of its input's quantizer. Put the quantizer directly "
+    "before it, with a whole zero point"
+)
 
 
 def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
@@ -32,8 +36,8 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
             "its input has a different scale in each channel, which integer weights cannot "
             "absorb. Give that quantizer one scale for the tensor",
         )
-        value = pad_with_zero_point(store, value, op.padding, node.name)
-        op = replace(op, padding=(0, 0, 0, 0))
+        value, padding = remove_zero_point(store, value, op.padding, node.name)
+        op = replace(op, padding=padding)
     else:
         value = rounder.narrow(value, per_channel=op.encoding is None or op.weights.shape[1] == 1)
     assert value.straight is not None
@@ -68,29 +72,31 @@ def has_bias(scale: Column, bias: Column) -> bool:
     return bool((np.abs(bias) > 1e-7 * np.abs(scale)).any())
 
 
-def pad_with_zero_point(store: Store, value: Value, padding: Padding, name: str) -> Value:
-    """Pad integers, among which 0 does not stand for the value 0, with the one that does."""
+def remove_zero_point(
+    store: Store, value: Value, padding: Padding, name: str
+) -> tuple[Value, Padding]:
+    """Integers whose padding means the value 0, and the padding that is still to be added."""
     assert value.straight is not None
     scale, bias = value.straight
-    zero = -bias / np.where(scale == 0, np.nan, scale)
-    value = store.hold(value)
-    (low, high), whole = value.bounds, np.rint(zero)
-    require(
-        np.abs(zero - whole).max() < 1e-4
-        and (encoding := narrowest(min(low, whole.min()), max(high, whole.max()))),
-        "it pads with 0, which is not among its input's quantized values. Put the quantizer "
-        "directly before it, with a whole zero point",
-    )
+    halves = -2 * bias / np.where(scale == 0, np.nan, scale)
+    require(np.abs(halves - np.rint(halves)).max() < 1e-4, _NO_ZERO)
+    factor = 2 if (np.rint(halves) % 2).any() else 1
+    value, zero = store.hold(value), np.rint(halves * factor / 2)
+    low, high = value.bounds
+    span = int(factor * low - zero.max()), int(factor * high - zero.min())
+    narrow = narrowest(*span)
+    op = whole_affine(value, column(factor), -zero, narrow or WIDE, *span)
+    centred = store.append(value, f"{name}.centre", affine=op)
+    if narrow:
+        return centred.meaning(value.node, scale / factor), padding
+    # Centred values need a ninth bit, so they are padded as wide ones and then moved back.
+    encoding = narrowest(min(low, zero.min()), max(high, zero.max()))
+    require(encoding and factor == 1, _NO_ZERO)
     assert encoding is not None
-    span = int(low - whole.max()), int(high - whole.min())
-    centred = store.append(
-        value, f"{name}.centre", affine=whole_affine(value, column(1), -whole, WIDE, *span)
-    )
-    padded = store.append(
-        centred, f"{name}.pad", gather=SumPool(kernel=(1, 1), stride=(1, 1), padding=padding)
-    )
-    op = whole_affine(value, column(1), whole, encoding, encoding.low, encoding.high)
-    return padded.extended(affine=op).meaning(value.node, scale, bias)
+    pad = SumPool(kernel=(1, 1), stride=(1, 1), padding=padding)
+    back = whole_affine(value, column(1), zero, encoding, encoding.low, encoding.high)
+    padded = store.append(centred, f"{name}.pad", gather=pad).extended(affine=back)
+    return padded.meaning(value.node, scale, bias), (0, 0, 0, 0)
 
 
 def _by_filter(op: Convolution, numbers: Column) -> NDArray[np.float64]:
@@ -124,7 +130,7 @@ def _absorb(
     integers = op.weights * whole[:, :, None, None]
     mirrored = (np.abs(whole) == 1).all() and op.encoding.low == -op.encoding.high
     encoding = op.encoding if mirrored else narrowest(integers.min(), integers.max())
-    return encoding and (integers, encoding, op.scale * unit)
+    return None if encoding is None else (integers, encoding, op.scale * unit)
 
 
 def _round_weights(

@@ -14,6 +14,8 @@ from bitmill.record import require
 
 HEADROOM = 2
 """How many times the largest calibrated value a 16-bit tensor can hold."""
+_KNEE_ERROR = 1 / 256
+"""The share of a tensor's range that one affine may err by, to save a second layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +79,9 @@ class Rounder:
         scale = eight_bit_scale(value.observed.peaks, encoding, per_channel)
         if any(isinstance(step, Curve) for step in value.steps):
             return self.quantize(value, replace(value.node, op=uniform(scale, encoding)))
+        if _one_affine(value, scale, encoding) is None:
+            shared = eight_bit_scale(value.observed.peaks, encoding, per_channel=False)
+            scale = shared if _one_affine(value, shared, encoding) else scale
         return self._affine(value, scale, encoding)
 
     def wide(self, value: Value, peak: float = 0) -> Value:
@@ -89,14 +94,19 @@ class Rounder:
     def wide_at(self, value: Value, scale: float) -> Value:
         value = self._pool_can_wait(value)
         if any(isinstance(step, Curve) for step in value.steps):
-            value = self.narrow(value, per_channel=True)
+            # Thresholds give 8 bits at most, so each channel spends them on its own range.
+            seen, (least, most) = value.observed, value.extremes
+            margin = (seen.high - seen.low) / 4 + scale
+            low, high = np.maximum(seen.low - margin, least), np.minimum(seen.high + margin, most)
+            step = np.maximum((high - low) / unsigned(8).high, scale / 2)
+            value = self.quantize(value, replace(value.node, op=uniform(step, unsigned(8), low)))
         return self._affine(value, column(scale), WIDE)
 
     def require_calibration(self, cause: str) -> None:
         require(self.calibrated, f"{cause}. Put one before it, and export again")
 
     def _affine(self, value: Value, scale: Column, encoding: Encoding) -> Value:
-        op = value.line and value.line.affine(scale, encoding, *value.bounds)
+        op = _one_affine(value, scale, encoding)
         if op:
             low, high = (bound / scale for bound in value.extremes)
             cut = [encoding.low] * bool(low.min() < encoding.low - 1)
@@ -105,11 +115,11 @@ class Rounder:
             )
             rounded = self._pool(self.store.append(value, value.node.name, affine=op))
             return rounded.meaning(value.node, scale)
-        # Too many bends for one affine: store as many steps as one can do, then go on from there.
-        for count in range(len(value.pending) - 1, 0, -1):
+        # Store as many steps as one affine can do, and go on from there.
+        for count in range(len(value.pending), 0, -1):
             head = value.until(count)
             unit = column(wide_scale(head.observed.peaks.max()))
-            if head.line and head.line.affine(unit, WIDE, *head.bounds):
+            if _one_affine(head, unit, WIDE):
                 break
         rest = self._affine(head, unit, WIDE).then(*value.pending[count:])
         return self._affine(rest, scale, encoding)
@@ -128,6 +138,13 @@ class Rounder:
             return value
         pool = moved_pool(value.pending[at], value.direction(slice(at, None)))
         return value.extended(value.bounds, pool=pool)
+
+
+def _one_affine(value: Value, scale: Column, encoding: Encoding) -> Affine | None:
+    fine = value.type.encoding == WIDE
+    slack = np.inf if fine else _KNEE_ERROR * value.observed.peaks.max()
+    line = value.line
+    return None if line is None else line.affine(scale, encoding, *value.bounds, slack)
 
 
 def wide_scale(peak: float) -> float:

@@ -47,7 +47,7 @@ class Step:
         def apply(x: Floats) -> Floats:
             return self.apply(x.reshape(len(x) // times, -1)).reshape(x.shape)
 
-        return dataclasses.replace(self, apply=apply, **columns)  # type: ignore[arg-type]
+        return dataclasses.replace(self, apply=apply, **columns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from bitmill.fold import blame
+from bitmill.fold.entry import pixel_grid
 from bitmill.fold.graph import Observed
 from bitmill.fold.steps import Column, column
 from bitmill.model import Preprocessing
@@ -65,11 +66,8 @@ def _pixel_grid(
     assert observed is not None
     x = np.hstack([x, observed.low, observed.high])
     for rule in filter(None, (preprocessing, Preprocessing(), Preprocessing(pixel_scale=1))):
-        mean, std = np.broadcast_arrays(column(rule.mean), column(rule.std))
-        if len(x) % len(mean) == 0:
-            mean, std = (numbers.repeat(len(x) // len(numbers), axis=0) for numbers in (mean, std))
-            step, origin = rule.pixel_scale / std, -mean / std
-            pixels = (x - origin) / step
+        if grid := pixel_grid(rule, source):
+            pixels = (x - grid[1]) / grid[0]
             if np.abs(pixels - np.rint(pixels).clip(0, 255)).max() < 1e-3:
-                return step, origin
+                return grid
     return None

@@ -65,8 +65,7 @@ def rearrange(function: Callable[[Tensor], Tensor], x: View) -> View:
         np.array_equal(np.sort(moved[0], axis=None), np.arange(size)),
         "it takes part of a tensor. Use a strided pool or a convolution",
     )
-    require(x.activation == "none", "it follows a softmax, which can only be a network's last step")
-    return View(x.node, moved[0])
+    return x.arranged(moved[0])
 
 
 def on_arrays(function: Callable[[Tensor], Tensor]) -> Callable[[Floats], Floats]:
@@ -209,20 +208,10 @@ def _adaptive(
     return x if set(kernel) == {1} else pool(builder, x, kernel, stride)
 
 
-def _mean(builder: Builder, x: View, dim: Any, keepdim: bool = False) -> View:
-    axes = np.atleast_1d(dim) % (x.index.ndim + 1) - 1
-    require((axes >= 0).all(), "it takes a mean over the batch")
-    return builder.mean(x, axes.tolist(), keepdim)
-
-
 def _pad(builder: Builder, x: View, pad: Any, mode: str = "constant", value: Any = None) -> View:
-    left, right, top, bottom, *others = *pad, 0, 0
-    require(
-        mode == "constant" and not value and not any(others) and min(pad) >= 0
-        and (x.index.ndim == 3 or top == bottom == 0),
-        "only zeros can be added, and only around the image. To add channels, use a 1×1 convolution",
-    )  # fmt: skip
-    return builder.average_pool(x, (1, 1), (1, 1), (top, left, bottom, right))
+    last_first = np.reshape(pad, (-1, 2)).tolist()
+    margins = [[0, 0]] * (x.index.ndim + 1 - len(last_first)) + last_first[::-1]
+    return builder.pad(x, margins, zeros=mode == "constant" and not value)
 
 
 def _dropout(builder: Builder, x: View, p: float = 0.5, training: bool = True) -> View:
@@ -256,6 +245,6 @@ HANDLERS: dict[str, Callable[..., View]] = {
     "silu": _curve(functional.silu, minimum_at=-1.278465),
     "gelu": _gelu,
     "elu": _elu,
-    "mean": _mean,
+    "mean": lambda builder, x, dim, keepdim=False: builder.mean(x, dim, keepdim),
     "pad": _pad,
 }

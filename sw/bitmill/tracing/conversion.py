@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bitmill.batches import pixel_values
 from bitmill.errors import BitmillError
 from bitmill.fold import Folded, fold
 from bitmill.model import Model, Preprocessing
@@ -58,6 +59,7 @@ def convert_with_report(
         traced, folded = _fold(net, samples, preprocessing)
         names = None if classes is None else tuple(map(str, classes))
         model = folded.model.replace(preprocessing=preprocessing, classes=names)
+        _check_edges(model)
         return model, compare(
             traced, folded, affordable(folded, samples) if tests is None else tests
         )
@@ -80,6 +82,16 @@ def _fold(
     traced = trace(net, tuple(samples.shape[1:]))
     calibrate(traced, samples, preprocessing)
     return traced, fold(traced.graph)
+
+
+def _check_edges(model: Model) -> None:
+    if model.preprocessing is not None:
+        pixel_values(model)  # It refuses a mean or std of the wrong length.
+    scores = model.outputs[0].source_shape
+    if model.classes and len(model.outputs) == len(scores) == 1 and scores[0] != len(model.classes):
+        raise BitmillError(
+            f"the network gives {scores[0]} scores, but classes holds {len(model.classes)} names."
+        )
 
 
 def _floats(samples: Any, name: str) -> Tensor:

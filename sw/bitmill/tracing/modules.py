@@ -56,7 +56,8 @@ def _product(builder: Builder, module: Any, x: View) -> View:
             integers, scale = quantizer.integers(module.weight)
             op = Convolution(integers.numpy(), quantizer.encoding, column(scale.numpy()))
     if isinstance(module, nn.Linear):
-        y, bias = builder.dense(x, op), module.bias
+        y = builder.dense(x, op)
+        bias: Tensor | None = module.bias
     else:
         require(module.padding_mode == "zeros", "it does not pad with zeros. Use 'zeros'")
         y = builder.convolve(x, _geometry(op, module))
