@@ -1,0 +1,173 @@
+"""Opening a QONNX file: vetting its nodes, cleaning it up, and running qonnx's executor on it."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import NodeProto, helper
+from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.core.onnx_exec import execute_onnx
+from qonnx.transformation.fold_constants import FoldConstants, FoldConstantsFiltered
+from qonnx.transformation.general import RemoveStaticGraphInputs, SortGraph
+from qonnx.transformation.infer_shapes import InferShapes
+from qonnx.transformation.qcdq_to_qonnx import QCDQToQuant
+
+from bitmill.errors import BitmillError
+from bitmill.fold import blame
+from bitmill.record import require
+
+DOMAIN = "qonnx.custom_op.general"
+QUANTIZERS = ("Quant", "IntQuant", "BipolarQuant", "Trunc", "MultiThreshold")
+
+_QONNX_DOMAINS = (DOMAIN, "onnx.brevitas", "finn.custom_op.general", "finn")
+_CUSTOM = (*QUANTIZERS, "DebugMarker")
+_QCDQ = ("QuantizeLinear", "DequantizeLinear")
+_CONSTANT_FOR_A_FILE = ("Shape", "Size")
+
+Tensors = dict[str, NDArray[Any]]
+
+
+class Network:
+    """A file after clean-up, with every shape known. Nodes keep the names that they had."""
+
+    def __init__(self, path: str | Path, supported: Collection[str]) -> None:
+        self.path = path
+        proto = _read(path)
+        self.input = _the_input(proto.graph, path)
+        self.batch, *self.shape = _fix_batch(self.input, path)
+        _vet(proto, self.input.name, supported)
+        with self._in_qonnx():
+            self.model = _clean(proto)
+            self.input_type = self.model.get_tensor_datatype(self.input.name)
+        # The executor would round tensors to these annotations, and hide what the nodes compute.
+        del self.model.graph.quantization_annotation[:]
+        self.opset: int = self.model.get_opset_imports()[""]
+
+    def run(self, batch: NDArray[np.float32]) -> Tensors:
+        """Every tensor of the file, constants too, by qonnx's executor."""
+        with self._in_qonnx():
+            return execute_onnx(self.model, {self.input.name: batch}, True)
+
+    @contextmanager
+    def _in_qonnx(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                yield
+        except Exception as error:  # qonnx and onnxruntime raise the bare base class.
+            raise BitmillError(
+                f"qonnx cannot run '{self.path}': {str(error).strip().rstrip('.') or repr(error)}. "
+                "The file is damaged or inconsistent: export it again."
+            ) from error
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
+
+
+def _read(path: str | Path) -> onnx.ModelProto:
+    if not Path(path).is_file():
+        raise BitmillError(f"there is no file '{path}'.")
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        require(proto.graph.node and proto.graph.output and proto.opset_import, "it is empty")
+    except (DecodeError, ValueError) as error:
+        raise BitmillError(
+            f"'{path}' is not a whole ONNX file. Make one with brevitas.export.export_qonnx."
+        ) from error
+    try:
+        onnx.load_external_data_for_model(proto, str(Path(path).resolve().parent))
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        raise BitmillError(
+            f"'{path}' keeps its weights in another file, which must lie whole in the same folder: "
+            f"{error}"
+        ) from error
+    return proto
+
+
+def _the_input(graph: onnx.GraphProto, path: str | Path) -> onnx.ValueInfoProto:
+    constants = {tensor.name for tensor in graph.initializer}
+    inputs = [tensor for tensor in graph.input if tensor.name not in constants]
+    if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
+        names = ", ".join(f"'{tensor.name}'" for tensor in inputs) or "none"
+        raise BitmillError(f"a network takes one float32 input, and '{path}' takes: {names}.")
+    return inputs[0]
+
+
+def _fix_batch(tensor: onnx.ValueInfoProto, path: str | Path) -> list[int]:
+    """The input's shape, once a batch axis of free size has been set to 1."""
+    axes = tensor.type.tensor_type.shape.dim
+    if not 2 <= len(axes) <= 4 or any(axis.dim_value < 1 for axis in axes[1:]):
+        raise BitmillError(
+            f"the input '{tensor.name}' of '{path}' needs a batch axis and 1 to 3 more of fixed "
+            "size. Export it again with an example input."
+        )
+    axes[0].dim_value = max(1, axes[0].dim_value)
+    return [axis.dim_value for axis in axes]
+
+
+def _vet(proto: onnx.ModelProto, source: str, supported: Collection[str]) -> None:
+    """Refuse unknown ops before qonnx sees them: it imports whatever module a domain names."""
+    varying, names = {source}, set()
+    for number, node in enumerate(proto.graph.node):
+        if not node.name or node.name in names:
+            node.name = f"{node.name or node.op_type}_{number}"
+        names.add(node.name)
+        custom = node.op_type in _CUSTOM and node.domain in _QONNX_DOMAINS
+        standard = node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type)
+        known = custom or (standard and not any(a.HasField("g") for a in node.attribute))
+        if varying.intersection(node.input) and node.op_type not in _CONSTANT_FOR_A_FILE:
+            varying.update(node.output)
+            known = known and node.op_type in (*supported, *_QCDQ)
+        with blame("node", node.name):
+            require(
+                known,
+                f"bitmill has no integer form of {node.op_type}"
+                + ("" if custom or standard else f" from the domain '{node.domain}'")
+                + ". Build the network from convolutions, dense layers, batch norm, ReLU, pools, "
+                "adds and integer quantizers, or cut it before this node",
+            )
+        node.domain = DOMAIN if custom else ""
+
+
+def _clean(proto: onnx.ModelProto) -> ModelWrapper:
+    graph = proto.graph
+    version = max(
+        (o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=11
+    )
+    new_trunc = any(node.op_type == "Trunc" and len(node.input) == 6 for node in graph.node)
+    # qonnx takes the first entry for ONNX's own.
+    del proto.opset_import[:], proto.metadata_props[:], proto.functions[:], graph.value_info[:]
+    proto.opset_import.extend(
+        [helper.make_opsetid("", version), helper.make_opsetid(DOMAIN, 1 + new_trunc)]
+    )
+    for output in graph.output:
+        output.type.tensor_type.ClearField("shape")
+    for node in [n for n in graph.node if n.op_type == "Constant" and n.attribute[0].HasField("t")]:
+        graph.initializer.add().CopyFrom(node.attribute[0].t)
+        graph.initializer[-1].name = node.output[0]
+        graph.node.remove(node)
+    # Weights keep their quantizers, which state their encoding and scale.
+    kept = (*QUANTIZERS, *_QCDQ)
+    steps = [
+        RemoveStaticGraphInputs(),
+        SortGraph(),
+        InferShapes(),
+        # The first folds a whole graph in a pass, but cannot take a node that has no inputs.
+        FoldConstantsFiltered(lambda model, node: node.op_type not in kept)
+        if all(node.input for node in graph.node)
+        else FoldConstants(kept),
+    ]
+    if any(node.op_type in _QCDQ for node in graph.node):
+        steps += [QCDQToQuant(), InferShapes()]
+    model = ModelWrapper(proto)
+    for step in steps:
+        model = model.transform(step, make_deepcopy=False, cleanup=False)
+    return model

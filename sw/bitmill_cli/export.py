@@ -1,0 +1,33 @@
+"""`bitmill export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json
+
+
+def export(
+    model: ModelArgument,
+    to: Annotated[
+        str, typer.Option(metavar="TARGET", help="qonnx, or a CPU target such as aarch64-linux.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write it.")],
+    force: ForceOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Write a model as a QONNX file, or as compiled code for a CPU."""
+    import bitmill
+    from bitmill import files
+
+    if to == "qonnx":
+        files.refuse_overwrite(output, force=force)
+        bitmill.qonnx.export(bitmill.load(model), output)
+        written = [output]
+    else:
+        written = list(bitmill.cpu.export(bitmill.load(model), to, output, force=force))
+    if json:
+        print_json({"target": to, "files": written})
+    else:
+        print(f"Wrote {' and '.join(map(str, written))}.")

@@ -1,0 +1,63 @@
+import json
+
+import numpy as np
+import pytest
+
+import bitmill
+from support.onnx_graphs import Graph, execute
+
+
+@pytest.fixture
+def network(tmp_path):
+    g = Graph(3, 5, 6)
+    y = g("Conv", g.quant("x", scale=1 / 64, bits=8), g.weights(4, 3, 3, 3))
+    g("MatMul", g("Flatten", g.quant(y)), g.weights(48, 3))
+    return g.save(tmp_path / "réseau 1.onnx")
+
+
+def test_import_run_and_export(command, network, tmp_path):
+    model, batch, scores = tmp_path / "net.bml", tmp_path / "x.npy", tmp_path / "y.npy"
+    mapping = "--pixel-scale", "1/255", "--mean", "0.5,0.4,0.3", "--std", "0.25"
+    result = command("import", network, "-o", model, *mapping, "--json")
+    assert result.code == 0 and json.loads(result.out)["exact"] is True
+    images = np.random.default_rng(0).integers(256, size=(4, 5, 6, 3), dtype=np.uint8)
+    np.save(batch, images)
+    assert command("run", model, batch, "--on", "golden", "-o", scores).code == 0
+    x = ((images / 255 - [0.5, 0.4, 0.3]) / 0.25).astype(np.float32).transpose(0, 3, 1, 2)
+    assert np.array_equal(np.load(scores), execute(network, x)[0])
+    assert command("export", model, "--to", "qonnx", "-o", tmp_path / "out.onnx").code == 0
+    assert np.array_equal(np.load(scores), execute(tmp_path / "out.onnx", x)[0])
+
+
+def test_images_are_refused_without_a_mapping(command, network, tmp_path):
+    model, batch = tmp_path / "net.bml", tmp_path / "x.npy"
+    assert "equal qonnx's" in command("import", network, "-o", model).out
+    np.save(batch, np.zeros((1, 5, 6, 3), np.uint8))
+    result = command("run", model, batch, "--on", "golden")
+    assert result.code == 2 and "--pixel-scale" in result.err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--mean", "0.5"], "need --pixel-scale"),
+        (["--pixel-scale", "255"], "give 1/255"),
+        (["--pixel-scale", "1/0"], "takes numbers"),
+        (["--pixel-scale", "1", "--std", "0"], "positive"),
+        (["--pixel-scale", "1", "--mean", "1,2"], "3 channel"),
+    ],
+)
+def test_bad_mappings(command, network, tmp_path, options, message):
+    result = command("import", network, "-o", tmp_path / "net.bml", *options)
+    assert result.code == 2 and message in result.err and not (tmp_path / "net.bml").exists()
+
+
+def test_nothing_is_overwritten_without_force(command, network, tmp_path):
+    model = tmp_path / "net.bml"
+    bitmill.qonnx.load(network).save(model)
+    for arguments in ("import", network), ("export", model, "--to", "qonnx"):
+        output = tmp_path / "precious"
+        output.write_text("mine")
+        assert command(*arguments, "-o", output).code == 2 and output.read_bytes() == b"mine"
+        assert command(*arguments, "-o", output, "--force").code == 0
+        assert output.read_bytes() != b"mine"

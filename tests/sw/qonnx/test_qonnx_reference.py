@@ -1,0 +1,43 @@
+"""A slice of the models that others trained. bench/qonnx_models.py runs all their images."""
+
+import numpy as np
+import pytest
+
+from bitmill import BitmillError, Preprocessing, golden, qonnx
+from support.onnx_graphs import execute
+
+NAMES = ["TFC_1W1A", "TFC_2W2A", "mnist_lfcW1A1", "cifar10_cnvW1A1", "cifar10_cnvW1A2"]
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def reference(request, reference_data):
+    """An imported model, some test images and qonnx's outputs for them."""
+    stem = reference_data / "models" / request.param
+    data = "cifar10.npz" if "cifar10" in request.param else "mnist.npz"
+    images = np.load(reference_data / data)["x_test"][:40]
+    path, rule = f"{stem}.onnx", Preprocessing()
+    model, report = qonnx.load_with_report(path, preprocessing=rule, samples=images[:4])
+    assert report.exact and report.samples == 4
+    return model, images, np.load(f"{stem}.outputs.npy")[:40]
+
+
+def test_golden_gives_the_reference_outputs(reference):
+    model, images, outputs = reference
+    np.testing.assert_allclose(golden.Engine(model)(images), outputs, rtol=0, atol=1e-4)
+    assert all(layer.gather for layer in model.layers)
+
+
+def test_export_and_import_again(reference, tmp_path):
+    model, images, outputs = reference
+    path = tmp_path / "net.onnx"
+    qonnx.export(model, path)
+    x = (images / np.float32(255)).reshape(*images.shape[:3], -1).transpose(0, 3, 1, 2)
+    np.testing.assert_allclose(execute(path, x[:3])[0], outputs[:3], rtol=0, atol=1e-4)
+    again = qonnx.load(path)
+    assert len(again.layers) == len(model.layers)
+    np.testing.assert_allclose(golden.Engine(again)(x[:10]), outputs[:10], rtol=0, atol=1e-4)
+
+
+def test_a_float_model_is_refused(reference_data):
+    with pytest.raises(BitmillError, match=r"'Convolution28' .* floats.* bitmill\.convert"):
+        qonnx.load(reference_data / "models/mnist_conv_float.onnx")
