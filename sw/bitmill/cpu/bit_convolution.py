@@ -1,0 +1,158 @@
+"""Convolution by the paired cell: one XOR, one select and one popcount for two words of products.
+
+For activation bits a0, a1 and weight bits w0, w1::
+
+    F = (a0 ^ w1) ? (a0 ^ a1) : ~(w0 ^ w1)
+    a0·w0 + a1·w1 = F + a0·a1 - (1 - w0)(1 - w1)
+
+The second term is counted once a pixel, for all filters; the third is a constant.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.cpu.convolution import Convolution, Pass, Sums, Trip
+from bitmill.cpu.ir import I32, Function, Type, Value
+from bitmill.cpu.isa import InstructionSet
+from bitmill.cpu.layout import Bits, Pixel, exponents
+from bitmill.cpu.memory import Buffer, Offset, Pointer
+from bitmill.cpu.pairs import PairedActivations, Pairing
+from bitmill.cpu.stages import PerChannel, blocked
+from bitmill.cpu.sweep import tile_size
+from bitmill.model import TERNARY, Conv, Encoding, Weights
+
+_STEPS_IN_A_BYTE = 255 // 8
+_MAX_BORDER_VARIANTS = 3
+
+
+def cycles(op: Conv, x: Encoding, isa: InstructionSet) -> float:
+    """Roughly, for one register of one pixel's filters, with its share of the packing."""
+    filters, channels, rows, _ = op.weights.shape
+    steps = x.bits * op.weights.encoding.bits * rows * Pairing.of(op).steps
+    packing = (1 + x.bits * -(-channels // isa.block)) / -(-filters // isa.lanes)
+    return (steps + packing) * isa.bit_cycles
+
+
+def _words(weights: Weights) -> NDArray[np.uint32]:
+    """Bit planes as ``[filter, plane, y, x, word of 32 channels]``."""
+    filters, channels, rows, columns = weights.shape
+    planes = weights.planes
+    if weights.encoding == TERNARY:
+        planes = np.stack([planes[0] | planes[1], planes[1]])
+    shape = (len(planes), filters, rows, columns, -1)
+    if channels % 8:
+        bits = np.unpackbits(planes, axis=2, count=weights.terms, bitorder="little")
+        planes = np.packbits(bits.reshape(shape), axis=4, bitorder="little")
+    planes = planes.reshape(shape)
+    words = np.zeros((*shape[:4], -(-channels // 32)), np.uint32)
+    words.view(np.uint8)[..., : planes.shape[4]] = planes
+    return words.swapaxes(0, 1)
+
+
+class BitConvolution(Convolution):
+    def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet) -> None:
+        super().__init__(op, tensor, isa, isa.bit_sums)
+        self._pairing = pairing = Pairing.of(op)
+        self._pairs = pairs = PairedActivations(op, tensor, isa)
+        self._find_borders()
+        taps = np.arange(0, pairing.column_steps, self._unrolled) * pairing.taps
+        self._tap_bytes = op.dilation[1] * pairs.pixel_bytes
+        pair_offsets = np.arange(pairing.pairs)[:, None] * pairs.slab_bytes
+        self.row_steps = (pair_offsets + taps * self._tap_bytes).ravel()
+        self.row_bytes = op.dilation[0] * tensor.pitch * pairs.pixel_bytes
+        self.step_bytes = self._unrolled * 8 * self.lanes
+        self.scale = tensor.type.encoding.step * op.weights.encoding.step
+        passes = [
+            Pass(own + other, plane * pairing.pairs * pairs.slab_bytes, weight_plane)
+            for plane, own in enumerate(tensor.exponents)
+            for weight_plane, other in enumerate(exponents(op.weights.encoding))
+        ]
+        self.passes = sorted(passes, reverse=True)
+        self.weights, self.constants = self.pack(op.weights)
+
+    def _find_borders(self) -> None:
+        """Unroll a row of taps if registers allow; then each border's tile skips its padding."""
+        columns, width = self.op.kernel[1], self.shape[2]
+        unrolls = self._pairing.taps == 1 and columns <= self.isa.unrolled_taps
+        self._unrolled = columns if unrolls else 1
+        size = tile_size(width, self.tile)
+        starts = np.minimum(np.arange(0, width, size), width - size)
+        patterns = self.taps[1][starts[:, None] + np.arange(size)]
+        self._variants, found = np.unique(patterns, axis=0, return_inverse=True)
+        self._skips_columns = unrolls and len(self._variants) <= _MAX_BORDER_VARIANTS
+        self._variant_at = np.zeros(width, int)
+        self._variant_at[starts] = found.ravel()
+
+    def pack(self, weights: Weights) -> tuple[Buffer, PerChannel]:
+        """The weights as the cell reads them, and the constants that go with them."""
+        words, activation = _words(weights), self.tensor.type.encoding
+        worth = 1 << np.array(exponents(weights.encoding))
+
+        def counted(planes: NDArray[Any]) -> Any:
+            return np.einsum("fpyxw,p->fyx", np.bitwise_count(planes), worth)
+
+        tap_sums = weights.encoding.step * counted(words) + weights.encoding.low * weights.shape[1]
+        first, second = self._pairing.split(words)
+        neither = self.over_real_taps(counted(~(first | second)), self._skips_columns)
+        constants = activation.low * self.over_real_taps(tap_sums)
+        constants -= self.scale * (activation.count - 1) * neither
+        cells = np.stack([second, ~(first ^ second)], axis=-1).swapaxes(3, 4)
+        return Buffer.holding(blocked(cells, self.lanes)), PerChannel(constants, self.lanes)
+
+    def prepare(self, code: Function) -> None:
+        self._pairs.write(code)
+
+    def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
+        return self._pairs.buffer.at(self.position(pixel) * self._pairs.pixel_bytes)
+
+    def correct(self, code: Function, total: Value, block: Offset, pixel: Pixel) -> Value:
+        term = code.load(I32, self._pairs.terms.at(self.position(pixel) * 4))
+        return total + term.splat(self.lanes)
+
+    def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:
+        if not self._skips_columns:
+            self._count(code, sums, trip, [(0, self._unrolled)] * len(pixels))
+        elif len(self._variants) == 1:
+            spans = np.broadcast_to(self._variants[0], (len(pixels), 2))
+            self._count(code, sums, trip, spans.tolist())
+        else:
+            found = code.scalar(code.lookup(self._variant_at)[pixels[0].x])
+            for number, variant in enumerate(self._variants):
+                with code.when(found.compare("eq", number)):
+                    self._count(code, sums, trip, variant.tolist())
+
+    def _count(self, code: Function, sums: Sums, trip: Trip, spans: Sequence[Any]) -> None:
+        if not self.isa.counts_bytes:
+            for step in code.loop(trip.start, trip.stop):
+                self._step(code, sums, trip, spans, step, 32)
+            return
+        for start in code.loop(trip.start, trip.stop, _STEPS_IN_A_BYTE):
+            counts = self.zeros(code, len(sums), Type(8, 4 * self.isa.lanes))
+            for step in code.loop(start, code.clamp(start + _STEPS_IN_A_BYTE, high=trip.stop)):
+                self._step(code, counts, trip, spans, step, 8)
+            for totals, parts in zip(sums, counts, strict=True):
+                for total, part in zip(totals, parts, strict=True):
+                    total.value = self.isa.add_bytes(total.value, part.value)
+
+    def _step(
+        self, code: Function, sums: Sums, trip: Trip, spans: Sequence[Any], step: Offset, bits: int
+    ) -> None:
+        cells = [
+            (window + trip.steps[step] + tap * self._tap_bytes, tap, totals)
+            for window, totals, span in zip(trip.windows, sums, spans, strict=True)
+            for tap in range(*span)
+        ]
+        # In the order of the activations, so that each is loaded once and soon dropped.
+        for pointer, tap, totals in sorted(cells, key=lambda cell: cell[0].offset.constant):
+            first, differ = self._pairs.load(code, pointer)
+            for k, total in enumerate(totals):
+                at = trip.weights + step * self.step_bytes + tap * 8 * self.lanes
+                second, agree = (
+                    code.load(self.register, at + 4 * (k * self.isa.lanes + half), settled=True)
+                    for half in (0, self.lanes)
+                )
+                cell = self.isa.select(first ^ second, differ, agree)
+                total.value += cell.view(bits).intrinsic("ctpop")

@@ -1,0 +1,136 @@
+"""The input quantizer: from the caller's floats to the layouts that the first layers read."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitmill.cpu.ir import F32, I32, Function, Type, Value, Variable
+from bitmill.cpu.isa import InstructionSet
+from bitmill.cpu.layout import Bits, Layout, Pixel, Plain, planes_of
+from bitmill.cpu.memory import Buffer, Offset
+from bitmill.cpu.stages import PerChannel
+from bitmill.cpu.sweep import Source
+from bitmill.model import Input
+
+_ROUNDER = 1.5 * 2**23
+"""Adding it rounds a small float to an integer, ties to even, and leaves that in the low bits."""
+_MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+
+
+class Quantizer:
+    """Turns floats into codes, and notes whether any was not finite.
+
+    Its constants are read `lanes` channels at a time: one, if the lanes of a vector are pixels.
+    """
+
+    def __init__(self, code: Function, edge: Input, lanes: int, width: int) -> None:
+        self._code, self._edge, self._lanes = code, edge, lanes
+        self._largest = Variable(code.literal(Type(32, width), 0))
+        if edge.multiplier is not None:
+            self._table = PerChannel(edge.multiplier, lanes, np.float32)
+        else:
+            assert edge.levels is not None
+            bits = edge.levels.view(np.int32)
+            self._table = PerChannel(np.where(bits < 0, -(bits & _MAGNITUDE), bits), lanes)
+
+    def _constant(self, block: Offset, column: Offset, width: int) -> Value:
+        constant = self._table.load(self._code, block, column)
+        return constant.shuffle([0] * width) if self._lanes == 1 else constant
+
+    def __call__(self, x: Value, block: Offset) -> Value:
+        code, encoding, width = self._code, self._edge.encoding, x.type.lanes
+        bits = x.view(32)
+        magnitude = bits & _MAGNITUDE
+        self._largest.value = self._largest.value.intrinsic("smax", magnitude)
+        if self._edge.multiplier is not None:
+            scaled = x * self._constant(block, 0, width)
+            scaled = scaled.compare("gt", encoding.low).select(scaled, encoding.low)
+            scaled = scaled.compare("lt", encoding.high).select(scaled, encoding.high)
+            return (scaled + _ROUNDER).view(32) - (bits.like(0) + _rounder_bits() + encoding.low)
+        # Compared as integers, because ARMv7's vector unit takes tiny floats for zero.
+        key = bits.compare("lt", 0).select(bits.like(0) - magnitude, bits)
+        total = Variable(bits.like(0))
+        for k in code.loop(0, self._table.columns, unroll=15):
+            total.value -= key.compare("ge", self._constant(block, k, width)).resize(32)
+        return total.value
+
+    def report(self, status: Buffer) -> None:
+        with self._code.when(self._largest.value.reduce("smax").compare("ge", _INFINITY)):
+            self._code.store(self._code.literal(I32, 1), status.at())
+
+
+def _rounder_bits() -> int:
+    return int(np.float32(_ROUNDER).view(np.int32))
+
+
+class Features(Source):
+    """An input of one pixel, whose channels lie side by side."""
+
+    def __init__(self, code: Function, edge: Input, floats: Buffer, lanes: int) -> None:
+        self._edge, self._floats, self.shape, self.lanes = edge, floats, edge.shape, lanes
+        self.quantizer = Quantizer(code, edge, lanes, lanes)
+
+    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
+        (pixel,), lanes, encoding = pixels, self.lanes, self._edge.encoding
+        whole, rest = divmod(self.shape[0], lanes)
+        pointer = self._floats.at((pixel.sample * self.shape[0] + block * lanes) * 4)
+        x = Variable(code.literal(F32._replace(lanes=lanes), 0))
+        # The caller's array ends where it ends, so the last block is read at its own length.
+        for count, relation in (lanes * bool(whole), "lt"), (rest, "eq"):
+            if count:
+                with code.when(code.scalar(block).compare(relation, whole)):
+                    part = code.load(F32._replace(lanes=count), pointer)
+                    x.value = part.shuffle([min(k, count - 1) for k in range(lanes)])
+        return [(self.quantizer(x.value, block) * encoding.step + encoding.low).resize(16)]
+
+
+def quantize_image(
+    code: Function, edge: Input, floats: Buffer, layout: Layout, status: Buffer, isa: InstructionSet
+) -> None:
+    """Quantize NCHW floats into one layout, with a row's pixels across the lanes."""
+    channels, height, width = edge.shape
+    size = min(isa.lanes, 1 << width.bit_length() - 1)
+    quantizer = Quantizer(code, edge, 1, size)
+    layout.clear_margins(code)
+
+    def codes(channel: Offset, pixel: Pixel) -> Value:
+        row = (pixel.sample * channels + channel) * height + pixel.y
+        x = code.load(F32._replace(lanes=size), floats.at((row * width + pixel.x) * 4))
+        return quantizer(x, channel)
+
+    def store_words(layout: Bits, word: Offset, pixel: Pixel) -> None:
+        planes = [Variable(code.literal(Type(32, size), 0)) for _ in layout.exponents]
+        for channel in code.loop(word * 32, code.clamp(word * 32 + 32, high=channels)):
+            bit = code.literal(I32, 1) << (code.scalar(channel).resize(32) & 31)
+            masks = planes_of(codes(channel, pixel), edge.encoding)
+            for plane, mask in zip(planes, masks, strict=True):
+                plane.value |= mask.select(bit.splat(size), 0)
+        for number, plane in enumerate(planes):
+            code.store(plane.value, layout.at(word + number * layout.words, pixel))
+
+    def store_bytes(layout: Plain, quad: Offset, pixel: Pixel) -> None:
+        packed = code.literal(Type(32, size), 0)
+        for k in range(min(4, channels)):
+            element = codes(code.clamp(quad * 4 + k, high=channels - 1), pixel) - layout.bias
+            packed |= (element & 255) << 8 * k
+        if layout.block <= 4:
+            order = [4 * lane + k for lane in range(size) for k in range(layout.block)]
+            code.store(packed.view(8).shuffle(order), layout.at(0, pixel))
+            return
+        first = code.scalar(quad) * 4
+        pointer = layout.at(code.index(first / layout.block), pixel)
+        pointer += code.index(first & layout.block - 1)
+        for lane in range(size):
+            code.store(packed.lane(lane), pointer + lane * layout.pixel_bytes)
+
+    for sample in code.loop(0, layout.samples):
+        for part in code.loop(0, -(-channels // (32 if isinstance(layout, Bits) else 4))):
+            for y in code.loop(0, height):
+                for x in code.tiles(width, size):
+                    if isinstance(layout, Bits):
+                        store_words(layout, part, Pixel(sample, y, x))
+                    else:
+                        assert isinstance(layout, Plain)
+                        store_bytes(layout, part, Pixel(sample, y, x))
+    quantizer.report(status)

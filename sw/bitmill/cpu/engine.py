@@ -1,0 +1,170 @@
+"""The engine: programs are generated on first use, and batches are shared among threads."""
+
+import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill import engine
+from bitmill.batches import as_batch
+from bitmill.cpu import native, plan
+from bitmill.errors import BitmillError
+from bitmill.model import Conv, Input, Model
+
+_GROUP = 8
+"""Samples that share each load of a dense layer's weights."""
+_CYCLES_WORTH_A_THREAD = 300_000
+_CYCLES_PER_CALL = 10**9
+"""Python sees Ctrl-C only between native calls."""
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _identity(edge: Input) -> Input:
+    """The quantizer that leaves quantized NCHW values as they are."""
+    encoding, channels = edge.encoding, edge.shape[0]
+    table: dict[str, Any] = {"multiplier": np.ones(channels)}
+    if encoding.step > 1:
+        levels = np.arange(encoding.low + 1, encoding.high, encoding.step)
+        table = {"levels": np.tile(levels, (channels, 1))}
+    return Input(source_shape=edge.shape, shape=edge.shape, encoding=encoding, **table)
+
+
+class Engine(engine.Engine):
+    """Runs a model as native code made for it and for this processor.
+
+    A batch is shared among up to `threads` threads; by default, one for each core. One sample
+    runs on one. `instruction_set` forces one of `bitmill.cpu.supported()`. Several threads may
+    call one engine at once.
+    """
+
+    def __init__(
+        self, model: Model, threads: int | None = None, instruction_set: str | None = None
+    ) -> None:
+        super().__init__(model)
+        if threads is not None and threads < 1:
+            raise BitmillError(f"the number of threads must be 1 or more, not {threads}.")
+        self.threads = threads or _cores()
+        self._isa = native.instruction_set(instruction_set)
+        self.instruction_set = self._isa.name
+        self._executables: dict[tuple[tuple[str, ...] | None, int], native.Executable] = {}
+        self._lock = threading.Lock()
+        self._pool: ThreadPoolExecutor | None = None
+        self._shape = model.input.source_shape
+        self._output_shapes = [output.source_shape for output in model.outputs]
+        self._activates = any(output.activation != "none" for output in model.outputs)
+
+        types, dense, total = model.types, 0.0, 0.0
+        for layer in model.layers:
+            total += (types[layer.source].size + types[layer.name].size) / self._isa.lanes
+            if isinstance(layer.gather, Conv):
+                cost = min(plan.cycles(layer.gather, types[layer.source], self._isa))
+                total += cost
+                dense += cost * (layer.gather.result(types[layer.source]).shape[1:] == (1, 1))
+        self._cycles = total
+        self._group = _GROUP if dense > 0.15 * total else 1
+
+    def __call__(self, x: ArrayLike) -> engine.Result:
+        ready = (
+            type(x) is np.ndarray
+            and x.dtype == np.float32
+            and x.shape[1:] == self._shape
+            and x.size
+        )
+        batch: Any = x if ready else as_batch(self.model, x)
+        count = len(batch)
+        results = [np.empty((count, *shape), np.float32) for shape in self._output_shapes]
+        if not self._run(None, batch, results):
+            as_batch(self.model, batch)  # raises, naming the fault
+        if self._activates:
+            results = [
+                edge.activate(y) for edge, y in zip(self.model.outputs, results, strict=True)
+            ]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def compute(self, values: NDArray[np.int32], names: Sequence[str]) -> engine.Tensors:
+        shape = self.model.input.shape
+        if values.shape[1:] != shape:
+            raise BitmillError(
+                f"the model takes integers of shape {shape}, not {values.shape[1:]}."
+            )
+        types = {name: self.model.types[self.model.layer(name).name] for name in names}
+        tensors = {name: np.empty((len(values), *x.shape), np.int32) for name, x in types.items()}
+        if tensors and len(values):
+            self._run(tuple(tensors), values.astype(np.float32), list(tensors.values()))
+        return tensors
+
+    def close(self) -> None:
+        with self._lock:
+            pool, self._pool = self._pool, None
+        if pool:
+            pool.shutdown()
+
+    def _executable(self, names: tuple[str, ...] | None, samples: int) -> native.Executable:
+        """The program that gives the named layers' integers, or else the model's outputs."""
+        key = names, samples
+        if key not in self._executables:
+            with self._lock:
+                if key not in self._executables:
+                    edge = _identity(self.model.input) if names else None
+                    results = names or self.model.outputs
+                    program = plan.generate(
+                        self.model, self._isa, results, edge=edge, samples=samples
+                    )
+                    self._executables[key] = native.Executable(program)
+        return self._executables[key]
+
+    def _run(
+        self, names: tuple[str, ...] | None, batch: NDArray[Any], results: list[NDArray[Any]]
+    ) -> bool:
+        """Fill `results`. Returns whether the batch was finite."""
+        flags = batch.flags
+        arrays = [batch if flags.c_contiguous and flags.aligned else batch.copy(), *results]
+        count = len(batch)
+        if count == 1:
+            return self._executable(names, 1).run(1, *[array.ctypes.data for array in arrays])
+
+        group = self._group if count >= 2 * self._group else 1
+        threads = max(1, min(self.threads, int(count * self._cycles / _CYCLES_WORTH_A_THREAD)))
+        # Several shares a thread, so that one that is held up does not hold up the batch.
+        shares = min(threads * 8, int(count * self._cycles / _CYCLES_WORTH_A_THREAD))
+        shares = max(shares if threads > 1 else 1, int(count * self._cycles / _CYCLES_PER_CALL))
+        passes, rest = divmod(count, group)
+        share = -(-passes // shares)
+        jobs = [(group, at * group, min(share, passes - at)) for at in range(0, passes, share)]
+        jobs += [(1, count - rest, rest)] * bool(rest)
+        places = [(array.ctypes.data, array.nbytes // count) for array in arrays]
+        calls = [
+            (self._executable(names, samples), length, [at + first * size for at, size in places])
+            for samples, first, length in reversed(jobs)
+        ]
+
+        def work(
+            arrays: object = arrays,
+        ) -> bool:  # holds the arrays while their addresses are used
+            finite = True
+            while True:
+                try:
+                    executable, length, addresses = calls.pop()
+                except IndexError:
+                    return finite
+                finite &= executable.run(length, *addresses)
+
+        helpers = [self._helpers().submit(work) for _ in range(min(threads, len(calls)) - 1)]
+        try:
+            finite = work()
+        finally:
+            calls.clear()
+        return all([finite, *(helper.result() for helper in helpers if not helper.cancel())])
+
+    def _helpers(self) -> ThreadPoolExecutor:
+        with self._lock:
+            if self._pool is None:
+                self._pool = ThreadPoolExecutor(self.threads - 1, "bitmill-cpu")
+            return self._pool

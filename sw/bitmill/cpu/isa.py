@@ -1,0 +1,149 @@
+"""What the generator needs to know of each instruction set."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from bitmill.cpu.ir import Type, Value
+
+Binary = Callable[[Value, Value], Value]
+Ternary = Callable[[Value, Value, Value], Value]
+
+
+def _select(mask: Value, ones: Value, zeros: Value) -> Value:
+    return mask & ones | (mask ^ -1) & zeros
+
+
+def _select_avx512(mask: Value, ones: Value, zeros: Value) -> Value:
+    table = mask.code.literal(Type(32), 0xCA)
+    return mask.code.call("llvm.x86.avx512.pternlog.d.512", mask.type, mask, ones, zeros, table)
+
+
+def _select_neon(mask: Value, ones: Value, zeros: Value) -> Value:
+    # Left to itself, LLVM may keep another operand's register, and pay with a move.
+    text = f'call {mask.type} asm "bsl $0.16b, $2.16b, $3.16b", "=w,0,w,w"({mask}, {ones}, {zeros})'
+    return mask.code.pure(mask.type, f"{text} nounwind memory(none)")
+
+
+def _add_bytes(total: Value, counts: Value) -> Value:
+    pairs = counts.view(16)
+    quads = ((pairs & 255) + (pairs >> 8 & 255)).view(32)
+    return total + (quads & 0xFFFF) + (quads >> 16)
+
+
+def _add_bytes_avx2(total: Value, counts: Value) -> Value:
+    code = total.code
+    pairs = code.call("llvm.x86.avx2.pmadd.ub.sw", Type(16, 16), counts, counts.like(1))
+    return total + code.call("llvm.x86.avx2.pmadd.wd", total.type, pairs, pairs.like(1))
+
+
+def _add_bytes_pairwise(name: str) -> Binary:
+    def add(total: Value, counts: Value) -> Value:
+        pairs = total.code.call(f"{name}.v8i16.v16i8", Type(16, 8), counts)
+        return total + total.code.call(f"{name}.v4i32.v8i16", total.type, pairs)
+
+    return add
+
+
+def _dot_widening(total: Value, quad: Value, weights: Value) -> Value:
+    lanes = total.type.lanes
+    inputs, weights = quad.view(8).resize(16), weights.view(8).resize(16)
+    for k in range(4):
+        column = weights.shuffle(range(k * lanes, (k + 1) * lanes))
+        total += column.resize(32) * inputs.shuffle([k] * lanes).resize(32)
+    return total
+
+
+def _dot_avx2(total: Value, quad: Value, weights: Value) -> Value:
+    # vpmaddubsw would saturate, so even and odd bytes are multiplied as 16-bit pairs.
+    inputs, weights = quad.splat(8).view(16), weights.view(16)
+    for a, w in (inputs << 8 >> 8, weights << 8 >> 8), (inputs >> 8, weights >> 8):
+        total += total.code.call("llvm.x86.avx2.pmadd.wd", total.type, a, w)
+    return total
+
+
+def _dot_instruction(name: str) -> Ternary:
+    def dot(total: Value, quad: Value, weights: Value) -> Value:
+        inputs = quad.splat(total.type.lanes).view(8)
+        return total.code.call(name, total.type, total, inputs, weights.view(8))
+
+    return dot
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    machine: str
+    """How LLVM's triples begin; empty for any."""
+    features: tuple[str, ...] = ()
+    cpu: str = ""
+    """Whose pipeline to schedule for."""
+    pointer_bits: int = 64
+    lanes: int = 4
+    """32-bit lanes in a register. Each holds one filter's sum."""
+    block: int = 8
+    """Channels that are computed and stored together."""
+    bit_sums: int = 6
+    byte_sums: int = 8
+    """Registers that the popcount and the int8 kernels can spare for sums."""
+    bit_cycles: float = 6
+    byte_cycles: float = 4
+    """The rough cost of one register's step: 64 binary products a lane, or 4 int8 ones."""
+    unrolled_taps: int = 1
+    """How many taps' weights fit in registers beside the sums."""
+    counts_bytes: bool = True
+    """Whether popcounts are per byte, and so must be widened before they overflow."""
+    add_bytes: Binary = _add_bytes
+    """Adds each lane's four unsigned bytes."""
+    broadcasts: bool = True
+    """Whether a load can fill every lane for free. If not, activations are stored repeated."""
+    packs_masks: bool = True
+    """Whether LLVM turns a mask into an integer cheaply."""
+    select: Ternary = _select
+    dot: Ternary = _dot_widening
+    """Adds, in each lane, four activation bytes times that lane's four signed weight bytes."""
+    unsigned_bytes: bool = False
+    """Whether `dot` reads activations as unsigned."""
+
+    @property
+    def dot_by_lane(self) -> bool:
+        """Whether `dot` wants each lane's four weights side by side."""
+        return self.dot is not _dot_widening
+
+    def block_for(self, channels: int) -> int:
+        return min(self.block, max(self.lanes, 8, 1 << (channels - 1).bit_length()))
+
+
+PORTABLE = InstructionSet("portable", "")
+AVX2 = InstructionSet(
+    "avx2", "x86_64", ("avx2", "bmi2", "popcnt"), lanes=8, block=16, bit_cycles=3, byte_cycles=1.3,
+    add_bytes=_add_bytes_avx2, dot=_dot_avx2,
+)  # fmt: skip
+AVX_VNNI = replace(
+    AVX2, name="avx2-vnni", features=(*AVX2.features, "avxvnni"), byte_sums=12, byte_cycles=0.5,
+    dot=_dot_instruction("llvm.x86.avx512.vpdpbusd.256"), unsigned_bytes=True,
+)  # fmt: skip
+AVX512 = InstructionSet(
+    "avx512", "x86_64",
+    (*AVX2.features, *(f"avx512{x}" for x in ("f", "bw", "dq", "vl", "vbmi", "vnni", "vpopcntdq"))),
+    lanes=16, block=32, bit_sums=16, byte_sums=28, bit_cycles=1, byte_cycles=0.5, unrolled_taps=3,
+    counts_bytes=False, select=_select_avx512,
+    dot=_dot_instruction("llvm.x86.avx512.vpdpbusd.512"), unsigned_bytes=True,
+)  # fmt: skip
+NEON = InstructionSet(
+    "neon", "aarch64", ("neon",), "cortex-a55", block=16, bit_sums=16, byte_sums=16, bit_cycles=2,
+    broadcasts=False, packs_masks=False, select=_select_neon,
+    add_bytes=_add_bytes_pairwise("llvm.aarch64.neon.uaddlp"),
+)  # fmt: skip
+NEON_DOT = replace(
+    NEON, name="neon-dotprod", features=("neon", "dotprod"), byte_sums=20, byte_cycles=0.6,
+    dot=_dot_instruction("llvm.aarch64.neon.sdot.v4i32.v16i8"),
+)  # fmt: skip
+NEON_ARMV7 = InstructionSet(
+    "neon-armv7", "armv7", ("neon",), pointer_bits=32, bit_sums=8, bit_cycles=4, packs_masks=False,
+    add_bytes=_add_bytes_pairwise("llvm.arm.neon.vpaddlu"),
+)  # fmt: skip
+
+INSTRUCTION_SETS = {
+    isa.name: isa for isa in (AVX512, AVX_VNNI, AVX2, NEON_DOT, NEON, NEON_ARMV7, PORTABLE)
+}
+"""Fastest first."""

@@ -1,0 +1,155 @@
+"""How tensors lie in memory: blocks of channels, each a stack of images with zeroed margins."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from bitmill.cpu.ir import Function, Type, Value
+from bitmill.cpu.isa import InstructionSet
+from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer
+from bitmill.model import TERNARY, Encoding, TensorType
+from bitmill.model.ops import Padding
+
+NO_MARGINS = (0, 0, 0, 0)
+
+
+class Pixel(NamedTuple):
+    sample: Offset
+    y: Offset
+    x: Offset
+
+
+def exponents(encoding: Encoding) -> list[int]:
+    """Each bit plane's power of two in the code. Ternary's planes, t ≥ 0 and t > 0, are equals."""
+    return [0, 0] if encoding == TERNARY else list(range(encoding.bits))
+
+
+def planes_of(code: Value, encoding: Encoding) -> list[Value]:
+    """One mask for each bit plane."""
+    if encoding == TERNARY:
+        return [code.compare("gt", level) for level in (0, 1)]
+    return [(code & 1 << bit).compare("ne", 0) for bit in range(encoding.bits)]
+
+
+def code_of(value: Value, encoding: Encoding) -> Value:
+    return value - encoding.low >> encoding.step - 1
+
+
+class Layout(ABC):
+    """``[slab][sample][y][x]``, with `pixel_bytes` at each position."""
+
+    def __init__(
+        self, type_: TensorType, samples: int, margins: Padding, slabs: int, pixel_bytes: int
+    ) -> None:
+        self.type, self.samples, self.margins = type_, samples, margins
+        self.slabs, self.pixel_bytes = slabs, pixel_bytes
+        top, left, bottom, right = margins
+        self.pitch = left + type_.shape[2] + right
+        self.area = (top + type_.shape[1] + bottom) * self.pitch
+        self.slab_bytes = samples * self.area * pixel_bytes
+        # A whole vector may be loaded from the last position.
+        self.buffer = Buffer(slabs * self.slab_bytes + ALIGNMENT)
+
+    def position(self, pixel: Pixel) -> Offset:
+        row = (pixel.y + self.margins[0]) * self.pitch
+        return pixel.sample * self.area + row + pixel.x + self.margins[1]
+
+    def at(self, slab: Offset, pixel: Pixel) -> Pointer:
+        return self.buffer.at(slab * self.slab_bytes + self.position(pixel) * self.pixel_bytes)
+
+    def clear_margins(self, code: Function) -> None:
+        """Other tensors have used the same memory."""
+        if self.margins == NO_MARGINS:
+            return
+        _, height, width = self.type.shape
+        before = self.margins[0] * self.pitch + self.margins[1]
+        after = self.margins[2] * self.pitch + self.margins[3]
+        for image in code.loop(0, self.slabs * self.samples):
+            self._zero(code, image * self.area, before)
+            for y in code.loop(0, height - 1, unroll=8):
+                self._zero(code, self.position(Pixel(image, y, width)), self.pitch - width)
+            self._zero(code, (image + 1) * self.area - after, after)
+
+    def _zero(self, code: Function, position: Offset, count: int) -> None:
+        size = count * self.pixel_bytes
+        if size:
+            chunk = min(ALIGNMENT, 1 << size.bit_length() - 1)
+            for start in code.tiles(size, chunk):
+                pointer = self.buffer.at(position * self.pixel_bytes + start)
+                code.store(code.literal(Type(8, chunk), 0), pointer)
+
+    @abstractmethod
+    def store(self, block: Offset, pixel: Pixel, values: "Values") -> None:
+        """Write one block of one pixel's channels."""
+
+
+class Values:
+    """One block of channels, in registers."""
+
+    def __init__(self, vector: Value) -> None:
+        self._vector = vector
+
+    @property
+    def vector(self) -> Value:
+        """The integers, in lanes of 16 or 32 bits."""
+        return self._vector
+
+    def planes(self, encoding: Encoding, isa: InstructionSet) -> list[Value]:
+        """Each bit plane, as an integer with a bit for each channel."""
+        return [pack(mask, isa) for mask in planes_of(code_of(self.vector, encoding), encoding)]
+
+
+def pack(mask: Value, isa: InstructionSet) -> Value:
+    lanes = mask.type.lanes
+    if isa.packs_masks:
+        return mask.cast("bitcast", Type(lanes))
+    powers = ", ".join(f"i{lanes} {1 << lane}" for lane in range(lanes))
+    return mask.select(Value(mask.code, Type(lanes, lanes), f"<{powers}>"), 0).reduce("add")
+
+
+class Plain(Layout):
+    """An element for each value, which is ``step * element + zero``. A slab is a block."""
+
+    def __init__(
+        self, type_: TensorType, samples: int, margins: Padding, isa: InstructionSet, block: int
+    ) -> None:
+        encoding = type_.encoding
+        self.block, self.bits = block, max(8, encoding.bits)
+        self.signed = not (encoding.narrow and isa.unsigned_bytes)
+        self.step = encoding.step
+        self.bias = encoding.count // 2 if self.signed else 0
+        """The code less the element."""
+        self.zero = encoding.low + self.step * self.bias
+        blocks = -(-type_.channels // block)
+        super().__init__(type_, samples, margins, blocks, block * self.bits // 8)
+
+    def decode(self, elements: Value) -> Value:
+        return elements.resize(max(16, self.bits), self.signed) * self.step + self.zero
+
+    def load(self, code: Function, block: Offset, pixel: Pixel, lanes: int) -> Value:
+        return self.decode(code.load(Type(self.bits, lanes), self.at(block, pixel)))
+
+    def store(self, block: Offset, pixel: Pixel, values: Values) -> None:
+        elements = (values.vector - self.zero >> self.step - 1).resize(self.bits)
+        elements.code.store(elements, self.at(block, pixel))
+
+
+class Bits(Layout):
+    """Bit planes of the codes. A slab is one plane's word of 32 channels."""
+
+    def __init__(
+        self, type_: TensorType, samples: int, margins: Padding, isa: InstructionSet
+    ) -> None:
+        self._isa = isa
+        self.words = -(-type_.channels // 32)
+        self.exponents = exponents(type_.encoding)
+        super().__init__(type_, samples, margins, len(self.exponents) * self.words, 4)
+
+    def store(self, block: Offset, pixel: Pixel, values: Values) -> None:
+        for plane, bits in enumerate(values.planes(self.type.encoding, self._isa)):
+            code, size = bits.code, bits.type.bits // 8
+            pointer = self.at(block + plane * self.words, pixel)
+            if size < 4:
+                first = code.scalar(block) * size
+                pointer = self.at(code.index(first >> 2) + plane * self.words, pixel)
+                pointer += code.index(first & 3)
+            code.store(bits, pointer)

@@ -1,0 +1,128 @@
+"""Compiling a program with LLVM, caching its object code, and loading that into this process."""
+
+import ctypes
+import hashlib
+import threading
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from bitmill import files
+from bitmill.cpu import memory
+from bitmill.cpu.isa import INSTRUCTION_SETS, InstructionSet
+from bitmill.cpu.program import ENTRY, Program
+from bitmill.errors import BitmillError
+
+_CACHE_VERSION = 1
+_compiling = threading.Lock()
+
+
+@cache
+def _start_llvm() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def supported() -> tuple[str, ...]:
+    """The instruction sets that this processor runs, fastest first."""
+    machine = llvm.get_process_triple().replace("arm64", "aarch64")
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:
+        features = {}
+    # macOS lists no features; every AArch64 has NEON, and Apple's have dot products.
+    given = {"neon": "aarch64" in machine, "dotprod": machine.startswith("aarch64-apple")}
+    return tuple(
+        name
+        for name, isa in INSTRUCTION_SETS.items()
+        if machine.startswith(isa.machine)
+        and all(features.get(feature, given.get(feature)) for feature in isa.features)
+    )
+
+
+def instruction_set(name: str | None) -> InstructionSet:
+    """The named instruction set, or the best that this processor has."""
+    if name is not None and name not in supported():
+        raise BitmillError(
+            f"this processor cannot run '{name}' code. Choose from: {', '.join(supported())}."
+        )
+    return INSTRUCTION_SETS[name or supported()[0]]
+
+
+def _machine(isa: InstructionSet, triple: str, jit: bool = False) -> Any:
+    _start_llvm()
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return llvm.Target.from_triple(triple).create_target_machine(
+        features=features, opt=2, reloc="pic", codemodel="small", jit=jit
+    )
+
+
+def compile_module(text: str, isa: InstructionSet, triple: str, assembly: bool = False) -> bytes:
+    """An object file, or its assembly."""
+    if isa.cpu:
+        text = text.replace("attributes #0 = {", f'attributes #0 = {{ "tune-cpu"="{isa.cpu}"')
+    with _compiling:
+        machine = _machine(isa, triple)
+        header = f'target triple = "{triple}"\ntarget datalayout = "{machine.target_data}"\n'
+        context = llvm.create_context()
+        with llvm.parse_assembly(header + text, context) as module:
+            module.verify()
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_sccp_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_aggressive_dce_pass()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()))
+            if assembly:
+                return str(machine.emit_assembly(module)).encode()
+            return bytes(machine.emit_object(module))
+
+
+def _cached_object(program: Program) -> bytes:
+    """The key is the whole module, so an entry is never stale. A damaged one is made again."""
+    triple, isa = llvm.get_process_triple(), program.isa
+    key = (
+        f"{_CACHE_VERSION} {llvmlite.__version__} {triple} {isa.features} {isa.cpu} {program.text}"
+    )
+    name = hashlib.sha256(key.encode()).hexdigest()
+    with suppress(OSError):
+        stored = (files.cache_folder("cpu") / name).read_bytes()
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    code = compile_module(program.text, isa, triple)
+    with suppress(OSError):
+        files.write(files.cache_folder("cpu") / name, hashlib.sha256(code).digest() + code)
+    return code
+
+
+class Executable:
+    """A program in memory. Any number of threads may run it at once, and none holds the GIL."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        code = _cached_object(program)
+        with _compiling:
+            machine = _machine(program.isa, llvm.get_process_triple(), jit=True)
+            self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._loader.finalize_object()
+            address = self._loader.get_function_address(ENTRY)
+        pointers = [ctypes.c_void_p] * (3 + program.arguments)
+        self._function = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(address)
+        self._constants = program.constants.ctypes.data
+        self._idle_arenas: list[tuple[int, object]] = []
+
+    def run(self, passes: int, *addresses: int) -> bool:
+        """Returns whether every input was finite."""
+        try:
+            arena = self._idle_arenas.pop()
+        except IndexError:
+            block = memory.allocate(self.program.arena_bytes)
+            arena = block.ctypes.data, block
+        status = self._function(self._constants, arena[0], passes, *addresses)
+        self._idle_arenas.append(arena)
+        return not status

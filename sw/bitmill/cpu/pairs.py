@@ -1,0 +1,154 @@
+"""Bit planes regrouped into the pairs of words that the paired cell multiplies."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.cpu.ir import I32, Function, Type, Value, Variable
+from bitmill.cpu.isa import InstructionSet
+from bitmill.cpu.layout import Bits, Pixel
+from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer, round_up
+from bitmill.cpu.windows import origin
+from bitmill.model import Conv
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A pair holds 64 channels of one tap or, if there are few, all those of several in a row."""
+
+    channels: int
+    columns: int
+
+    @classmethod
+    def of(cls, op: Conv) -> Self:
+        return cls(op.weights.shape[1], op.kernel[1])
+
+    @property
+    def taps(self) -> int:
+        """In one pair."""
+        return min(self.columns, max(1, 2 * (32 // self.channels)))
+
+    @property
+    def pairs(self) -> int:
+        """Across the channels."""
+        return -(-self.channels // 64)
+
+    @property
+    def column_steps(self) -> int:
+        return -(-self.columns // self.taps)
+
+    @property
+    def steps(self) -> int:
+        """For one row of the window."""
+        return self.column_steps * self.pairs
+
+    def split(self, words: NDArray[np.uint32]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """``[..., x, word]`` as the two halves of ``[..., column step, pair]``."""
+        halves = np.zeros((*words.shape[:-2], self.column_steps, 2 * self.pairs), np.uint32)
+        for tap in range(self.taps):
+            part, half = words[..., tap :: self.taps, :], tap % 2
+            place = halves[..., : part.shape[-2], half : half + part.shape[-1]]
+            place |= part << tap // 2 * self.channels
+        return halves[..., 0::2], halves[..., 1::2]
+
+
+class PairedActivations:
+    """A convolution's input as ``[plane][pair][position](a0, a0 ^ a1)``, and each window's term.
+
+    The term is the part of every filter's sum that depends on the activations alone. Positions
+    run across the lanes here, so this costs a small fraction of the convolution.
+    """
+
+    def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet) -> None:
+        self._op, self._tensor, self._isa, self._pairing = op, tensor, isa, Pairing.of(op)
+        positions = tensor.samples * tensor.area
+        self._type = Type(32, min(isa.lanes, 1 << (positions - 1).bit_length()))
+        self._positions = round_up(positions, self._type.lanes)
+        self._copies = 1 if isa.broadcasts else isa.lanes
+        self.pixel_bytes = 8 * self._copies
+        self.slab_bytes = self._positions * self.pixel_bytes
+        self.buffer = Buffer(len(tensor.exponents) * self._pairing.pairs * self.slab_bytes)
+        self._map_bytes = 4 * self._positions + ALIGNMENT
+        self._maps, self.terms = Buffer(2 * self._map_bytes), Buffer(self._map_bytes)
+        reach = 4 * self._pairing.taps * op.dilation[1] + ALIGNMENT
+        tensor.buffer.size = max(tensor.buffer.size, tensor.slabs * tensor.slab_bytes + reach)
+
+    def load(self, code: Function, pointer: Pointer) -> list[Value]:
+        """A pair's two words, each in every lane."""
+        lanes = self._isa.lanes
+        if self._isa.broadcasts:
+            return [code.load(I32, pointer + at, settled=True).splat(lanes) for at in (0, 4)]
+        return [code.load(Type(32, lanes), pointer + at, settled=True) for at in (0, 4 * lanes)]
+
+    def write(self, code: Function) -> None:
+        op, tensor, pairing = self._op, self._tensor, self._pairing
+        weight, step = op.weights.encoding, tensor.type.encoding.step
+        for position in code.loop(0, self._positions, self._type.lanes):
+            both, ones = self._pair_up(code, position)
+            both, ones = (
+                both * (step * weight.step * (weight.count - 1)),
+                ones * (step * weight.low),
+            )
+            if pairing.taps == 1:
+                code.store(both + ones, self._maps.at(position * 4))
+            else:
+                code.store(both, self._maps.at(position * 4))
+                code.store(ones, self._maps.at(position * 4 + self._map_bytes))
+
+        rows = np.arange(op.kernel[0])[:, None] * op.dilation[0] * tensor.pitch
+        taps = 4 * (rows + np.arange(op.kernel[1]) * op.dilation[1])
+        offsets = taps[:, :: pairing.taps].ravel()
+        if pairing.taps > 1:
+            offsets = np.concatenate([offsets, taps.ravel() + self._map_bytes])
+        _, height, width = op.result(tensor.type).shape
+        last = tensor.position(origin(op, Pixel(tensor.samples - 1, height - 1, width - 1)))
+        table = code.lookup(offsets)
+        for position in code.loop(0, last + 1, self._type.lanes):
+            total = Variable(code.literal(self._type, 0))
+            for k in code.loop(0, len(offsets), unroll=16):
+                total.value += code.load(self._type, self._maps.at(position * 4 + table[k]))
+            code.store(total.value, self.terms.at(position * 4))
+
+    def _pair_up(self, code: Function, position: Offset) -> tuple[Value, Value]:
+        """Store some positions' pairs. Returns their sums of a0·a1, and of their own codes."""
+        tensor, pairing, lanes = self._tensor, self._pairing, self._type.lanes
+        both, ones = (Variable(code.literal(self._type, 0)) for _ in range(2))
+        order = [k + half for k in range(lanes) for half in (0, lanes) for _ in range(self._copies)]
+        whole = pairing.channels // 64
+        for plane in code.loop(0, len(tensor.exponents), unroll=2):
+            exponent = code.scalar(code.lookup(np.array(tensor.exponents))[plane])
+            shift = exponent.resize(32).splat(lanes)
+            for start, stop, channels in (
+                (0, whole, 64),
+                (whole, pairing.pairs, pairing.channels % 64),
+            ):
+                for pair in code.loop(start, stop):
+                    slab = plane * tensor.words + pair * 2
+                    source = tensor.buffer.at(slab * tensor.slab_bytes + position * 4)
+                    first, second, own = self._halves(code, source, channels)
+                    both.value += (first & second).intrinsic("ctpop") << shift
+                    for word in own:
+                        ones.value += word.intrinsic("ctpop") << shift
+                    at = (plane * pairing.pairs + pair) * self.slab_bytes
+                    pointer = self.buffer.at(at + position * self.pixel_bytes)
+                    code.store(first.shuffle(order, first ^ second), pointer)
+        return both.value, ones.value
+
+    def _halves(
+        self, code: Function, source: Pointer, channels: int
+    ) -> tuple[Value, Value, list[Value]]:
+        """A pair's words, and the words that hold its first tap alone."""
+
+        def word(offset: int, bits: int) -> Value:
+            return code.load(self._type, source + offset) & (1 << min(bits, 32)) - 1
+
+        if channels > 32:
+            words = [word(0, 32), word(self._tensor.slab_bytes, channels - 32)]
+            return words[0], words[1], words
+        taps = [word(4 * k * self._op.dilation[1], channels) for k in range(self._pairing.taps)]
+        halves = [code.literal(self._type, 0)] * 2
+        for k, tap in enumerate(taps):
+            halves[k % 2] |= tap << k // 2 * channels
+        return halves[0], halves[1], taps[:1]

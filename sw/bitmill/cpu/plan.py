@@ -1,0 +1,282 @@
+"""From a model to kernels: which layers fuse, which kernel each takes, and what is stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bitmill.cpu import bit_convolution, byte_convolution, copies, edges
+from bitmill.cpu.isa import InstructionSet
+from bitmill.cpu.layout import NO_MARGINS, Bits, Layout, Plain
+from bitmill.cpu.memory import Buffer
+from bitmill.cpu.program import Linker, Program
+from bitmill.cpu.stages import (
+    AddStage,
+    AffineStage,
+    Stage,
+    TernarizeStage,
+    ThresholdStage,
+    lane_bits,
+)
+from bitmill.cpu.sweep import Result, Source, sweep
+from bitmill.cpu.windows import Stored, WindowSum
+from bitmill.model import (
+    INPUT,
+    Add,
+    Affine,
+    Conv,
+    Flatten,
+    Input,
+    Layer,
+    Model,
+    Output,
+    SumPool,
+    TensorType,
+    Ternarize,
+    Threshold,
+    Weights,
+)
+from bitmill.model.ops import Padding
+
+_CACHE_BYTES_PER_CYCLE = 32
+_Kind = type[Layout]
+
+
+def generate(
+    model: Model,
+    isa: InstructionSet,
+    results: Sequence[Output | str],
+    *,
+    edge: Input | None = None,
+    samples: int = 1,
+    timed: bool = False,
+) -> Program:
+    """The program whose arguments are the input, then each result, for `samples` at a pass.
+
+    A result is an output, as floats before its softmax, or a layer's name, for its NCHW integers.
+    `edge` replaces the model's input quantizer.
+    """
+    plan = _Plan(model, isa, results, edge or model.input, samples)
+    return plan.linker.link(plan.write(), timed)
+
+
+def cycles(op: Conv, x: TensorType, isa: InstructionSet) -> tuple[float, float]:
+    """Rough costs of a sample on the popcount kernel and on the int8 kernel."""
+    filters, height, width = op.result(x).shape
+    registers = -(-filters // isa.lanes) * height * width
+    loading = filters * op.weights.terms / _CACHE_BYTES_PER_CYCLE
+    bits = bit_convolution.cycles(op, x.encoding, isa) * registers
+    return (
+        max(bits, loading * op.weights.encoding.bits / 8) if op.groups == 1 else np.inf,
+        max(byte_convolution.cycles(op, isa) * registers, loading),
+    )
+
+
+def _flat_input(edge: Input, layers: list[Layer]) -> tuple[Input, list[Layer]]:
+    """If only dense layers read the input, see it as one pixel: then any shape fills the lanes."""
+    channels, height, width = edge.shape
+    changed = {}
+    for layer in layers:
+        op = layer.gather
+        if INPUT not in layer.reads:
+            continue
+        if height * width == 1 or (layer.add and layer.add.other == INPUT):
+            return edge, layers
+        if isinstance(op, Conv) and op.kernel == (height, width) and op.groups == 1:
+            if op.padding != NO_MARGINS:
+                return edge, layers
+            shape = (op.weights.shape[0], edge.type.size, 1, 1)
+            weights = op.weights.model_copy(update={"shape": shape})
+            if channels > 1:
+                weights = Weights.pack(op.weights.values().reshape(shape), weights.encoding)
+            changed[layer.name] = layer.model_copy(update={"gather": Conv(weights=weights)})
+        elif not isinstance(op, Flatten):
+            return edge, layers
+    table = "levels" if edge.multiplier is None else "multiplier"
+    repeated = np.repeat(getattr(edge, table), height * width, axis=0)
+    flat = edge.model_copy(update={"shape": (edge.type.size, 1, 1), table: repeated})
+    return flat, [changed.get(layer.name, layer) for layer in layers]
+
+
+def _split_ternarize(layers: Sequence[Layer]) -> list[Layer]:
+    """Δ needs a whole tensor, so an affine before it becomes a layer of its own."""
+    taken, split = {layer.name for layer in layers}, []
+    for layer in layers:
+        if isinstance(layer.quantize, Ternarize) and layer.affine:
+            name = f"{layer.name} (affine)"
+            while name in taken:
+                name += "'"
+            taken.add(name)
+            split.append(Layer(name=name, source=layer.source, affine=layer.affine))
+            layer = Layer(name=layer.name, source=name, quantize=layer.quantize)
+        split.append(layer)
+    return split
+
+
+def _needed(layers: Sequence[Layer], names: Sequence[str]) -> list[Layer]:
+    wanted = set(names)
+    for layer in reversed(layers):
+        if layer.name in wanted:
+            wanted.update(layer.reads)
+    return [layer for layer in layers if layer.name in wanted]
+
+
+@dataclass
+class _Tensor:
+    type: TensorType
+    kernel: int
+    """The number of the layer in whose loop it is computed."""
+    margins: dict[_Kind, Padding] = field(default_factory=dict)
+    """The layouts that its readers want."""
+    followers: list[Layer] = field(default_factory=list)
+
+    def demand(self, kind: _Kind, padding: Padding = NO_MARGINS) -> None:
+        top, left, bottom, right = map(max, padding, self.margins.get(kind, NO_MARGINS))
+        self.margins[kind] = top, left, bottom, right
+
+
+class _Plan:
+    def __init__(
+        self,
+        model: Model,
+        isa: InstructionSet,
+        results: Sequence[Output | str],
+        edge: Input,
+        samples: int,
+    ) -> None:
+        self.isa, self.samples, self.results, self.linker = isa, samples, results, Linker(isa)
+        self.names = [result if isinstance(result, str) else result.layer for result in results]
+        self.edge, layers = _flat_input(edge, _split_ternarize(_needed(model.layers, self.names)))
+        self.tensors = {INPUT: _Tensor(self.edge.type, -1)}
+        self.types = {INPUT: self.edge.type}
+        self.heads: list[Layer] = []
+        for layer in layers:
+            self._admit(layer)
+        for name in self.names:
+            self.tensors[name].demand(Plain)
+        self.layouts = {name: self._layouts(name) for name in self.tensors}
+
+    def _admit(self, layer: Layer) -> None:
+        source, op = self.tensors[layer.source], layer.gather
+        other = self.tensors[layer.add.other] if layer.add else None
+        one_pixel = source.type.size == source.type.channels
+        if (
+            (op is None or (isinstance(op, Flatten) and one_pixel))
+            and not (layer.pool or isinstance(layer.quantize, Ternarize))
+            and (layer.source != INPUT or one_pixel)
+            and (other is None or other.kernel < source.kernel)
+        ):
+            source.followers.append(layer)
+            kernel = source.kernel
+        else:
+            kernel = len(self.heads)
+            self.heads.append(layer)
+            if isinstance(op, Conv) and not self._depthwise(op):
+                source.demand(Bits if self._on_bits(op, source.type) else Plain, op.padding)
+            else:
+                source.demand(Plain)
+        if other:
+            other.demand(Plain)
+        self.types[layer.name] = layer.stage_types(self.types)[-1]
+        self.tensors[layer.name] = _Tensor(self.types[layer.name], kernel)
+
+    @staticmethod
+    def _depthwise(op: Conv) -> bool:
+        return op.weights.shape[:2] == (op.groups, 1) and op.groups > 1
+
+    def _on_bits(self, op: Conv, x: TensorType) -> bool:
+        on_bits, on_bytes = cycles(op, x, self.isa)
+        return on_bits <= on_bytes
+
+    def _layouts(self, name: str) -> dict[_Kind, Layout]:
+        tensor, isa = self.tensors[name], self.isa
+        channels = tensor.type.channels
+        # An image's few colours are packed tight, so that a word spans several taps.
+        tight = name == INPUT and channels <= 4 and tensor.type.size > channels
+        block = channels if tight else isa.block_for(channels)
+        return {
+            kind: Bits(tensor.type, self.samples, margins, isa)
+            if kind is Bits
+            else Plain(tensor.type, self.samples, margins, isa, block)
+            for kind, margins in tensor.margins.items()
+        }
+
+    def _plain(self, name: str) -> Plain:
+        layout = self.layouts[name][Plain]
+        assert isinstance(layout, Plain)
+        return layout
+
+    def write(self) -> list[Buffer]:
+        """Write every kernel. Returns the program's arguments."""
+        arguments = [self._write_input()]
+        for layer in self.heads:
+            source, result = self._source(layer), self._result(layer)
+            with self.linker.kernel(layer.name) as code:
+                sweep(code, source, result, layer.pool, self.samples)
+        for name, wanted in zip(self.names, self.results, strict=True):
+            arguments.append(Buffer(4 * self.samples * self.types[name].size))
+            with self.linker.kernel(f"{name} (output)") as code:
+                edge = None if isinstance(wanted, str) else wanted
+                copies.write_output(code, self._plain(name), arguments[-1], edge)
+        return arguments
+
+    def _write_input(self) -> Buffer:
+        edge, status = self.edge, self.linker.status
+        floats = given = Buffer(4 * self.samples * edge.type.size)
+        columns = edge.source_shape[-1]
+        if edge.channels_last and 1 < columns < edge.type.size:
+            floats = Buffer(given.size)
+            with self.linker.kernel(f"{INPUT} (transpose)") as code:
+                rows = edge.type.size // columns
+                copies.transpose(code, given, floats, self.samples, rows, columns)
+        with self.linker.kernel(INPUT) as code:
+            if edge.type.size == edge.type.channels:
+                source = edges.Features(code, edge, floats, self.isa.block_for(edge.type.size))
+                sweep(code, source, self._stored(INPUT, []), None, self.samples)
+                source.quantizer.report(status)
+            else:
+                for layout in self.layouts[INPUT].values():
+                    edges.quantize_image(code, edge, floats, layout, status, self.isa)
+        return given
+
+    def _source(self, layer: Layer) -> Source:
+        op, x = layer.gather, self.types[layer.source]
+        if isinstance(op, Conv) and not self._depthwise(op):
+            if not self._on_bits(op, x):
+                return byte_convolution.ByteConvolution(op, self._plain(layer.source), self.isa)
+            bits = self.layouts[layer.source][Bits]
+            assert isinstance(bits, Bits)
+            return bit_convolution.BitConvolution(op, bits, self.isa)
+        tensor = self._plain(layer.source)
+        if isinstance(op, Conv | SumPool):
+            return WindowSum(op, tensor, self.isa.block_for(x.channels))
+        if op:
+            flat = Plain(
+                op.result(x), self.samples, NO_MARGINS, self.isa, self.isa.block_for(x.size)
+            )
+            with self.linker.kernel(f"{layer.name} (flatten)") as code:
+                copies.flatten(code, tensor, flat)
+            tensor = flat
+        return Stored(tensor, self.isa.block_for(tensor.type.channels))
+
+    def _result(self, layer: Layer) -> Result:
+        stages: list[Stage] = []
+        for op, x in zip(layer.ops, layer.stage_types(self.types), strict=False):
+            lanes = self.isa.block_for(x.channels)
+            match op:
+                case Affine():
+                    stages.append(AffineStage(op, x, lanes))
+                case Add():
+                    stages.append(AddStage(op, self._plain(op.other)))
+                case Threshold():
+                    stages.append(ThresholdStage(op, x.low, x.high, lane_bits(x), lanes))
+                case Ternarize():
+                    deltas = Buffer(4 * self.samples)
+                    with self.linker.kernel(f"{layer.name} (Δ)") as code:
+                        copies.measure_delta(code, op, self._plain(layer.source), deltas, lanes)
+                    stages.append(TernarizeStage(deltas))
+        return self._stored(layer.name, stages)
+
+    def _stored(self, name: str, stages: list[Stage]) -> Result:
+        followers = [self._result(layer) for layer in self.tensors[name].followers]
+        return Result(stages, list(self.layouts[name].values()), followers)

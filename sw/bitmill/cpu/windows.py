@@ -1,0 +1,69 @@
+"""Sources that keep channels apart: a stored tensor, a sum pool, a depthwise convolution."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.cpu.ir import Function, Type, Value, Variable
+from bitmill.cpu.layout import Pixel, Plain
+from bitmill.cpu.memory import Offset
+from bitmill.cpu.stages import PerChannel
+from bitmill.cpu.sweep import Source
+from bitmill.model import Conv, SumPool, TensorType
+
+
+def dilation(op: Conv | SumPool) -> tuple[int, int]:
+    return op.dilation if isinstance(op, Conv) else (1, 1)
+
+
+def real_taps(op: Conv | SumPool, x: TensorType, axis: int) -> NDArray[np.int64]:
+    """For each output row (axis 0) or column, the start and stop of its taps inside the image."""
+    origins = np.arange(op.result(x).shape[1 + axis]) * op.stride[axis] - op.padding[axis]
+    bounds = np.column_stack([-origins, x.shape[1 + axis] - origins])
+    return (-(-bounds // dilation(op)[axis])).clip(0, op.kernel[axis])
+
+
+def origin(op: Conv | SumPool, pixel: Pixel) -> Pixel:
+    """The input pixel under an output pixel's first tap."""
+    y, x = pixel.y * op.stride[0] - op.padding[0], pixel.x * op.stride[1] - op.padding[1]
+    return Pixel(pixel.sample, y, x)
+
+
+class Stored(Source):
+    def __init__(self, tensor: Plain, lanes: int) -> None:
+        self._tensor, self.shape, self.lanes = tensor, tensor.type.shape, lanes
+
+    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
+        return [self._tensor.load(code, block, pixel, self.lanes) for pixel in pixels]
+
+
+class WindowSum(Source):
+    """A sum pool or, with a weight for each tap, a depthwise convolution."""
+
+    def __init__(self, op: Conv | SumPool, tensor: Plain, lanes: int) -> None:
+        self._op, self._tensor, self.lanes = op, tensor, lanes
+        self.shape = op.result(tensor.type).shape
+        self._weights = None
+        if isinstance(op, Conv):
+            self._weights = PerChannel(op.weights.values().reshape(self.shape[0], -1), lanes)
+
+    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
+        return [self._sum(code, block, pixel) for pixel in pixels]
+
+    def _sum(self, code: Function, block: Offset, pixel: Pixel) -> Value:
+        op, corner, spacing = self._op, origin(self._op, pixel), dilation(self._op)
+        rows, columns = (
+            [code.lookup(bounds)[at] for bounds in real_taps(op, self._tensor.type, axis).T]
+            for axis, at in enumerate(pixel[1:])
+        )
+        total = Variable(code.literal(Type(32, self.lanes), 0))
+        for row in code.loop(rows[0], rows[1], unroll=3):
+            for column in code.loop(columns[0], columns[1], unroll=8):
+                y, x = corner.y + row * spacing[0], corner.x + column * spacing[1]
+                tap = self._tensor.load(code, block, Pixel(pixel.sample, y, x), self.lanes)
+                tap = tap.resize(32)
+                if self._weights:
+                    tap *= self._weights.load(code, block, row * op.kernel[1] + column)
+                total.value += tap
+        return total.value
