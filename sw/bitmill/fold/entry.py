@@ -8,7 +8,8 @@ import numpy as np
 from bitmill.fold import staircase
 from bitmill.fold.builder import View
 from bitmill.fold.graph import Convolution, Graph, Node, Source
-from bitmill.fold.products import reads_directly
+from bitmill.fold.line import Line
+from bitmill.fold.products import has_bias, reads_directly
 from bitmill.fold.rounding import Decision, eight_bit_scale, uniform
 from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.value import Value, moved_pool
@@ -88,10 +89,8 @@ class Entry:
             "it reads the network's input, which has no quantizer. Put one of at most 8 bits on "
             "the input or, if the input is made from 8-bit pixels, say how with --pixel-scale",
         )
-        if self.graph.pixels and (not self.graph.calibrated or self._keeps_pixels(raw, reader)):
-            step, origin = self.graph.pixels
-            pixels = replace(self.source, op=uniform(step, unsigned(8), origin))
-            return self.quantize(Raw(), pixels).then(*raw.pending)
+        if (pixels := self._pixels(raw, reader)) is not None:
+            return self.quantize(Raw(), replace(self.source, op=pixels)).then(*raw.pending)
         node = raw.pending[-1] if raw.pending else self.source
         assert node.observed is not None
         encoding = unsigned(8) if node.observed.low.min() >= 0 else signed(8)
@@ -99,19 +98,22 @@ class Entry:
         scale = eight_bit_scale(node.observed.peaks, encoding, per_channel)
         return self.quantize(raw, replace(node, op=uniform(scale, encoding)))
 
-    def _keeps_pixels(self, raw: Raw, reader: Convolution | None) -> bool:
-        """Whether the pixels themselves can be the integers, at no cost to what reads them."""
-        if reader is None:
-            return True
-        assert self.graph.pixels is not None
-        ones = np.ones((self.source.shape[0], 1))
-        scale, bias = (ones * numbers for numbers in self.graph.pixels)
-        for node in raw.pending:
-            if isinstance(node.op, Linear):
-                scale, bias = scale * node.op.scale, bias * node.op.scale + node.op.bias
-            elif isinstance(node.op, Step):
-                return False
-        return reads_directly(reader, scale, bias)
+    def _pixels(self, raw: Raw, reader: Convolution | None) -> Quantizer | None:
+        """The quantizer that gives back the pixels, unless rounding anew suits `reader` better."""
+        if self.graph.pixels is None:
+            return None
+        step, origin = self.graph.pixels
+        steps = [node.op for node in raw.pending if isinstance(node.op, Step)]
+        to_floats = [Linear.of(step, origin), *steps]
+        line = Line.through(to_floats, self.source.shape[0], 0, 255)
+        if line is not None and (line.bent or line.clipped):
+            line = None
+        centred = line is not None and not has_bias(line.right, line.at(128))
+        zero, encoding = (128, signed(8)) if centred else (0, unsigned(8))
+        if reader is not None and self.graph.calibrated:
+            if line is None or not reads_directly(reader, line.right, line.at(zero)):
+                return None
+        return uniform(step, encoding, origin + zero * step)
 
 
 def pixel_grid(rule: Preprocessing, source: View) -> tuple[Column, Column] | None:

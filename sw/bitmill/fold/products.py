@@ -69,7 +69,7 @@ def reads_directly(op: Convolution, scale: Column, bias: Column) -> bool:
 
 
 def has_bias(scale: Column, bias: Column) -> bool:
-    return bool((np.abs(bias) > 1e-7 * np.abs(scale)).any())
+    return bool((np.abs(bias) > 1e-5 * np.abs(scale)).any())
 
 
 def remove_zero_point(

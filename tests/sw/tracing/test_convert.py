@@ -165,6 +165,13 @@ def test_normalized_pixels(padding):
         assert np.array_equal(model.input.quantize(x.numpy()), images.transpose(0, 3, 1, 2))
 
 
+def test_pixels_centred_on_128_are_signed_and_can_be_padded():
+    rule, x = Preprocessing(pixel_scale=1 / 64, mean=(2,)), (pixels(3, 6, 6) * 255).round() - 128
+    model = bitmill.convert(nn.Conv2d(3, 4, 3, padding=1), x / 64, preprocessing=rule)
+    assert model.input.multiplier is not None and len(model.layers) == 1
+    assert np.array_equal(model.input.quantize(x.numpy() / 64), x)
+
+
 def test_a_flatten_on_the_input_is_a_reshape():
     net = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(48), binary(bnn.QuantLinear, 48, 5))
     x = pixels(3, 4, 4)
