@@ -110,10 +110,10 @@ class Entry:
             line = None
         centred = line is not None and not has_bias(line.right, line.at(128))
         zero, encoding = (128, signed(8)) if centred else (0, unsigned(8))
-        if reader is not None and self.graph.calibrated:
-            if line is None or not reads_directly(reader, line.right, line.at(zero)):
-                return None
-        return uniform(step, encoding, origin + zero * step)
+        pixels = uniform(step, encoding, origin + zero * step)
+        if reader is None or not self.graph.calibrated:
+            return pixels
+        return pixels if line and reads_directly(reader, line.right, line.at(zero)) else None
 
 
 def pixel_grid(rule: Preprocessing, source: View) -> tuple[Column, Column] | None:

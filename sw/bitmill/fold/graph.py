@@ -10,7 +10,7 @@ import pydantic
 from numpy.typing import NDArray
 
 from bitmill.errors import BitmillError
-from bitmill.fold.steps import Column, Step
+from bitmill.fold.steps import Column, Floats, Step
 from bitmill.model import Encoding, MaxPool, SumPool
 from bitmill.model.ops import Padding, Pair
 from bitmill.record import first_problem
@@ -88,6 +88,8 @@ class Node:
     inputs: tuple["Node", ...]
     shape: Shape
     observed: Observed | None = None
+    examples: Floats | None = None
+    """Its values for a few calibration samples, as NCHW, if a plain layer can use them."""
 
 
 @dataclass(frozen=True)

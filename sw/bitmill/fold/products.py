@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.fold import plain
 from bitmill.fold.graph import Convolution, Node
 from bitmill.fold.rounding import Rounder
 from bitmill.fold.staircase import narrowest
-from bitmill.fold.steps import Column, column
+from bitmill.fold.steps import Column, Floats, column
 from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
-from bitmill.model import WIDE, Conv, Encoding, SumPool, Weights, signed
+from bitmill.model import WIDE, Conv, Encoding, SumPool, Weights
 from bitmill.model.ops import Padding
 from bitmill.record import require
 
-_PLAIN = signed(8)
 _NO_ZERO = (
     "it pads with 0, which is not on the grid of its input's quantizer. Put the quantizer directly "
     "before it, with a whole zero point"
@@ -41,11 +41,11 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
     else:
         value = rounder.narrow(value, per_channel=op.encoding is None or op.weights.shape[1] == 1)
     assert value.straight is not None
-    scale, bias = (_by_filter(op, numbers) for numbers in value.straight)
     if op.encoding is None:
-        mean = _by_filter(op, value.observed.mean)
-        integers, encoding, unit, constant = _round_weights(op, scale, bias, mean)
+        encoding = plain.ENCODING
+        integers, unit, constant = _round_weights(op, value, node.inputs[0].examples)
     else:
+        scale, bias = (_by_filter(op, numbers) for numbers in value.straight)
         absorbed = _absorb(op, scale)
         assert absorbed is not None
         integers, encoding, unit = absorbed
@@ -134,20 +134,22 @@ def _absorb(
 
 
 def _round_weights(
-    op: Convolution,
-    scale: NDArray[np.float64],
-    bias: NDArray[np.float64],
-    mean: NDArray[np.float64],
-) -> tuple[NDArray[Any], Encoding, Column, Column]:
-    """Float weights at 8 bits: the integers, their encoding, their unit, and the sum's bias."""
-    weights = op.weights * scale[:, :, None, None].astype(np.float32)
-    peaks = column(np.abs(weights).max(axis=(1, 2, 3)))
-    unit = np.where(peaks == 0, 1, peaks / _PLAIN.high)
-    integers = np.rint(weights / unit[:, :, None, None].astype(np.float32))
+    op: Convolution, x: Value, examples: Floats | None
+) -> tuple[NDArray[Any], Column, Column]:
+    """Float weights on x's integers, at 8 bits: the integers, their unit, and the sum's bias."""
+    assert x.straight is not None
+    scale, bias = x.straight
+    divisor = np.where(scale == 0, np.inf, scale)
+    weights = op.weights * _by_filter(op, scale)[:, :, None, None].astype(np.float32)
+    if examples is not None and plain.wants_examples(op):
+        examples = ((examples - bias[:, None]) / divisor[:, None]).astype(np.float32)
+    else:
+        examples = None
+    integers, unit = plain.round_weights(replace(op, weights=weights), examples)
     # The mean of the error that rounding adds to each sum is taken out again.
-    mean_integer = (mean - bias) / np.where(scale == 0, np.inf, scale)
-    drift = unit * _dot(integers, mean_integer) - _dot(weights, mean_integer)
-    return integers, _PLAIN, unit, _dot(op.weights, bias) - drift
+    mean = _by_filter(op, (x.observed.mean - bias) / divisor)
+    drift = unit * _dot(integers, mean) - _dot(weights, mean)
+    return integers, unit, _dot(op.weights, _by_filter(op, bias)) - drift
 
 
 def _sum_bounds(weights: NDArray[Any], low: int, high: int) -> tuple[int, int]:

@@ -9,12 +9,14 @@ from torch import Tensor, fx
 from bitmill.fold import blame
 from bitmill.fold.entry import pixel_grid
 from bitmill.fold.graph import Observed
+from bitmill.fold.plain import wants_examples
 from bitmill.fold.steps import Column, column
 from bitmill.model import Preprocessing
 from bitmill.record import require
 from bitmill.tracing.trace import Traced
 
 _ELEMENTS_AT_ONCE = 1 << 22
+_EXAMPLE_ELEMENTS = 1 << 19
 
 
 def batches(traced: Traced, samples: Tensor) -> tuple[Tensor, ...]:
@@ -26,9 +28,13 @@ def batches(traced: Traced, samples: Tensor) -> tuple[Tensor, ...]:
 def calibrate(traced: Traced, samples: Tensor, preprocessing: Preprocessing | None) -> None:
     """Record on the graph what each node holds for these inputs."""
     seen: dict[fx.Node, tuple[Tensor, Tensor, Tensor]] = {}
+    wanted = {node.inputs[0] for node in traced.graph.nodes if wants_examples(node.op)}
 
     def watch(node: fx.Node, y: Any) -> None:
         if node in traced.views:
+            view = traced.views[node]
+            if view.node in wanted and view.node.examples is None:
+                view.node.examples = view.gather(y[: 1 + _EXAMPLE_ELEMENTS // y[0].numel()].numpy())
             low, high, total = y.amin(0), y.amax(0), y.sum(0)
             if node in seen:
                 before = seen[node]

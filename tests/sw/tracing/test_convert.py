@@ -172,6 +172,16 @@ def test_pixels_centred_on_128_are_signed_and_can_be_padded():
     assert np.array_equal(model.input.quantize(x.numpy() / 64), x)
 
 
+def test_rounding_errors_of_weights_cancel_on_smooth_images():
+    smooth = F.interpolate(torch.rand(48, 3, 4, 4), size=24, mode="bilinear")
+    x, conv = (smooth * 255).round() / 255, nn.Conv2d(3, 8, 5, bias=False)
+    with torch.no_grad():
+        unit = conv.weight.abs().amax((1, 2, 3), keepdim=True) / 127
+        nearest = F.conv2d(x, (conv.weight / unit).round() * unit) - conv(x)
+        nearest_error = (nearest - nearest.mean((0, 2, 3), keepdim=True)).norm() / conv(x).norm()
+    assert difference(conv, x)[1] < nearest_error / 3
+
+
 def test_a_flatten_on_the_input_is_a_reshape():
     net = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(48), binary(bnn.QuantLinear, 48, 5))
     x = pixels(3, 4, 4)
