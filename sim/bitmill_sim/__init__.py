@@ -1,1 +1,15 @@
 """The accelerator in simulation, under cocotb and Verilator."""
+
+from typing import TYPE_CHECKING
+
+from bitmill import lazy
+
+if TYPE_CHECKING:
+    from bitmill_sim.comparison import Report, simulate
+    from bitmill_sim.engine import Engine
+
+__all__ = ["Engine", "Report", "simulate"]
+
+__getattr__ = lazy.attributes(
+    __name__, {"Engine": ".engine", "Report": ".comparison", "simulate": ".comparison"}
+)

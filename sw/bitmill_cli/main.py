@@ -5,7 +5,7 @@ import sys
 import typer
 
 from bitmill.errors import BitmillError, MismatchError
-from bitmill_cli import eval, export, import_, inspect, run, train
+from bitmill_cli import demo, eval, export, generate, import_, inspect, run, simulate, train
 
 app = typer.Typer(
     help="Low-bit convolutional networks, from PyTorch to an FPGA.",
@@ -14,12 +14,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("demo")(demo.demo)
 app.command("train")(train.train)
 app.command("import")(import_.import_)
 app.command("export")(export.export)
 app.command("inspect")(inspect.inspect)
 app.command("run")(run.run)
 app.command("eval")(eval.evaluate)
+app.command("generate")(generate.generate)
+app.command("compile")(generate.compile_)
+app.command("simulate")(simulate.simulate)
 
 
 def main() -> None:

@@ -1,0 +1,276 @@
+"""Instructions as the scheduler sees them, and their encoding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+from amaranth.lib import data
+
+from bitmill_hw import isa
+from bitmill_hw.compiler.passes import Pass
+from bitmill_hw.design import Design
+from bitmill_hw.isa import Finish, Memory, Opcode, When
+
+BACKING, STREAMS = "backing", "streams"
+
+Region = tuple[Memory | str, range]
+"""Addresses in a memory, in the backing store, or the one slot that keeps streams in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer:
+    opcode: Opcode
+    memory: Memory
+    words: range
+    backing: range | None = None
+    """The beats at the other end, unless that is a stream."""
+    when: When = When.ALWAYS
+    ends: bool = False
+
+    @cached_property
+    def reads(self) -> list[Region]:
+        if self.opcode == Opcode.STORE:
+            return [(self.memory, self.words)]
+        return [(BACKING, self.backing)] if self.backing else []
+
+    @cached_property
+    def writes(self) -> list[Region]:
+        stream: list[Region] = [] if self.backing else [(f"{STREAMS} {self.opcode}", range(1))]
+        if self.opcode == Opcode.LOAD:
+            return [(self.memory, self.words), *stream]
+        return [(BACKING, self.backing)] if self.backing else stream
+
+    def fields(self) -> dict[str, Any]:
+        fields = {"memory": self.memory, "address": self.words[0], "last_word": self.words[-1]}
+        if self.backing:
+            fields |= {"backed": 1, "beats": {"first": self.backing[0], "last": self.backing[-1]}}
+        return fields | {"ends": self.ends}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a tensor, where they lie in the activation memory."""
+
+    origin: int
+    """The address that row 0 would have."""
+    words: range
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """Some rows and tiles of a pass. The tiles are part of one word, or whole words."""
+
+    step: Pass
+    rows: range
+    tiles: range
+    sources: tuple[Rows, ...]
+    target: Rows | None
+    tables: Mapping[Memory, range]
+    opcode = Opcode.COMPUTE
+    when = When.ALWAYS
+
+    @cached_property
+    def reads(self) -> list[Region]:
+        return [*((Memory.ACTIVATIONS, rows.words) for rows in self.sources), *self.tables.items()]
+
+    @cached_property
+    def writes(self) -> list[Region]:
+        return [(Memory.ACTIVATIONS, self.target.words)] if self.target else []
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        step, design = self.step, self.step.design
+        steps, slices = step.arithmetic.step_count, min(len(self.tiles), design.array.slices)
+        return {
+            "word": len(step.source_words(self.tiles.start)),
+            "kx": step.window.kernel[1] * len(step.reads),
+            "ky": step.window.kernel[0],
+            "read": 1 if step.source.packed else steps,
+            "px": step.pooling.kernel[1],
+            "py": step.pooling.kernel[0],
+            "slice": slices,
+            "group": len(self.tiles) // slices,
+            "ox": step.target.width,
+            "oy": len(self.rows),
+            "term": step.terms(self.tiles.start),
+            "step": steps,
+            "pool": step.pooling.kernel[0] * step.pooling.kernel[1],
+            "round": step.rounds,
+            "column": design.drain,
+        }
+
+    @property
+    def gap(self) -> int:
+        """Idle cycles after each tile, so that the drain and the writer keep up."""
+        step = self.step
+        period = step.design.drain * step.rounds + max(0, step.planes - step.rounds)
+        return max(0, period - self.counts["term"] * self.counts["step"])
+
+    @property
+    def lead(self) -> int:
+        """Idle cycles at the start, while Δ is worked out."""
+        step = self.step
+        return step.ternarize.shift if step.ternarize and step.writes else 0
+
+    def fields(self) -> dict[str, Any]:
+        step, design = self.step, self.step.design
+        fields: dict[str, Any] = {
+            "counts": {loop: count - 1 for loop, count in self.counts.items() if loop != "column"},
+            **self._source_walks(),
+            **self._tile_walks(),
+            "width": step.source.width,
+            "height": step.source.height,
+            "last_lanes": self._last_lanes(),
+            "steps": self.tables[Memory.STEPS].start,
+            "gap": self.gap,
+            "skip_outside": any(step.pooling.padding),
+            "finish": step.finish,
+            "piece": step.piece,
+            "last_plane": step.planes - 1,
+            "first_slice": self.tiles.start % design.array.slices,
+        }
+        if step.source.packed:
+            assert design.packer is not None
+            zero = -step.source.low if any(step.window.padding) else 0
+            pixel = sum(
+                zero << channel * design.packer.bits for channel in range(step.source.lanes)
+            )
+            fields |= {"packed": 1, "pad_pixel": pixel}
+        if step.affine:
+            op = step.affine
+            offset = -step.target.low % (1 << design.code_bits)
+            fields |= {"low": op.low, "high": op.high, "shift": op.shift, "code_offset": offset}
+        if step.ternarize:
+            fields |= {
+                "clear_sum": step.finish == Finish.MEASURE
+                and self.rows.start == self.tiles.start == 0,
+                "delta_multiplier": step.ternarize.multiplier,
+                "delta_shift": self.lead,
+            }
+        return fields
+
+    def _last_lanes(self) -> int:
+        step, design = self.step, self.step.design
+        if step.source.packed:
+            assert design.packer is not None
+            return ((step.taps - 1) % design.packer.taps + 1) * design.packer.channels
+        if step.conv is None:
+            return design.array.lanes
+        before = step.source_words(self.tiles.start)[-1] * design.array.word_lanes
+        return min(step.source.lanes - before, design.array.word_lanes)
+
+    def _source_walks(self) -> dict[str, Any]:
+        step, source = self.step, self.step.source
+        window, pool = step.window, step.pooling
+        y, x = (
+            {
+                f"k{axis}": window.dilation[i],
+                f"p{axis}": window.stride[i],
+                f"o{axis}": window.stride[i] * pool.stride[i],
+            }
+            for i, axis in enumerate("yx")
+        )
+        top = step.source_rows(self.rows).start
+        left = -window.padding[1] - pool.padding[1] * window.stride[1]
+        # A packed source is addressed in pixels.
+        shift = step.design.pixel_shift if source.packed else 0
+        down, across = source.row_words << shift, 1 if source.packed else source.position_words
+        strides = {loop: n * down for loop, n in y.items()} | {
+            loop: n * across for loop, n in x.items()
+        }
+        strides |= {"word": source.planes, "group": 0 if step.conv else source.planes}
+        if step.addend:
+            strides["kx"], x["kx"] = self.sources[1].origin - self.sources[0].origin, 0
+        first_word = step.source_words(self.tiles.start).start * source.planes
+        start = (self.sources[0].origin << shift) + top * down + left * across + first_word
+        return (
+            self._walk(isa.SOURCE, start, strides)
+            | self._walk(isa.Y, top, y)
+            | self._walk(isa.X, left, x)
+        )
+
+    def _tile_walks(self) -> dict[str, Any]:
+        step, counts, slices = self.step, self.counts, self.step.design.array.slices
+        first_word, first_slice = divmod(self.tiles.start, slices)
+        weights, tile = self.tables[Memory.WEIGHTS].start, step.weight_words(self.tiles.start)
+        if step.conv:
+            strides = {"term": step.arithmetic.weights.bits, "slice": tile, "group": tile * slices}
+        else:
+            weights, strides = weights + first_slice, {"slice": 1}
+        walks = self._walk(isa.WEIGHT, weights, strides)
+
+        tile = counts["round"] * counts["column"]
+        strides = {"round": 1, "column": counts["round"], "slice": tile, "group": tile * slices}
+        walks |= self._walk(isa.PARAMETER, self.tables[Memory.PARAMETERS].start, strides)
+
+        target = step.target
+        start = self.target.words.start if self.target else 0
+        start += first_word * target.planes + step.piece * step.design.code_bits
+        return walks | self._walk(
+            isa.TARGET, start, {"group": target.planes, isa.REPEAT: target.position_words}
+        )
+
+    def _walk(self, walk: isa.Walk, start: int, strides: Mapping[str, int]) -> dict[str, Any]:
+        """A loop's jump is its stride, less what the loops inside it have added."""
+        jumps, inside = {}, 0
+        for loop in (*walk.loops, isa.REPEAT):
+            count, stride = self.counts.get(loop, 2), strides.get(loop, 0)
+            if count > 1:
+                jumps[loop] = stride - inside
+            inside += (count - 1) * stride
+        mask = (1 << isa.compute(self.step.design)[walk.name].shape["start"].width) - 1
+        shared = [
+            next((jumps[loop] for loop in loops.split() if loop in jumps), 0)
+            for loops in walk.jumps
+        ]
+        return {
+            walk.name: {
+                "start": start & mask,
+                "jumps": dict(enumerate(jump & mask for jump in shared)),
+            }
+        }
+
+
+Instruction = Transfer | Compute
+
+
+def conflict(a: Instruction, b: Instruction) -> bool:
+    """Whether one writes something that the other touches."""
+    return any(
+        space == other_space and ours.start < theirs.stop and theirs.start < ours.stop
+        for writer, other in ((a, b), (b, a))
+        for space, ours in writer.writes
+        for other_space, theirs in (*other.reads, *other.writes)
+    )
+
+
+def _pack(layout: data.Layout, fields: Mapping[Any, Any]) -> int:
+    """Amaranth's own constants would be slow, and would truncate what does not fit."""
+    bits = 0
+    for name, value in fields.items():
+        place = layout[name]
+        if isinstance(value, Mapping):
+            value = _pack(place.shape, value)
+        elif isinstance(value, Enum):
+            value = value.value
+        assert value >> place.width in (0, -1), f"{name} = {value} does not fit its field"
+        bits |= (int(value) & (1 << place.width) - 1) << place.offset
+    return bits
+
+
+def encode(
+    design: Design, instruction: Instruction, wait: frozenset[Opcode] = frozenset()
+) -> bytes:
+    """An instruction's words. It starts only when the engines in `wait` are idle."""
+    opcode = instruction.opcode
+    mask = sum(1 << index for index, engine in enumerate(isa.ENGINES) if engine in wait)
+    header = _pack(isa.HEADER, {"opcode": opcode, "when": instruction.when, "wait": mask})
+    operands = _pack(isa.operands(design, opcode), instruction.fields())
+    size = isa.instruction_words(design, opcode) * design.bus_bits // 8
+    return (operands << design.bus_bits | header).to_bytes(size, "little")
+
+
+def end(design: Design) -> bytes:
+    return _pack(isa.HEADER, {"opcode": Opcode.END}).to_bytes(design.bus_bits // 8, "little")

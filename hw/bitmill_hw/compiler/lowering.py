@@ -1,0 +1,212 @@
+"""From a model's layers to passes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bitmill.model import (
+    ACCUMULATOR,
+    INPUT,
+    WIDE,
+    Add,
+    Affine,
+    Conv,
+    Encoding,
+    Flatten,
+    Layer,
+    MaxPool,
+    Model,
+    SumPool,
+    TensorType,
+    Ternarize,
+    Threshold,
+    Weights,
+    unsigned,
+)  # fmt: skip
+from bitmill_hw.compiler.passes import Pass, Window
+from bitmill_hw.compiler.tensors import Tensor
+from bitmill_hw.design import Design, ceil_div
+from bitmill_hw.isa import Finish
+
+
+@dataclass(frozen=True)
+class Lowered:
+    passes: Sequence[Pass]
+    tensors: dict[str, Tensor]
+    """The input and the layers, by name."""
+
+
+def lower(model: Model, design: Design) -> Lowered:
+    """The passes that compute `model`. Whether the design has their units is checked later."""
+    lowering = _Lowering(model, design)
+    for layer in model.layers:
+        lowering.add_layer(layer)
+    return Lowered(lowering.passes, lowering.tensors)
+
+
+def packable_reader(model: Model) -> Conv | None:
+    """The convolution that reads the input, if lane packing can serve it."""
+    readers = [layer for layer in model.layers if INPUT in layer.reads]
+    conv = readers[0].gather
+    if len(readers) > 1 or readers[0].reads.count(INPUT) > 1 or readers[0].source != INPUT:
+        return None
+    if not isinstance(conv, Conv) or conv.groups > 1 or conv.kernel == (1, 1):
+        return None
+    return None if any(conv.padding) and model.input.encoding.step == 2 else conv
+
+
+def _packs(model: Model, design: Design) -> bool:
+    conv, packer = packable_reader(model), design.packer
+    return (
+        conv is not None
+        and packer is not None
+        and model.input.shape[0] <= packer.channels
+        and model.input.encoding.bits <= packer.bits
+        and math.prod(conv.kernel) <= packer.taps * packer.words
+    )
+
+
+def _identity(channels: int, encoding: Encoding, low: int, high: int) -> Affine:
+    zeros, ones = np.zeros(channels, int), np.ones(channels, int)
+    return Affine(
+        offset=zeros, pre_shift=zeros, positive=ones, negative=ones, bias=zeros, shift=0,
+        encoding=encoding, low=low, high=high,
+    )  # fmt: skip
+
+
+def _copy(x: TensorType) -> Threshold | Affine:
+    """An op that changes nothing. Narrow codes need no affine unit for it."""
+    encoding = x.encoding
+    if encoding.step == 1 and encoding.bits > 4:
+        return _identity(x.channels, encoding, x.low, x.high)
+    levels = np.tile(encoding.low + encoding.step * np.arange(1, encoding.count), (x.channels, 1))
+    base = np.zeros(x.channels, int)
+    return Threshold(encoding=encoding, base=base, levels=levels, steps=np.ones_like(levels))
+
+
+def _tiles_exactly(pool: MaxPool) -> bool:
+    """Whether each sum falls in one window at most, so that pooling can follow it directly."""
+    return not any(pool.padding) and all(np.less_equal(pool.kernel, pool.stride))
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Values on their way out of the array, before a finish stores them."""
+
+    source: Tensor
+    type: TensorType
+    window: Window = Window()  # noqa: RUF009
+    conv: Conv | None = None
+    addend: Tensor | None = None
+
+
+class _Lowering:
+    def __init__(self, model: Model, design: Design) -> None:
+        self.design = design
+        self.passes: list[Pass] = []
+        packed = _packs(model, design)
+        self.tensors = {INPUT: Tensor.coded(design, INPUT, model.input.type, packed=packed)}
+
+    def add_layer(self, layer: Layer) -> None:
+        self._layer = layer.name
+        sums = self._gather(self.tensors[layer.source], layer.gather)
+        steps: list[Any] = [op for op in (layer.affine, layer.add, layer.quantize) if op]
+        if isinstance(layer.quantize, Ternarize):
+            result = self._ternarize(sums.source, layer.affine, layer.quantize)
+        elif sums.type.encoding == ACCUMULATOR and not steps:
+            result = self._bare(sums)
+        else:
+            pool = layer.pool
+            # Pooling a stored tensor recomputes nothing, whatever its window.
+            stored = not layer.gather or isinstance(layer.gather, Flatten)
+            fused = pool is not None and (_tiles_exactly(pool) or (stored and not layer.add))
+            for step in steps or [_copy(sums.type)]:
+                last = not steps or step is steps[-1]
+                if isinstance(step, Add):
+                    sums, step = self._add(sums.source, step)
+                result = self._finish(sums, step, pool if fused and last else None)
+                sums = _Sums(result, result.type)
+            if pool and not fused:
+                result = self._finish(sums, _copy(sums.type), pool)
+        self.tensors[layer.name] = result
+
+    def _gather(self, source: Tensor, op: Conv | SumPool | Flatten | None) -> _Sums:
+        if op is None:
+            return _Sums(source, source.type)
+        if isinstance(op, Flatten):
+            view = source.flattened(self._name())
+            return _Sums(view, view.type)
+        if isinstance(op, SumPool):
+            return _Sums(source, op.result(source.type), Window(op.kernel, op.stride, op.padding))
+        if op.groups > 1 or any(op.padding):
+            source = self._in_order(source)
+        window = Window(op.kernel, op.stride, op.padding, op.dilation)
+        return _Sums(source, op.result(source.type), window, op)
+
+    def _add(self, x: Tensor, op: Add) -> tuple[_Sums, Affine]:
+        other = self.tensors[op.other]
+        result = op.result(x.type, other.type)
+        if not np.array_equal(x.places, other.places):
+            x, other = self._in_order(x), self._in_order(other)
+        x, other = self._widen(x), self._widen(other)
+        total = TensorType(x.type.shape, ACCUMULATOR, 2 * WIDE.low, 2 * WIDE.high)
+        return _Sums(x, total, addend=other), _identity(
+            total.channels, WIDE, result.low, result.high
+        )
+
+    def _widen(self, x: Tensor) -> Tensor:
+        if x.type.encoding == WIDE:
+            return x
+        op = _identity(x.type.channels, WIDE, x.type.low, x.type.high)
+        return self._finish(_Sums(x, x.type), op)
+
+    def _in_order(self, x: Tensor) -> Tensor:
+        """Close the gaps that a flatten left between channels, for the few ops that mind them."""
+        if x.slots is None:
+            return x
+        eye = np.eye(x.type.channels, dtype=np.int8)[:, :, None, None]
+        conv = Conv(weights=Weights.pack(eye, unsigned(1)))
+        return self._finish(_Sums(x, x.type, conv=conv), _copy(x.type))
+
+    def _ternarize(self, x: Tensor, affine: Affine | None, op: Ternarize) -> Tensor:
+        affine = affine or _identity(x.type.channels, WIDE, x.type.low, x.type.high)
+        if op.multiplier >> op.shift:
+            # Δ is at least the whole sum, which no value exceeds. The Δ unit multiplies by less.
+            affine, op = _identity(x.type.channels, WIDE, 0, 0), Ternarize(multiplier=0, shift=0)
+        target = Tensor.coded(self.design, self._name(), op.result(x.type), slots=x.slots)
+        for finish in Finish.MEASURE, Finish.TERNARIZE:
+            self.passes.append(Pass(self._layer, x, target, finish, affine=affine, ternarize=op))
+        return target
+
+    def _bare(self, sums: _Sums) -> Tensor:
+        first = self._pass(sums, sums.source, Finish.BARE)
+        gain, x = first.arithmetic.gain, sums.type
+        planes = max(1, (2 * (x.high - x.low) // gain).bit_length())
+        slots = None if sums.conv else sums.source.slots
+        target = Tensor(self.design, self._name(), x, gain, x.low, planes, slots=slots)
+        pieces = range(ceil_div(planes, self.design.code_bits))
+        self.passes += [replace(first, target=target, piece=piece) for piece in pieces]
+        return target
+
+    def _finish(self, sums: _Sums, op: Threshold | Affine, pool: MaxPool | None = None) -> Tensor:
+        result = op.result(sums.type)
+        slots = None if sums.conv else sums.source.slots
+        target = Tensor.coded(
+            self.design, self._name(), pool.result(result) if pool else result, slots=slots
+        )
+        if isinstance(op, Threshold):
+            self.passes.append(self._pass(sums, target, Finish.THRESHOLD, threshold=op, pool=pool))
+        else:
+            self.passes.append(self._pass(sums, target, Finish.AFFINE, affine=op, pool=pool))
+        return target
+
+    def _pass(self, sums: _Sums, target: Tensor, finish: Finish, **ops: Any) -> Pass:
+        return Pass(
+            self._layer, sums.source, target, finish, sums.window, sums.conv, sums.addend, **ops
+        )
+
+    def _name(self) -> str:
+        return f"{self._layer}#{len(self.passes)}"

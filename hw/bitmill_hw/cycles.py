@@ -1,0 +1,121 @@
+"""The cycle model: when each instruction starts and ends, given a host that never stalls."""
+
+from collections.abc import Iterable
+
+from bitmill_hw import isa, timing
+from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer
+from bitmill_hw.design import Design, ceil_div
+from bitmill_hw.isa import Memory, Opcode
+
+MEMORY_LATENCY = 30
+"""Assumed of external memory, from a request to its first beat or its response."""
+
+_DECODE = 3
+_HAND_OVER = 2
+_REPORT = 4
+
+
+def tile_cycles(instruction: Compute) -> int:
+    """From one tile to the next."""
+    counts = instruction.counts
+    products = counts["term"] * counts["step"]
+    if not instruction.step.source.packed:
+        return products + instruction.gap
+    taps = instruction.step.taps
+    return max(taps, products + instruction.gap, ceil_div(taps + products + 1, 2))
+
+
+def _tiles(instruction: Compute) -> int:
+    counts = instruction.counts
+    return counts["oy"] * counts["ox"] * len(instruction.tiles) * counts["pool"]
+
+
+def compute_cycles(instruction: Compute) -> int:
+    step, design, counts = instruction.step, instruction.step.design, instruction.counts
+    issuing = (_tiles(instruction) - 1) * tile_cycles(instruction) + counts["term"] * counts["step"]
+    issuing += step.taps + 1 if step.source.packed else instruction.lead
+    draining = design.drain * step.rounds + timing.drained(design) + timing.finished(design)
+    return issuing + timing.FETCH + timing.sum_ready(design) + draining + step.planes
+
+
+def transfer_cycles(design: Design, transfer: Transfer) -> int:
+    beats = isa.word_beats(design, transfer.memory)
+    cycles = len(transfer.words) * beats + _REPORT
+    if transfer.opcode == Opcode.STORE:
+        waits = 1 if timing.store_slots(design) > 1 else len(transfer.words)
+        cycles += waits * timing.STORE_ROUND_TRIP + 1
+    elif transfer.memory == Memory.ACTIVATIONS:
+        cycles += 1 + design.has_axi_master
+    if transfer.backing:
+        cycles += MEMORY_LATENCY + 2 if design.has_axi_master else transfer.opcode == Opcode.LOAD
+    return cycles
+
+
+class Clock:
+    """Follows the sequencer through a program. `now` is when it turns to the next instruction."""
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self.now = 0
+        self.idle_at = dict.fromkeys(isa.ENGINES, 0)
+        self._running: dict[Opcode, Instruction] = {}
+        self.rewind()
+
+    def rewind(self) -> None:
+        """A jump to the program's start loses the page of it that was on chip."""
+        self._page_used = self._design.program_words
+
+    def earliest(self, opcode: Opcode, wait: Iterable[Opcode]) -> int:
+        """When an instruction's wait would end."""
+        return max(self.now + _DECODE, *(self.idle_at[engine] for engine in (opcode, *wait)))
+
+    def issue(
+        self, instruction: Instruction, wait: Iterable[Opcode], skipped: bool = False
+    ) -> None:
+        design, opcode = self._design, instruction.opcode
+        words = isa.instruction_words(design, opcode)
+        if design.backing:
+            self._turn_page()
+            self._page_used += words
+        self.now = self.earliest(opcode, wait) + words - 1 + _HAND_OVER
+        if skipped:
+            return
+        if isinstance(instruction, Compute):
+            self.idle_at[opcode] = self.now + compute_cycles(instruction)
+        else:
+            self.idle_at[opcode] = self.now + transfer_cycles(design, instruction)
+        self._running[opcode] = instruction
+        if opcode != Opcode.LOAD:
+            self._share_read_port()
+
+    @property
+    def end(self) -> int:
+        return max(self.now + 1, *self.idle_at.values())
+
+    def _turn_page(self) -> None:
+        design = self._design
+        if self._page_used > design.program_words - isa.instruction_words(design, Opcode.COMPUTE):
+            words = range(design.program_words)
+            page = Transfer(Opcode.LOAD, Memory.PROGRAM, words, words)
+            start = max(self.now + 1, self.idle_at[Opcode.LOAD]) + 1
+            self.now = start + transfer_cycles(design, page) + 1
+            self._page_used = 0
+
+    def _share_read_port(self) -> None:
+        """Each word that STORE reads holds the array up for a cycle, if that was reading too."""
+        overlap = min(self.idle_at[Opcode.COMPUTE], self.idle_at[Opcode.STORE]) - self.now
+        if overlap > 0:
+            compute, store = self._running[Opcode.COMPUTE], self._running[Opcode.STORE]
+            assert isinstance(compute, Compute)
+            assert isinstance(store, Transfer)
+            period = tile_cycles(compute)
+            if compute.step.source.packed:
+                share = float(period == compute.step.taps)
+            else:
+                share = 1 - compute.gap / period
+            rate = len(store.words) / transfer_cycles(self._design, store)
+            longer = overlap * rate * share
+            if self.idle_at[Opcode.COMPUTE] < self.idle_at[Opcode.STORE]:
+                room = self.idle_at[Opcode.STORE] - self.idle_at[Opcode.COMPUTE]
+                longer += min(room * rate * share, longer * rate * share / (1 - rate * share))
+            self.idle_at[Opcode.COMPUTE] += round(longer)

@@ -1,0 +1,60 @@
+"""A design folder: the Verilog, and the parameters that it was made from."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bitmill import files
+from bitmill.errors import BitmillError
+from bitmill.model import Model
+from bitmill_hw.compiler.limits import DoesNotFit
+from bitmill_hw.compiler.program import Program, compile_model
+from bitmill_hw.design import DESIGN_FILE, VERILOG_FILE, Array, Design
+from bitmill_hw.sizing import Budget, size_design
+from bitmill_hw.verilog import accelerator_verilog, stated_hash
+
+
+def generate(
+    output: str | Path,
+    models: Sequence[Model] = (),
+    array: Array | str | None = None,
+    budget: Budget | None = None,
+    force: bool = False,
+) -> Design:
+    """Size a design for `models` or to `array`, and write it into the folder `output`."""
+    check_writable(Path(output), force)
+    design = size_design(models, Array.parse(array) if isinstance(array, str) else array, budget)
+    write_design(design, Path(output))
+    return design
+
+
+def check_writable(folder: Path, force: bool) -> None:
+    files.refuse_overwrite(folder / DESIGN_FILE, folder / VERILOG_FILE, force=force)
+
+
+def write_design(design: Design, folder: Path) -> None:
+    files.write(folder / VERILOG_FILE, accelerator_verilog(design))
+    design.save(folder)
+
+
+def read_verilog(design: Design, folder: str | Path) -> bytes:
+    path = Path(folder, VERILOG_FILE)
+    verilog = path.read_bytes() if path.is_file() else b""
+    if stated_hash(verilog) != design.hash:
+        raise BitmillError(
+            f"'{path}' is missing, or belongs to another design than {DESIGN_FILE}. "
+            "Make the design again with `bitmill generate`."
+        )
+    return verilog
+
+
+def compile_for_folder(
+    model: Model, design: Design, folder: str | Path, layer: str | None = None
+) -> Program:
+    """`compile_model`, with a refusal that names the user's design folder."""
+    try:
+        return compile_model(model, design, layer)
+    except DoesNotFit as error:
+        raise BitmillError(
+            f"{error.reason(f'design {str(folder)!r}')}\n"
+            "Generate a design for the model: bitmill generate --for MODEL -o DESIGN"
+        ) from error

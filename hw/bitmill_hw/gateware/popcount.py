@@ -1,0 +1,91 @@
+"""The paired cell and its counter tree.
+
+Both are bit-sliced: a signal holds the same bit of many columns. The logic is the same as a cell
+apiece, but it is quick to elaborate, and a simulator evaluates all the columns in one operation.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from amaranth import Cat, Const, Fragment, Module, Value
+from amaranth.lib import data, wiring
+from amaranth.lib.wiring import In, Out
+
+from bitmill_hw import timing
+from bitmill_hw.design import Family
+from bitmill_hw.gateware.pipeline import delay, wire
+
+
+def paired_products(m: Module, activations: Value, weights: Value, columns: int) -> list[Value]:
+    """F for each pair of lanes: ``a0·w0 + a1·w1 = F + a0·a1 − (1−w0)(1−w1)``.
+
+    `activations` holds every ``a0``, then every ``a0 ^ a1``. `weights` holds every ``w1``, then
+    every ``~(w0 ^ w1)``, each for all the columns.
+    """
+    pairs = len(activations) // 2
+    products = []
+    for pair in range(pairs):
+        a0, differ = (activations[lane].replicate(columns) for lane in (pair, pairs + pair))
+        w1, agree = (weights.word_select(lane, columns) for lane in (pair, pairs + pair))
+        select = a0 ^ w1
+        products.append(wire(m, select & differ | ~select & agree, name="f"))
+    return products
+
+
+def _add_bits(m: Module, bits: Sequence[Value]) -> list[Value]:
+    """The sum of two to six bits, least significant first."""
+    if len(bits) == 2:
+        a, b = bits
+        return [wire(m, a ^ b, name="sum"), wire(m, a & b, name="carry")]
+    if len(bits) == 3:
+        a, b, c = bits
+        return [wire(m, a ^ b ^ c, name="sum"), wire(m, a & b | c & (a | b), name="carry")]
+    (left, left_carry), (right, right_carry) = _add_bits(m, bits[:3]), _add_bits(m, bits[3:])
+    low, carry = _add_bits(m, [left, right])
+    return [low, *_add_bits(m, [left_carry, right_carry, carry])]
+
+
+class _KeptCounter(wiring.Component):
+    """A counter that synthesis must leave whole, so that each output is exactly one LUT6."""
+
+    def __init__(self, size: int, columns: int) -> None:
+        super().__init__(
+            {
+                "bits": In(data.ArrayLayout(columns, size)),
+                "total": Out(data.ArrayLayout(columns, size.bit_length())),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Fragment:
+        m = Module()
+        m.d.comb += self.total.eq(Cat(_add_bits(m, list(self.bits))))
+        fragment = Fragment.get(m, platform)
+        fragment.attrs["keep_hierarchy"] = 1
+        return fragment
+
+
+def _counter(m: Module, bits: Sequence[Value]) -> list[Value]:
+    if len(bits) <= 3:
+        return _add_bits(m, bits)
+    counter = _KeptCounter(len(bits), len(bits[0]))
+    m.submodules += counter
+    m.d.comb += counter.bits.eq(Cat(bits))
+    return list(counter.total)
+
+
+def popcount(m: Module, bits: Sequence[Value], family: Family) -> list[Value]:
+    """Each column's count of `bits`, one cycle later for each stage of the counter tree."""
+    columns, width = len(bits[0]), len(bits).bit_length()
+    heaps: list[list[Value]] = [list(bits)] + [[] for _ in range(width - 1)]
+    for stage in timing.counter_tree(len(bits), family):
+        for level in stage:
+            results: list[list[Value]] = [[] for _ in range(width + 2)]
+            for weight, (heap, sizes) in enumerate(zip(heaps, level, strict=False)):
+                for size in sizes:
+                    for carry, bit in enumerate(_counter(m, heap[:size])):
+                        results[weight + carry].append(bit)
+                    del heap[:size]
+            heaps = [heap + new for heap, new in zip(heaps, results, strict=False)]
+        heaps = [[delay(m, bit, name="partial") for bit in heap] for heap in heaps]
+    digits = [heap[0] if heap else Const(0, columns) for heap in heaps]
+    return [Cat(digit[column] for digit in digits) for column in range(columns)]

@@ -1,0 +1,175 @@
+"""Window generation: from an instruction's loops to the operands of the array."""
+
+from typing import Any
+
+from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth.lib import data, wiring
+from amaranth.lib.wiring import In, Out
+
+from bitmill_hw import isa, timing
+from bitmill_hw.design import Design
+from bitmill_hw.gateware.activations import read_port
+from bitmill_hw.gateware.array import operands_layout
+from bitmill_hw.gateware.memory import fill_layout, filled_ram, read_late
+from bitmill_hw.gateware.nest import Nest
+from bitmill_hw.gateware.packer import WindowPacker
+from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate, wire
+
+TILE = data.StructLayout({"ends": 1, "final": 1, "outside": 1})
+"""Marks a tile's last word; the instruction's last tile; and a word outside the image."""
+
+# Cycles after a nest's step.
+_ADDRESS = timing.WALK + 1
+_DATA = timing.FETCH - 1
+
+
+class Windows(wiring.Component):
+    """Walks the source tensor and the weights together.
+
+    One nest reads activations and another counts products. They run in step, except in a packed
+    layer, where the first fills a window buffer while the second replays the previous window.
+
+    Members
+    -------
+    start : In
+        A pulse. `instruction` is steady from a cycle before it.
+    pause : In
+        Leaves the read port free ``timing.FETCH - 1 - timing.READ`` cycles later.
+    operands, tile : Out
+        ``timing.FETCH`` cycles after the nests' step.
+    """
+
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        super().__init__(
+            {
+                "start": In(1),
+                "instruction": In(isa.compute(design)),
+                "fill": In(fill_layout(design, isa.Memory.STEPS)),
+                "pause": In(1),
+                "read": Out(read_port(design)),
+                "operands": Out(operands_layout(design)),
+                "tile": Out(TILE),
+            }
+        )
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        design, instruction = self._design, self.instruction
+        packed = instruction.packed if design.packer else Const(0)
+        reading, multiplying = Signal(), Signal()
+        counts = instruction.counts
+        reads = Nest(m, {loop: counts[loop] for loop in isa.SOURCE_LOOPS}, self.start, reading)
+        products = Nest(
+            m, {loop: counts[loop] for loop in isa.PRODUCT_LOOPS}, self.start, multiplying
+        )
+        window_ends = wire(m, reading & reads.ends["read"], name="window_ends")
+        tile_ends = wire(m, multiplying & products.ends["step"], name="tile_ends")
+        final = self._pace(m, packed, reading, multiplying, reads, window_ends, tile_ends)
+
+        # The table runs backwards, so that the loop's own counter indexes it.
+        address = delay(m, instruction.steps + products.remaining["step"])
+        port = filled_ram(m, "steps", design.step_words, self.fill, address)
+        step = isa.STEP(read_late(m, port, isa.STEP.size))
+
+        source = delay(m, reads.follow(isa.SOURCE, instruction))
+        x, y = reads.follow(isa.X, instruction), reads.follow(isa.Y, instruction)
+        outside = delay(m, Cat(x >= instruction.width, y >= instruction.height)).any()
+        outside = delay(m, outside, _DATA - _ADDRESS, name="outside")
+        m.d.comb += [
+            self.read.valid.eq(delay_strobe(m, reading, _ADDRESS)),
+            self.read.address.eq(
+                Mux(packed, source >> design.pixel_shift, source + step.activation_plane)
+            ),
+        ]
+
+        pad = delay(m, step.pad, _DATA - _ADDRESS).replicate(design.array.word_lanes)
+        layout = data.ArrayLayout(design.array.word_lanes, design.array.rows)
+        words = layout(self.read.data[: layout.size])
+        lanes = [Mux(outside, pad, word) for word in words]
+        if design.packer:
+            m.submodules.packer = packer = WindowPacker(design)
+            term = products.remaining["term"][: len(packer.read.word)]
+            m.d.comb += [
+                packer.start.eq(self.start),
+                packer.instruction.eq(instruction),
+                packer.pixel.valid.eq(delay_strobe(m, reading & packed, _DATA)),
+                packer.pixel.ends.eq(delay(m, window_ends, _DATA)),
+                packer.pixel.outside.eq(outside),
+                packer.pixel.index.eq(delay(m, source[: design.pixel_shift], _DATA - _ADDRESS)),
+                packer.pixel.word.eq(words),
+                packer.read.word.eq(delay(m, term, _DATA - 1)),
+                packer.read.plane.eq(delay(m, step.activation_plane, _DATA - 1 - _ADDRESS)),
+                packer.read.ends.eq(delay_strobe(m, tile_ends, _DATA - 1)),
+            ]
+            lanes = [Mux(packed, packer.lanes[row], word) for row, word in enumerate(lanes)]
+
+        # Lanes past the last channel hold anything, and must count as zeros.
+        last_word = delay(m, Mux(packed, products.ends["term"], reads.ends["word"]), _DATA - 1)
+        in_use = Cat(instruction.last_lanes > lane for lane in range(design.array.lanes))
+        mask = delay(m, in_use | (~last_word).replicate(len(in_use)), name="mask")
+        for row, word in enumerate(lanes):
+            m.d.comb += self.operands.activations[row].eq(delay(m, word & mask, name="lanes"))
+
+        fresh_step, fresh_tile = Signal(reset_less=True), Signal(reset_less=True)
+        with m.If(self.start | multiplying):
+            m.d.sync += [
+                fresh_step.eq(self.start | products.ends["term"]),
+                fresh_tile.eq(self.start | products.ends["step"]),
+            ]
+        double = delay(m, fresh_step & ~fresh_tile, _ADDRESS) & step.double
+        keep = ~delay(m, fresh_tile, _ADDRESS) & ~double
+        weight = delay(m, products.follow(isa.WEIGHT, instruction)) + step.weight_plane
+        operands, late = self.operands, timing.FETCH - _ADDRESS
+        m.d.comb += [
+            operands.control.valid.eq(delay_strobe(m, multiplying, timing.FETCH)),
+            operands.control.keep.eq(delay(m, keep, late)),
+            operands.control.double.eq(delay(m, double, late)),
+            operands.control.last.eq(self.tile.ends),
+            operands.correction.eq(delay(m, step.correction, late)),
+            operands.weight_address.eq(delay(m, weight, late)),
+            self.tile.ends.eq(delay_strobe(m, tile_ends, timing.FETCH)),
+            self.tile.final.eq(delay(m, final, timing.FETCH)),
+            self.tile.outside.eq(delay(m, outside)),
+        ]
+        return m
+
+    def _pace(
+        self,
+        m: Module,
+        packed: Value,
+        reading: Signal,
+        multiplying: Signal,
+        reads: Nest,
+        window_ends: Value,
+        tile_ends: Value,
+    ) -> Value:
+        """Drive the nests; returns whether the present tile is the final one.
+
+        Nothing downstream can stall, so tiles are spaced here, by the compiler's `gap`.
+        """
+        instruction = self.instruction
+        unread, rested = Signal(), Signal()
+        rest = Signal(len(instruction.gap) + 1, reset_less=True)
+        with m.If(self.start):
+            m.d.sync += unread.eq(1)
+        with m.Elif(reading & reads.ends["oy"]):
+            m.d.sync += unread.eq(0)
+        # The Δ unit works at the start of an instruction, a cycle for each bit of its shift.
+        lead = instruction.delta_shift if self._design.delta_bits else Const(0)
+        for pause, cycles in (tile_ends, instruction.gap), (self.start, lead):
+            with m.If(pause):
+                m.d.sync += [rest.eq(cycles), rested.eq(cycles == 0)]
+        with m.If(~rested & ~self.start):
+            m.d.sync += [rest.eq(rest - 1), rested.eq(rest == 1)]
+
+        # Thermometer counts of the windows that are claimed, and of those that can be replayed.
+        claimed, filled = Signal(2), Signal(2)
+        for count, more in (claimed, window_ends), (filled, delay_strobe(m, window_ends)):
+            with m.If(more != tile_ends):
+                m.d.sync += count.eq(gate(Mux(more, Cat(1, count), count >> 1)[:2], packed))
+        m.d.comb += [
+            reading.eq(unread & ~self.pause & Mux(packed, ~claimed[1], rested)),
+            multiplying.eq(rested & Mux(packed, filled[0], unread & ~self.pause)),
+        ]
+        return Mux(packed, ~unread & ~claimed[1], reads.ends["oy"])

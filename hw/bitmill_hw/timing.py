@@ -1,0 +1,77 @@
+"""The depths of the pipelines. The gateware is built to them, and the cycle model reads them."""
+
+from functools import cache
+
+from bitmill_hw.design import Design, Family, ceil_div
+
+WALK = 2
+"""From a nest's step to the values of its walks."""
+FETCH = 7
+"""From a nest's step to its operands at the array's edge."""
+READ = 3
+"""From the activation memory's address to its data."""
+THRESHOLD = 2
+AFFINE = 9
+STORE_ROUND_TRIP = FETCH + 1
+"""From STORE's claim on the read port to the word's first beat."""
+
+Level = tuple[tuple[int, ...], ...]
+"""For each bit weight, the input counts of the counters that one level of a tree applies."""
+
+
+@cache
+def counter_tree(bits: int, family: Family) -> tuple[tuple[Level, ...], ...]:
+    """The levels that add `bits` single bits up, grouped into pipeline stages."""
+    widest = 6 if family == "xc7" else 3
+    heights = [bits] + [0] * bits.bit_length()
+    levels = []
+    while max(heights) > 1:
+        level = []
+        for weight, height in enumerate(heights):
+            sizes = [widest] * (height // widest)
+            if height % widest >= 3:
+                sizes.append(5 if height % widest == 5 else 3)
+            elif height == 2 and max(heights[:weight], default=0) <= 1:
+                sizes.append(2)  # a half adder saves nothing, so it waits for the last carry
+            level.append(tuple(sizes))
+        for weight, counters in enumerate(level):
+            for size in counters:
+                heights[weight] -= size
+                for carry in range(size.bit_length()):
+                    heights[weight + carry] += 1
+        heights[-1] = 0  # the sum cannot reach this weight
+        levels.append(tuple(level))
+    # The paired cell's own level of logic shares the first stage. The last levels are narrow.
+    stages = [levels[:2], *(levels[start : start + 3] for start in range(2, len(levels), 3))]
+    if len(stages) > 2 and len(stages[-1]) == 1:
+        stages[-2:] = [stages[-2] + stages[-1]]
+    return tuple(map(tuple, stages))
+
+
+def store_slots(design: Design) -> int:
+    """Words that STORE may have in flight. Only external memory is worth the full rate."""
+    return (
+        ceil_div(STORE_ROUND_TRIP, design.beats(design.word_bits)) + 1
+        if design.has_axi_master
+        else 1
+    )
+
+
+def skew(design: Design) -> int:
+    """How much later the array's far corner works than its near one."""
+    return design.array.rows - 1 + len(design.column_groups) - 1
+
+
+def sum_ready(design: Design) -> int:
+    """From a tile's last operands at the array's edge to the first cycle of its drain."""
+    return 4 + len(counter_tree(design.array.lanes // 2, design.family))
+
+
+def drained(design: Design) -> int:
+    """From selecting a column to its value leaving the array."""
+    return max(skew(design), 2) + 2
+
+
+def finished(design: Design) -> int:
+    """From a value leaving the array to its code."""
+    return AFFINE if design.affine else THRESHOLD

@@ -1,0 +1,53 @@
+"""A design as one self-contained Verilog file."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import amaranth
+from amaranth.back import verilog
+
+from bitmill import files
+from bitmill_hw.design import Design
+
+TOP = "bitmill_accelerator"
+
+_SHAPING_MODULES = ("design", "isa", "registers", "timing", "verilog")
+
+# Amaranth zeroes every memory word by word. Nothing depends on that, and it would be most of the
+# file.
+_MEMORY_CONTENTS = re.compile(
+    r"^  initial begin\n(?:    \S+ ?\[\d+\] = .*\n)+  end\n", re.MULTILINE
+)
+
+
+def convert(component: Any, name: str) -> str:
+    """Verilog for a component, with ports named as AXI tools expect: ``s_axi_awaddr``."""
+    ports = [
+        ("_".join(map(str, path)), value, None)
+        for path, _, value in component.signature.flatten(component)
+    ]
+    text = verilog.convert(component, name=name, ports=ports, emit_src=False)
+    return _MEMORY_CONTENTS.sub("", text)
+
+
+def accelerator_verilog(design: Design) -> bytes:
+    """The same bytes on every machine. They are kept in the user's cache."""
+    digest = hashlib.sha256(f"{design.model_dump_json()} {amaranth.__version__}".encode())
+    for source in sorted(Path(__file__).parent.glob("**/*.py")):
+        if source.parent.name == "gateware" or source.stem in _SHAPING_MODULES:
+            digest.update(source.read_bytes())
+    path = files.cache_folder("verilog") / f"{digest.hexdigest()[:24]}.v"
+    if not path.exists():
+        from bitmill_hw.gateware.accelerator import Accelerator
+
+        header = f"// bitmill design {design.hash:08x}: array {design.array}\n"
+        files.write(path, header + convert(Accelerator(design), TOP))
+    return path.read_bytes()
+
+
+def stated_hash(text: bytes) -> int | None:
+    """The design that a Verilog file says it was made from."""
+    found = re.search(rb"// bitmill design ([0-9a-f]{8})", text)
+    return int(found[1], 16) if found else None

@@ -1,0 +1,90 @@
+"""The cocotb bench. It runs inside the simulator, and serves a driver in another process.
+
+Python sleeps through each job, and wakes for the interrupt or to report progress.
+"""
+
+import os
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cocotb
+from cocotb.clock import Clock
+from cocotb.simtime import get_sim_time
+from cocotb.triggers import ClockCycles, FallingEdge, First, RisingEdge, Timer
+
+_PERIOD_NS = 10
+_REPORT_CYCLES = 20_000
+_BUS_CYCLES = 100
+
+
+class _Bench:
+    """Signals change on falling edges, and are read there for the rising edge that follows."""
+
+    def __init__(self, dut: Any, host: Connection) -> None:
+        self._dut, self._host = dut, host
+
+    async def reset(self, stall: int, seed: int, memory_latency: int) -> None:
+        dut = self._dut
+        dut.stall.value, dut.seed.value, dut.memory_latency.value = stall, seed, memory_latency
+        for idle in dut.streaming, dut.s_axi_awvalid, dut.s_axi_wvalid, dut.s_axi_arvalid:
+            idle.value = 0
+        for level in 1, 0:
+            dut.rst.value = level
+            await ClockCycles(dut.clk, 4, FallingEdge)
+
+    async def read(self, address: int) -> int:
+        dut = self._dut
+        dut.s_axi_araddr.value = address
+        await self._handshake(dut.s_axi_arready, dut.s_axi_arvalid)
+        await self._until(dut.s_axi_rvalid)
+        return int(dut.s_axi_rdata.value)
+
+    async def write(self, address: int, value: int) -> None:
+        dut = self._dut
+        dut.s_axi_awaddr.value, dut.s_axi_wdata.value = address, value
+        await self._handshake(dut.s_axi_awready, dut.s_axi_awvalid, dut.s_axi_wvalid)
+        await self._until(dut.s_axi_bvalid)
+
+    async def exchange(self, address: int, command: int, limit: int) -> bool:
+        """Start a job with the streams open; returns whether it ended within `limit` cycles."""
+        dut = self._dut
+        dut.streaming.value = 1
+        await self.write(address, command)
+        await FallingEdge(dut.clk)
+        while limit > 0 and not dut.interrupt.value:
+            cycles, began = min(limit, _REPORT_CYCLES), get_sim_time("ns")
+            await First(RisingEdge(dut.interrupt), Timer(cycles * _PERIOD_NS, "ns"))
+            limit -= cycles
+            self._host.send(("progress", round((get_sim_time("ns") - began) / _PERIOD_NS)))
+        await FallingEdge(dut.clk)
+        dut.streaming.value = 0
+        await ClockCycles(dut.clk, 2, FallingEdge)
+        return bool(dut.interrupt.value)
+
+    async def _handshake(self, ready: Any, *valids: Any) -> None:
+        for valid in valids:
+            valid.value = 1
+        await self._until(ready)
+        await FallingEdge(self._dut.clk)
+        for valid in valids:
+            valid.value = 0
+
+    async def _until(self, signal: Any) -> None:
+        for _ in range(_BUS_CYCLES):
+            if signal.value:
+                return
+            await FallingEdge(self._dut.clk)
+        raise TimeoutError(f"{signal._name} never rose")
+
+
+@cocotb.test()
+async def serve(dut: Any) -> None:
+    Clock(dut.clk, _PERIOD_NS, "ns", impl="gpi").start()
+    host: Connection = Connection(int(os.environ["BITMILL_BENCH_SOCKET"]))
+    bench = _Bench(dut, host)
+    while True:
+        try:
+            method, *arguments = host.recv()
+        except EOFError:
+            return
+        host.send(("result", await getattr(bench, method)(*arguments)))

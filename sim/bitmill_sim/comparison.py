@@ -1,0 +1,207 @@
+"""`simulate`: every layer that the Verilog computes, against the golden model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill import golden
+from bitmill.batches import as_batch
+from bitmill.errors import BitmillError
+from bitmill.model import INPUT, Model
+from bitmill_hw.compiler.program import Program
+from bitmill_hw.design import ceil_div
+from bitmill_hw.driver import Device
+from bitmill_hw.performance import predict, utilization
+from bitmill_sim.simulator import Simulator
+from bitmill_sim.target import DesignSource, prepare
+
+DEFAULT_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The first value of a layer that differs."""
+
+    layer: str
+    sample: int
+    position: tuple[int, int, int]
+    """Channel, y, x."""
+    hardware: int
+    golden: int
+    wrong: NDArray[np.bool_] = field(repr=False)
+    """Every place that differs in that sample."""
+
+    def __str__(self) -> str:
+        channel, y, x = self.position
+        return (
+            f"layer '{self.layer}' differs at sample {self.sample}, channel {channel}, y {y}, "
+            f"x {x}: the hardware gave {self.hardware} and golden {self.golden} "
+            f"({self.wrong.sum():,} of that sample's {self.wrong.size:,} values differ)."
+        )
+
+
+@dataclass
+class LayerResult:
+    name: str
+    shape: tuple[int, int, int]
+    bits: int
+    modelled_cycles: int
+    bottleneck: str
+    cycles: int = 0
+    """The hardware's count for one batch. Fused layers have theirs under the first of them."""
+    utilization: float = 0.0
+    mismatch: Mismatch | None = None
+
+    def compare(self, hardware: NDArray[Any], expected: NDArray[Any], first_sample: int) -> None:
+        wrong = hardware != expected
+        if self.mismatch is None and wrong.any():
+            sample, channel, y, x = place = tuple(map(int, np.argwhere(wrong)[0]))
+            values = int(hardware[place]), int(expected[place])
+            self.mismatch = Mismatch(
+                self.name, first_sample + sample, (channel, y, x), *values, wrong[sample]
+            )
+
+
+@dataclass(frozen=True)
+class Report:
+    program: Program
+    samples: int
+    cycles_per_frame: float
+    """From the first input word to the last output word of one run, over its samples."""
+    latency_cycles: int
+    """The same count for a single sample."""
+    layers: list[LayerResult]
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        """That of the earliest wrong layer, which explains those after it."""
+        return next((layer.mismatch for layer in self.layers if layer.mismatch), None)
+
+    @property
+    def bit_exact(self) -> bool:
+        return self.mismatch is None
+
+    def summary(self) -> dict[str, Any]:
+        """The report as JSON values."""
+        layers = [
+            vars(layer)
+            | {"match": not layer.mismatch, "mismatch": layer.mismatch and str(layer.mismatch)}
+            for layer in self.layers
+        ]
+        return {
+            "bit_exact": self.bit_exact,
+            "cycles_per_frame": self.cycles_per_frame,
+            "latency_cycles": self.latency_cycles,
+            "samples": self.samples,
+            "array": str(self.program.design.array),
+            "layers": layers,
+        }
+
+
+def simulate(
+    model: Model,
+    design: DesignSource = None,
+    inputs: ArrayLike | None = None,
+    samples: int | None = None,
+    *,
+    layer: str | None = None,
+    waves: str | Path | None = None,
+    stalls: float = 0.0,
+    seed: int = 0,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Run a model on a design's Verilog, and compare every layer with golden.
+
+    The samples go through twice: a layer at a time, with each read back, and then in one unbroken
+    run, which gives the cycle counts.
+
+    Parameters
+    ----------
+    design
+        A folder from `generate`, or a `Design`. By default one is sized for the model.
+    inputs, samples
+        A batch as an engine takes it, and how many of it to use. By default, random inputs.
+    layer
+        Run only this layer, from golden's values of what it reads.
+    waves
+        Write a VCD trace here.
+    stalls
+        The share of cycles in which each bus stalls at random.
+    progress
+        Called with the cycles simulated so far, and the modelled total.
+    """
+    program, verilog = prepare(model, design, layer)
+    rows = program.design.array.rows
+    values = _input_values(model, inputs, samples, rows, seed)
+    results = {
+        cost.name: LayerResult(
+            cost.name,
+            model.types[cost.name].shape,
+            program.job.layers[cost.name].planes,
+            cost.cycles,
+            cost.bottleneck,
+        )
+        for cost in predict(model, program)
+    }
+    reference = golden.Engine(model)
+    batches = ceil_div(len(values), rows)
+    total, done = 2 * program.cycles(batches) + program.cycles(), 0
+
+    def advance(cycles: int) -> None:
+        nonlocal done
+        done += cycles
+        if progress:
+            progress(min(done, total), total)
+
+    with Simulator(
+        program.design, verilog, stalls=stalls, seed=seed, waves=Path(waves) if waves else None
+    ) as simulator:
+        device = Device(program.design, simulator)
+        device.load(program)
+        simulator.on_progress = advance
+        for start in range(0, len(values), rows):
+            expected = reference.compute(
+                values[start : start + rows], [*program.job.inputs, *results]
+            )
+            for run in device.step(program, {name: expected[name] for name in program.job.inputs}):
+                first = results[next(iter(run.tensors))]
+                first.cycles = run.cycles
+                first.utilization = utilization(
+                    model, program.design, tuple(run.tensors), run.cycles
+                )
+                for name, tensor in run.tensors.items():
+                    results[name].compare(tensor, expected[name], start)
+
+        given = (
+            {INPUT: values}
+            if layer is None
+            else reference.compute(values, list(program.job.inputs))
+        )
+        whole = device.run(program, given)
+        for name, tensor in reference.compute(values, list(whole.tensors)).items():
+            results[name].compare(whole.tensors[name], tensor, 0)
+        single = (
+            whole
+            if batches == 1
+            else device.run(program, {name: x[:1] for name, x in given.items()})
+        )
+    return Report(
+        program, len(values), whole.cycles / len(values), single.cycles, list(results.values())
+    )
+
+
+def _input_values(
+    model: Model, inputs: ArrayLike | None, samples: int | None, rows: int, seed: int
+) -> NDArray[np.int32]:
+    if samples is not None and samples < 1:
+        raise BitmillError(f"simulate needs at least one sample, not {samples}.")
+    if inputs is not None:
+        return model.input.quantize(as_batch(model, inputs)[:samples])
+    encoding = model.input.encoding
+    shape = (samples or rows * ceil_div(DEFAULT_SAMPLES, rows), *model.input.shape)
+    codes = np.random.default_rng(seed).integers(encoding.count, size=shape, dtype=np.int32)
+    return codes * encoding.step + encoding.low

@@ -1,0 +1,124 @@
+"""A design's Verilog running in Verilator under cocotb, as a transport for the driver."""
+
+import multiprocessing
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Any, Self
+
+from bitmill import files
+from bitmill.errors import BitmillError
+from bitmill_hw.cycles import MEMORY_LATENCY
+from bitmill_hw.design import VERILOG_FILE, Design
+from bitmill_hw.registers import Register
+from bitmill_sim.build import build, cocotb_environment
+
+_TOP = "harness"
+_PATIENCE = 4
+"""How many times its modelled cycles a job may take before it counts as hung."""
+_GRACE_CYCLES = 5_000
+_WAVES_FILE = "waves.vcd"
+
+
+def build_simulator(design: Design, verilog: bytes, waves: bool = False) -> Path:
+    """The executable for a design's Verilog. It is built once, and then comes from the cache."""
+    harness = resources.files("bitmill_sim").joinpath("harness.sv").read_bytes()
+    options = [f"-GBUS_BITS={design.bus_bits}", *(["--trace"] if waves else [])]
+    if design.has_axi_master:
+        options += ["-DEXTERNAL_MEMORY", f"-GMEMORY_WORDS={design.program_limit}"]
+    return build(_TOP, {"harness.sv": harness, VERILOG_FILE: verilog}, options)
+
+
+class Simulator:
+    """One running simulation. Registers and memories start with random contents.
+
+    Parameters
+    ----------
+    stalls
+        The share of cycles in which each bus holds the accelerator up, from 0 to 0.9.
+    waves
+        A VCD file to write on closing.
+    """
+
+    def __init__(
+        self,
+        design: Design,
+        verilog: bytes,
+        *,
+        stalls: float = 0.0,
+        seed: int = 1,
+        memory_latency: int = MEMORY_LATENCY,
+        waves: Path | None = None,
+    ) -> None:
+        if not 0 <= stalls <= 0.9:
+            raise BitmillError(f"the share of stalled cycles must be from 0 to 0.9, not {stalls}.")
+        executable = build_simulator(design, verilog, waves is not None)
+        self.on_progress: Callable[[int], None] = lambda cycles: None
+        """Called with the cycles that have passed, now and then during a job."""
+        self._patience = _PATIENCE * max(1, memory_latency / MEMORY_LATENCY) / (1 - stalls)
+        self._waves = waves
+        self._scratch = tempfile.TemporaryDirectory(prefix="bitmill-")
+        self._folder = Path(self._scratch.name)
+        self._bench, theirs = multiprocessing.Pipe()
+        environment = cocotb_environment(_TOP, "bitmill_sim.bench")
+        tracing = ["--trace", "--trace-file", _WAVES_FILE] if waves else []
+        with theirs, (self._folder / "log").open("wb") as log:
+            self._process = subprocess.Popen(
+                [
+                    executable,
+                    "+verilator+rand+reset+2",
+                    f"+verilator+seed+{seed % 2**30 + 1}",
+                    *tracing,
+                ],
+                cwd=self._folder,
+                env=environment | {"BITMILL_BENCH_SOCKET": str(theirs.fileno())},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        self._call("reset", round(stalls * 256), seed % 2**32, memory_latency)
+
+    def read(self, register: Register) -> int:
+        return int(self._call("read", int(register)))
+
+    def write(self, register: Register, value: int) -> None:
+        self._call("write", int(register), value)
+
+    def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:
+        (self._folder / "input.bin").write_bytes(data)
+        limit = round(self._patience * cycles) + _GRACE_CYCLES
+        if not self._call("exchange", int(Register.COMMAND), command, limit):
+            raise TimeoutError
+        return (self._folder / "output.bin").read_bytes()
+
+    def close(self) -> None:
+        """The bench ends when its connection closes, even in the middle of a job."""
+        self._bench.close()
+        if self._waves is None:
+            self._process.kill()
+        self._process.wait()
+        if self._waves and (self._folder / _WAVES_FILE).exists():
+            with files.atomic(self._waves) as scratch:
+                shutil.move(self._folder / _WAVES_FILE, scratch)
+        self._scratch.cleanup()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, *request: Any) -> Any:
+        try:
+            self._bench.send(request)
+            while (message := self._bench.recv())[0] == "progress":
+                self.on_progress(message[1])
+        except (EOFError, ConnectionError):
+            self._process.wait()
+            log = (self._folder / "log").read_text(errors="replace")[-2000:]
+            raise BitmillError(f"the simulator stopped unexpectedly:\n{log}") from None
+        return message[1]

@@ -1,0 +1,87 @@
+"""`bitmill simulate`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bitmill.errors import MismatchError
+from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json, print_table
+from bitmill_cli.engines import DesignOption
+from bitmill_cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    from bitmill_sim import Report
+
+
+def simulate(
+    model_path: ModelArgument,
+    design: DesignOption = None,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="INPUT", help="An image, a folder or an .npy batch. Default: random inputs."
+        ),
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="How many inputs to use.")] = None,
+    layer: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run only this layer, from golden's input.")
+    ] = None,
+    waves: Annotated[
+        Path | None, typer.Option(metavar="FILE.vcd", help="Write a trace of every signal.")
+    ] = None,
+    page: Annotated[
+        Path | None,
+        typer.Option("--report", metavar="FILE.html", help="Write the results as a page."),
+    ] = None,
+    stalls: Annotated[
+        float, typer.Option(min=0, max=0.9, help="The share of cycles in which each bus stalls.")
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, help="For random inputs and stalls.")] = 0,
+    force: ForceOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a model on the generated Verilog, and compare every layer with the golden model."""
+    import bitmill
+    import bitmill_sim
+
+    bitmill.files.refuse_overwrite(*filter(None, (waves, page)), force=force)
+    model = bitmill.load(model_path)
+    batch = bitmill.inputs.read(model, inputs, limit=samples) if inputs else None
+    with progress_bar("Simulating") as progress:
+        report = bitmill_sim.simulate(
+            model, design, batch, samples,
+            layer=layer, waves=waves, stalls=stalls, seed=seed, progress=progress,
+        )  # fmt: skip
+    if page:
+        bitmill_sim.page.write_page(report, model_path, page)
+    if as_json:
+        print_json(report.summary())
+    else:
+        print_report(report)
+    if report.mismatch:
+        raise MismatchError(str(report.mismatch))
+
+
+def print_report(report: "Report") -> None:
+    array = report.program.design.array
+    print_table(
+        ("layer", "shape", ">bits", ">cycles", ">array use", "match"),
+        (
+            (
+                layer.name,
+                "×".join(map(str, layer.shape)),
+                layer.bits,
+                f"{layer.cycles:,}" if layer.cycles else "fused",
+                f"{layer.utilization:.0%}" if layer.utilization else "",
+                "NO" if layer.mismatch else "yes",
+            )
+            for layer in report.layers
+        ),
+    )
+    verdict = "Every layer is bit-exact" if report.bit_exact else "NOT bit-exact"
+    print(f"\n{verdict} on {report.samples} samples. Layer cycles are for a batch of {array.rows}.")
+    print(
+        f"Array {array}, simulated: {report.cycles_per_frame:,.0f} cycles a frame, "
+        f"{report.latency_cycles:,} cycles of latency."
+    )
