@@ -81,6 +81,7 @@ def _fold(
 ) -> tuple[Traced, Folded]:
     traced = trace(net, tuple(samples.shape[1:]))
     calibrate(traced, samples, preprocessing)
+    traced.confirm(samples[:2])
     return traced, fold(traced.graph)
 
 

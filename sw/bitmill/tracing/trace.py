@@ -29,6 +29,16 @@ class Traced:
         """Run a batch, showing `watch` each result before anything changes it in place."""
         _Watcher(self.program, watch).run(batch.clone())
 
+    def confirm(self, batch: Tensor) -> None:
+        """Require that the trace computes what the network's own forward does."""
+        traced, own = (tensors_of(run(batch.clone())) for run in (self.program, self.network))
+        with blame("network", type(self.network).__name__):
+            require(
+                all(map(torch.allclose, traced, own)),
+                "its trace gives other results than its forward. Write `x = x + y` for `x += y` "
+                "where x has a second name, and keep no state between calls",
+            )
+
 
 def trace(net: nn.Module, shape: tuple[int, ...]) -> Traced:
     """The fold's graph for a network that takes samples of `shape`."""
@@ -36,6 +46,13 @@ def trace(net: nn.Module, shape: tuple[int, ...]) -> Traced:
         raise BitmillError(f"convert takes a torch.nn.Module, not a {type(net).__name__}.")
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         net = net.module
+    for name, module in net.named_modules():
+        with blame("layer", name or type(net).__name__):
+            require(
+                not (module._forward_hooks or module._forward_pre_hooks),
+                "it has a forward hook, which could change its result. Remove the hook or, after "
+                "pruning, call torch.nn.utils.prune.remove",
+            )
     network = copy.deepcopy(net).to("cpu", torch.float32).eval()
     tracer = _Tracer()
     root = nn.Sequential(network) if tracer.is_leaf_module(network, "") else network
@@ -144,10 +161,6 @@ class _Describer(fx.Interpreter):
             name = node.target if isinstance(node.target, str) else node.target.__name__
             return calls.describe(self.builder, name, node.target, arguments, keywords)
         module = self.fetch_attr(str(node.target))
-        require(
-            not module._forward_hooks,
-            "it has a forward hook, which could change its result. Remove the hook",
-        )
         return modules.describe(self.builder, module, *arguments, *keywords.values())
 
 

@@ -1,4 +1,5 @@
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -317,6 +318,17 @@ def test_the_network_and_the_random_state_are_left_alone():
     assert torch.equal(x, given) and torch.equal(torch.get_rng_state(), state)
 
 
+def adds_to_an_alias(net, x):
+    alias = x
+    x += 1
+    return alias + x
+
+
+def hooked(module):
+    module.register_forward_pre_hook(lambda module, inputs: inputs[0].abs())
+    return module
+
+
 def broken(module):
     module.weight.data.view(-1)[0] = torch.nan
     return module
@@ -325,6 +337,8 @@ def broken(module):
 @pytest.mark.parametrize(
     ("part", "message"),
     [
+        (Net(adds_to_an_alias), "other results than its forward"),
+        (hooked(nn.ReLU()), "'part' .* Remove the hook"),
         (nn.GroupNorm(2, 4), "'part' .* no integer form of GroupNorm"),
         (nn.Upsample(scale_factor=2), "'part' .* Upsample"),
         (nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), "'part' .* Use 'zeros'"),
@@ -363,3 +377,10 @@ def test_check_names_the_layer_and_the_way_out(part, message):
 def test_bad_arguments(calibration, options, message):
     with pytest.raises(BitmillError, match=message):
         bitmill.convert(nn.Linear(4, 3), calibration, **options)
+
+
+def test_the_manuals_example(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[3] / "docs/convert.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python\n")[1].split("```")[0], {})
+    assert bitmill.load("net.bml").classes == ("cat", "dog")
