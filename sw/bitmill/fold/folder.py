@@ -50,7 +50,7 @@ class Folded:
 def fold(graph: Graph) -> Folded:
     """The integer model of a graph. Only a calibrated graph is ever rounded."""
     folder = _Folder(graph)
-    values: dict[Node, Value | Raw] = {}
+    values = folder.values
     for node in graph.nodes:
         with blame(graph.noun, node.name):
             value = folder.lower(node, *(values[operand] for operand in node.inputs))
@@ -71,6 +71,7 @@ class _Folder:
         self.rounder = Rounder(self.store, graph.calibrated)
         self.entry = Entry(graph, self.rounder.decisions)
         self.calibrated = graph.calibrated
+        self.values: dict[Node, Value | Raw] = {}
         self.peaks_ahead = sums.peaks_ahead(graph)
         self.readers: dict[Node, list[object]] = defaultdict(list)
         for node in graph.nodes:
@@ -101,6 +102,9 @@ class _Folder:
             case MaxPool():
                 return (x if x.pool_at is None else self.rounder.hold(x)).then(node)
             case Convolution():
+                if not (self.calibrated or can_hold(x, narrow=True)):
+                    node = products.through_average(node)
+                    x = self._integers(self.values[node.inputs[0]])
                 return products.convolve(self.rounder, x, node)
             case Sum():
                 return sums.add(self.rounder, x, others[0], node, self.peaks_ahead[node])

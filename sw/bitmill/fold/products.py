@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.fold import plain
-from bitmill.fold.graph import Convolution, Node
+from bitmill.fold.graph import Average, Convolution, Node
 from bitmill.fold.rounding import Rounder
 from bitmill.fold.staircase import narrowest
 from bitmill.fold.steps import Column, Floats, column
@@ -59,6 +59,28 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
     )
     bounds = _sum_bounds(integers, *value.bounds)
     return store.append(value, node.name, bounds, gather=conv).meaning(node, unit, constant)
+
+
+def through_average(node: Node) -> Node:
+    """A convolution that does the work of an average pool before it, where one can.
+
+    Repeating each weight over a window is exact, even if the window's sum has more than 8 bits.
+    """
+    op, (before,) = node.op, node.inputs
+    assert isinstance(op, Convolution)
+    if not isinstance(before.op, Average) or any(op.padding) or op.dilation != (1, 1):
+        return node
+    window = before.op.window
+    if any(window.padding) or (window.stride != window.kernel and before.shape[1:] != (1, 1)):
+        return node
+    height, width = window.kernel
+    repeated = replace(
+        op,
+        weights=op.weights.repeat(height, axis=2).repeat(width, axis=3),
+        scale=op.scale / (height * width),
+        stride=(op.stride[0] * window.stride[0], op.stride[1] * window.stride[1]),
+    )
+    return replace(node, op=repeated, inputs=before.inputs)
 
 
 def reads_directly(op: Convolution, scale: Column, bias: Column) -> bool:

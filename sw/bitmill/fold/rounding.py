@@ -73,7 +73,7 @@ class Rounder:
 
     def narrow(self, value: Value, per_channel: bool) -> Value:
         """Round to 8 bits, on the calibrated range."""
-        self.require_calibration("the tensor that it reads has no quantizer of at most 8 bits")
+        self._require_calibration("the tensor that it reads has no quantizer of at most 8 bits")
         value = self._pool_can_wait(value)
         encoding = unsigned(8) if value.extremes[0].min() >= 0 else signed(8)
         scale = eight_bit_scale(value.observed.peaks, encoding, per_channel)
@@ -86,7 +86,7 @@ class Rounder:
 
     def wide(self, value: Value, peak: float = 0) -> Value:
         """Round to 16 bits, on one scale that leaves room for its own values and for `peak`."""
-        self.require_calibration(
+        self._require_calibration(
             "the tensor that it reads cannot be held exactly in 16 bits, and has no quantizer"
         )
         return self.wide_at(value, wide_scale(max(peak, value.observed.peaks.max())))
@@ -102,7 +102,7 @@ class Rounder:
             value = self.quantize(value, replace(value.node, op=uniform(step, unsigned(8), low)))
         return self._affine(value, column(scale), WIDE)
 
-    def require_calibration(self, cause: str) -> None:
+    def _require_calibration(self, cause: str) -> None:
         require(self.calibrated, f"{cause}. Put one before it, and export again")
 
     def _affine(self, value: Value, scale: Column, encoding: Encoding) -> Value:

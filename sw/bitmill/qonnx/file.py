@@ -1,5 +1,6 @@
 """Opening a QONNX file: vetting its nodes, cleaning it up, and running qonnx's executor on it."""
 
+import math
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from qonnx.transformation.qcdq_to_qonnx import QCDQToQuant
 
 from bitmill.errors import BitmillError
 from bitmill.fold import blame
+from bitmill.model.encoding import MAX_ELEMENTS
 from bitmill.record import require
 
 DOMAIN = "qonnx.custom_op.general"
@@ -110,7 +112,10 @@ def _fix_batch(tensor: onnx.ValueInfoProto, path: str | Path) -> list[int]:
             "size. Export it again with an example input."
         )
     axes[0].dim_value = max(1, axes[0].dim_value)
-    return [axis.dim_value for axis in axes]
+    shape = [axis.dim_value for axis in axes]
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise BitmillError(f"the input of '{path}', of shape {shape}, is past the size limit.")
+    return shape
 
 
 def _vet(proto: onnx.ModelProto, source: str, supported: Collection[str]) -> None:

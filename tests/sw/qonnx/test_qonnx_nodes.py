@@ -145,6 +145,17 @@ def test_both_versions_of_trunc(same, parameters):
     same(g)
 
 
+@pytest.mark.parametrize("whole", [True, False])
+def test_an_average_with_no_quantizer_after_it(same, whole):
+    g = Graph(2, 10, 6 + (not whole))
+    y = g.quant(stem(g), scale=1 / 16, bits=8)
+    if whole:
+        g("MatMul", g("Flatten", g("GlobalAveragePool", y)), g.weights(5, 3))
+    else:
+        g("Conv", g("AveragePool", y, kernel_shape=[2, 2], strides=[2, 2]), g.weights(3, 5, 2, 1))
+    assert len(same(g).layers) == 2
+
+
 def test_residual_adds_stay_exact(same):
     g = Graph(3, 6, 6)
     x = g.quant("x", scale=0.375)
