@@ -43,28 +43,24 @@ def evaluate(
     choice of that many.
     """
     model = engine.model
+    if model.detector:
+        raise BitmillError("the model is a detector. Score it with bitmill.detection.evaluate.")
     count = class_count(model)
     if count is None:
         raise BitmillError(
             f"the model's output has shape {model.outputs[0].source_shape}, which is not a score "
             "for each of several classes. Use `bitmill run -o` to get its outputs."
         )
-    if samples is not None and samples < 1:
-        raise BitmillError(f"cannot evaluate {samples} samples. Ask for at least 1.")
     if not isinstance(data, Dataset):
         data = load_framed(data, inputs.framing(model))
     splits = [getattr(data, split)] if split else [data.open(part) for part in data.parts]
     labels = np.concatenate([part.labels for part in splits])
     numbers, notes = _class_numbers(model, count, data, np.unique(labels))
-    if data.held_out and split == "test":
-        notes.append(
-            f"'{data.name}' has no test split, so this is the fifth that training holds out. "
-            "--split all scores everything."
-        )
+    notes += split_notes(data, split)
     if (stored := splits[0].stored_shape) not in (None, splits[0].shape):
         notes.append(f"Images of shape {stored} were brought to the model's {splits[0].shape}.")
 
-    chosen = np.sort(np.random.default_rng(0).permutation(len(labels))[:samples])
+    chosen = choose(len(labels), samples)
     size = inputs.batch_size(model)
     ranks: list[Labels] = []
     done = offset = 0
@@ -80,6 +76,21 @@ def evaluate(
                 progress(done, len(chosen))
     rank = np.concatenate(ranks)
     return Evaluation(float((rank == 0).mean()), float((rank < 5).mean()), done, tuple(notes))
+
+
+def choose(count: int, samples: int | None) -> Labels:
+    """The indices of a fixed random choice of `samples` among `count`, or of all, in order."""
+    if samples is not None and samples < 1:
+        raise BitmillError(f"cannot evaluate {samples} samples. Ask for at least 1.")
+    return np.sort(np.random.default_rng(0).permutation(count)[:samples])
+
+
+def split_notes(data: Dataset, split: Part | None) -> list[str]:
+    note = (
+        f"'{data.name}' has no test split, so this is the fifth that training holds out. "
+        "--split all scores everything."
+    )
+    return [note] * (data.held_out and split == "test")
 
 
 def _ranks(scores: np.ndarray, truth: Labels) -> Labels:
@@ -98,7 +109,7 @@ def _class_numbers(
     numbers = np.arange(len(data.classes))
     if known == data.classes:
         return numbers, []
-    found = _find(names, known)
+    found = find_names(names, known)
     notes = []
     if None in found:
         numerals = all(name.isdecimal() for name in names)
@@ -120,7 +131,7 @@ def _class_numbers(
     return numbers, notes
 
 
-def _find(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+def find_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
     """Each name's place in `known`: as it is spelt, or else whatever its case and spacing."""
     exact = {name: number for number, name in enumerate(known)}
     loose: dict[str, int | None] = {}

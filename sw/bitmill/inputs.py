@@ -41,6 +41,8 @@ class Inputs:
         self.model = model
         self.names: list[str] = []
         """One for each sample: a file's path, with an index if the file holds several."""
+        self.files: list[str | None] = []
+        """One for each sample: its image file, or None if it is from an array."""
         self._sources: list[tuple[str, NDArray[Any] | None]] = []
         for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
             if not path.exists():
@@ -61,6 +63,7 @@ class Inputs:
             raise BitmillError(f"'{path}': {error}") from None
         name = images.readable(str(path))
         self.names += [f"{name}[{index}]" for index in range(len(x))] if len(x) > 1 else [name]
+        self.files += [None] * len(x)
         self._sources.append((str(path), x))
 
     def _add_images(self, path: Path) -> None:
@@ -79,6 +82,7 @@ class Inputs:
             )
         batches.pixel_values(self.model)  # refuses a model without preprocessing before any work
         self.names += map(images.readable, found)
+        self.files += found
         self._sources += [(name, None) for name in found]
 
     def __len__(self) -> int:

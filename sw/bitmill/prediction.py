@@ -1,18 +1,26 @@
-"""Running a model on files, and reading its output as classes."""
+"""Running a model on files, and reading its output as classes or boxes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+import bitmill.detection
 from bitmill import files
+from bitmill.data import images
 from bitmill.engine import Engine, Result
 from bitmill.errors import BitmillError
 from bitmill.inputs import Inputs, Paths
 from bitmill.model import Model
+
+if TYPE_CHECKING:
+    from bitmill.detection import Detections
+
+MIN_SCORE = 0.5
 
 Progress = Callable[[int, int], None]
 """Told how many samples are done, and how many there are."""
@@ -25,15 +33,17 @@ class Prediction:
     """The class: the first of the largest outputs."""
     label: str
     score: float
-    """The output for that class, as the source network gives it."""
+    """The output for that class, as the source network gives it, or a box's probability."""
+    box: tuple[float, float, float, float] | None = None
+    """Left, top, right and bottom, in the pixels of the upright photo."""
 
 
 @dataclass(frozen=True)
 class Results:
     outputs: tuple[NDArray[np.float32], ...]
-    """One array for each of the model's outputs, with a row for each sample."""
+    """One array for each of the model's outputs, with a row for each sample, if they were kept."""
     predictions: list[Prediction]
-    """Empty unless the model is a classifier."""
+    """A classifier's for each sample, or a detector's for each box; otherwise empty."""
 
     def save(self, path: str | Path) -> None:
         """Write an ``.npy``, or an ``.npz`` of ``arr_0``, ``arr_1``, … if `path` ends so."""
@@ -64,23 +74,51 @@ def each_output(result: Result) -> tuple[NDArray[np.float32], ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def predict(engine: Engine, paths: Paths, progress: Progress | None = None) -> Results:
-    """Run `engine` on image files, folders of them and ``.npy`` batches."""
+def predict(
+    engine: Engine,
+    paths: Paths | Inputs,
+    progress: Progress | None = None,
+    *,
+    min_score: float = MIN_SCORE,
+    keep_outputs: bool = True,
+) -> Results:
+    """Run `engine` on image files, folders of them and ``.npy`` batches.
+
+    A detector gives the boxes that score above `min_score`.
+    """
     model = engine.model
-    inputs = Inputs(model, paths)
-    outputs = tuple(np.empty((len(inputs), *o.source_shape), np.float32) for o in model.outputs)
+    inputs = paths if isinstance(paths, Inputs) else Inputs(model, paths)
+    decoder = bitmill.detection.Decoder(model, min_score) if model.detector else None
+    kept = model.outputs if keep_outputs else ()
+    outputs = tuple(np.empty((len(inputs), *o.source_shape), np.float32) for o in kept)
+    predictions: list[Prediction] = []
     done = 0
     for batch in inputs:
-        for whole, part in zip(outputs, each_output(engine(batch)), strict=True):
+        parts = each_output(engine(batch))
+        for whole, part in zip(outputs, parts, strict=False):
             whole[done : done + len(batch)] = part
+        if decoder:
+            for sample, found in enumerate(decoder(parts), done):
+                predictions += _boxes(inputs, sample, found)
+        elif class_count(model):
+            predictions += _classes(model, inputs.names[done : done + len(batch)], parts[0])
         done += len(batch)
         if progress:
             progress(done, len(inputs))
-    if class_count(model) is None:
-        return Results(outputs, [])
-    scores = outputs[0].reshape(len(inputs), -1)
+    return Results(outputs, predictions)
+
+
+def _classes(model: Model, names: Sequence[str], output: NDArray[np.float32]) -> list[Prediction]:
+    scores = output.reshape(len(names), -1)
     labels = dict(enumerate(model.classes or ()))
-    best = zip(inputs.names, scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True)
-    return Results(
-        outputs, [Prediction(name, i, labels.get(i, str(i)), score) for name, i, score in best]
-    )
+    best = zip(names, scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True)
+    return [Prediction(name, i, labels.get(i, str(i)), score) for name, i, score in best]
+
+
+def _boxes(inputs: Inputs, sample: int, found: "Detections") -> list[Prediction]:
+    if photo := inputs.files[sample]:
+        found = found.stretched(inputs.model.input.shape[1:], images.size(photo))
+    name, labels = inputs.names[sample], inputs.model.classes or ()
+    corners = found.corners.astype(float).round(2).tolist()
+    rows = zip(found.labels.tolist(), found.scores.tolist(), corners, strict=True)
+    return [Prediction(name, i, labels[i], score, tuple(box)) for i, score, box in rows]

@@ -1,5 +1,6 @@
 """What a model holds and what it costs, layer by layer."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from bitmill.model import (
     Ternarize,
     Threshold,
 )
+from bitmill.model.detector import DefaultBoxes
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,19 @@ class LayerSummary:
 
 
 @dataclass(frozen=True)
+class HostSummary:
+    """The part of a detector that is not in the integer model, and so not in its counts."""
+
+    detector: str
+    steps: str
+    anchors: int
+    weights: int = 0
+    """In float32."""
+    products: int = 0
+    """Multiply-accumulates for one sample, at most."""
+
+
+@dataclass(frozen=True)
 class Summary:
     input_shape: tuple[int, ...]
     """One sample, as the source network takes it. `output_shapes` are as it gives them."""
@@ -54,6 +69,7 @@ class Summary:
     """Keyed as ``W1A2``, for 1-bit weights and 2-bit activations."""
     binary_products: int
     """Each product counted weight bits × activation bits times."""
+    host: HostSummary | None
     sha256: str
 
 
@@ -75,8 +91,20 @@ def summarize(model: Model) -> Summary:
         products=by_bits.total(),
         products_by_bits={f"W{w}A{a}": count for (w, a), count in sorted(by_bits.items())},
         binary_products=sum(w * a * count for (w, a), count in by_bits.items()),
+        host=_host(model),
         sha256=model.digest,
     )
+
+
+def _host(model: Model) -> HostSummary | None:
+    head = model.detector
+    if head is None:
+        return None
+    sizes = [math.prod(output.source_shape) for output in model.outputs]
+    if isinstance(head, DefaultBoxes):
+        return HostSummary(head.kind, "box decoding and NMS", sum(sizes[len(head.ratios) :]) // 4)
+    steps = f"{head.proposals} proposals, RoI pooling, the region head and NMS"
+    return HostSummary(head.kind, steps, sizes[1], head.weights, head.weights * head.proposals)
 
 
 def _layer(model: Model, layer: Layer) -> LayerSummary:

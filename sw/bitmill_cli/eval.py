@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from bitmill_cli.common import JsonOption, ModelArgument, print_json
+from bitmill_cli.common import JsonOption, ModelArgument, print_json, print_table
 from bitmill_cli.engines import BackEnd, DesignOption, OnOption, ThreadsOption, open_engine
 from bitmill_cli.progress import progress_bar
 
@@ -24,7 +24,7 @@ def evaluate(
         typer.Option(
             "--data",
             metavar="DATA",
-            help="A data set's name, an .npz, or a folder with a sub-folder of images per class.",
+            help="A data set's name, an .npz, a folder of class folders, or a VOC folder.",
         ),
     ],
     split: Annotated[Split, typer.Option(help="The part of the data to score.")] = Split.TEST,
@@ -36,18 +36,23 @@ def evaluate(
     threads: ThreadsOption = 1,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a classifier's accuracy."""
-    from bitmill import evaluation, load
+    """Measure a classifier's accuracy, or a detector's mean average precision."""
+    from bitmill import detection, evaluation, load
 
     model = load(model_path)
     part: Any = None if split is Split.ALL else split.value
+    measure = detection.evaluate if model.detector else evaluation.evaluate
     with progress_bar("Scoring") as progress, open_engine(model, on, design, threads) as engine:
-        result = evaluation.evaluate(engine, data, split=part, samples=samples, progress=progress)
+        result: Any = measure(engine, data, split=part, samples=samples, progress=progress)
     if as_json:
         print_json(asdict(result))
         return
-    print(
-        f"Accuracy {result.accuracy:.2%} (top-5 {result.top5:.2%}) on {result.samples:,} samples."
-    )
+    if model.detector:
+        rows = ((name, f"{share:.2%}") for name, share in result.average_precision.items())
+        print_table(("class", ">average precision"), rows)
+        print(f"\nVOC07 mAP {result.map:.2%} on {result.samples:,} images.")
+    else:
+        top5 = f"top-5 {result.top5:.2%}"
+        print(f"Accuracy {result.accuracy:.2%} ({top5}) on {result.samples:,} samples.")
     for note in result.notes:
         print(note)

@@ -45,6 +45,14 @@ def inspect(model_path: ModelArgument, as_json: JsonOption = False) -> None:
         print(f"Classes   {', '.join(summary.classes[:_CLASSES_SHOWN])}{more}")
     print(f"Weights   {summary.weights:,} in {decimal(summary.weight_bytes)}")
     print(f"Products  {summary.products:,} a sample{by_bits}")
+    if host := summary.host:
+        print(f"Detector  {host.detector}, with {host.anchors:,} anchors")
+        print(f"Host      {host.steps}")
+        if host.weights:
+            print(
+                f"          The region head runs on the host, in float32: {host.weights:,} more "
+                f"weights and {host.products:,} more products."
+            )
 
 
 def _shape(shape: Sequence[int]) -> str:

@@ -10,9 +10,13 @@ import typer
 from bitmill.errors import BitmillError
 from bitmill_cli.common import JsonOption, print_json
 
-_ARCHITECTURES = "mlp, lenet5, simplenet, cnv, vgg7, alexnet, resnet18, resnet20 or resnet34."
+_ARCHITECTURES = (
+    "mlp, lenet5, simplenet, cnv, vgg7, alexnet, resnet18, resnet20 or resnet34; "
+    "or a detector: ssd300 or faster-rcnn."
+)
+_BACKBONE = "A detector's ResNet (resnet34), or a finished run of one to start from."
 _METHODS = "tbn (the default), bireal, dorefa, or a baseline: float, bnn, xnor, bwn, twn."
-_DATA = "A data set's name, an .npz, or a folder with one sub-folder of images per class."
+_DATA = "A data set's name, an .npz, a folder with a sub-folder per class, or a VOC folder."
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -32,12 +36,13 @@ def train(
     grey: Annotated[bool, typer.Option("--grey", help="Give the images one channel.")] = False,
     recipe: Annotated[str | None, _option("FILE|NAME", "A TOML file, or a preset.")] = None,
     teacher: Annotated[Path | None, _option("RUN", "A finished run to distil from.")] = None,
+    backbone: Annotated[str | None, _option("NAME|RUN", _BACKBONE)] = None,
     device: Annotated[str, _option("NAME", "cpu, cuda or cuda:N; a GPU if there is one.")] = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier run.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Train a classifier, and fold it into RUN/model.bml."""
+    """Train a classifier or a detector, and fold it into RUN/model.bml."""
     settings = {
         "name": method,
         "bits": _numbers(bits, r"\d+,\d+(,\d+)?", "--bits", "1,2 or 1,2,6"),
@@ -57,6 +62,7 @@ def train(
         size=(extents[0], extents[1]) if extents else None,
         grey=grey,
         teacher=teacher,
+        backbone=backbone,
         device=device,
         resume=resume,
         force=force,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from bitmill.errors import BitmillError
 
@@ -83,10 +83,25 @@ def _raise(error: OSError) -> None:
 @contextmanager
 def opened(path: str | Path) -> Iterator[Image.Image]:
     """An image, upright. A failure to decode it, in the block too, names the file."""
+    with _stored(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        yield image
+
+
+def size(path: str | Path) -> tuple[int, int]:
+    """An upright image's height and width. A JPEG's are found without decoding it."""
+    with _stored(path) as image:
+        if image.format not in ("JPEG", "MPO"):
+            ImageOps.exif_transpose(image, in_place=True)
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if on_its_side else (image.height, image.width)
+
+
+@contextmanager
+def _stored(path: str | Path) -> Iterator[Image.Image]:
     Image.init()
     try:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-            ImageOps.exif_transpose(image, in_place=True)
             yield image
     except (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError) as error:
         raise BitmillError(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from bitmill.errors import BitmillError
+from bitmill.model.detector import Detector
 from bitmill.model.edges import Input, Output, Preprocessing
 from bitmill.model.encoding import TensorType
 from bitmill.model.layer import Layer
@@ -29,6 +30,8 @@ class Model(Record):
     preprocessing: Preprocessing | None = None
     """Without it, the model takes floats only."""
     classes: tuple[str, ...] | None = None
+    detector: Detector | None = None
+    """With it, the host can turn the outputs into boxes."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -37,6 +40,13 @@ class Model(Record):
             stored = output.layer != INPUT and output.layer in types
             require(stored, f"no layer is named '{output.layer}'")
             output.check(types[output.layer])
+        if self.detector:
+            shapes = [output.source_shape for output in self.outputs]
+            planes = all(len(shape) == 3 for shape in (self.input.source_shape, *shapes))
+            require(planes and self.classes, "a detector needs class names and 3-D edges")
+            require(self.input.source_shape == self.input.shape, "a detector takes channels first")
+            require(not (self.preprocessing and self.preprocessing.crop), "a detector cannot crop")
+            self.detector.check(shapes, len(self.classes or ()))
         return self
 
     @cached_property

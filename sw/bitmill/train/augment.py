@@ -14,8 +14,13 @@ def augment(images: Tensor, recipe: Recipe, scale: float = 1.0) -> Tensor:
 
     Shifts are whole pixels, so on their own they blur nothing. What comes into view is 0.
     """
+    return warp(images, recipe, scale)[0]
+
+
+def warp(images: Tensor, recipe: Recipe, scale: float) -> tuple[Tensor, Tensor | None]:
+    """`augment`, with the matrices that `affine_grid` was given, if the images changed."""
     if not (recipe.shift or recipe.mirror or recipe.rotate or recipe.zoom or scale < 1):
-        return images
+        return images, None
     count, channels, height, width = images.shape
     turn, zoom, coin = torch.rand(3, count, device=images.device) * 2 - 1
     shift_x, shift_y = torch.randint(
@@ -30,5 +35,6 @@ def augment(images: Tensor, recipe: Recipe, scale: float = 1.0) -> Tensor:
         sin * flip * width / height, cos, 2 * shift_y / height,
     )  # fmt: skip
     size = [count, channels, max(1, round(height * scale)), max(1, round(width * scale))]
-    grid = functional.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), size, align_corners=False)
-    return functional.grid_sample(images, grid, align_corners=False)
+    matrices = torch.stack(rows, 1).view(-1, 2, 3)
+    grid = functional.affine_grid(matrices, size, align_corners=False)
+    return functional.grid_sample(images, grid, align_corners=False), matrices

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from bitmill.data import Dataset, Split
 from bitmill.model import Preprocessing
+from bitmill.train.augment import augment
+from bitmill.train.recipe import Recipe
 
 Indices = NDArray[np.int64]
 Batch = tuple[Tensor, Tensor]
@@ -70,6 +72,9 @@ class Feed:
 
     def images(self, indices: Indices) -> Tensor:
         return next(self.batches([indices]))[0]
+
+    def augmented(self, images: Tensor, targets: Tensor, recipe: Recipe, scale: float) -> Batch:
+        return augment(images, recipe, scale), targets
 
     def _read(self, indices: Indices, rng: np.random.Generator | None) -> Batch:
         images = torch.tensor(self.split.read(indices, rng), device=self.device)

@@ -10,21 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-import bitmill.data
 from bitmill import files, tracing, zoo
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
 from bitmill.nn import Method
 from bitmill.train import devices, folder
-from bitmill.train.classification import Classification
-from bitmill.train.feed import Feed, default_preprocessing, in_batches, sample
+from bitmill.train.feed import Feed, in_batches, sample
 from bitmill.train.folder import Row, RunFolder
+from bitmill.train.job import Job
 from bitmill.train.loop import Trainer
 from bitmill.train.plan import Plan, choose_method, choose_recipe
 from bitmill.train.progress import Display
 from bitmill.train.recipe import read
-from bitmill.train.result import Result, calibration, deploy
 
 _MONITORED_SAMPLES = 2000
 _PLOT_SECONDS = 60
@@ -43,18 +41,22 @@ def fit(
     grey: bool = False,
     preprocessing: Preprocessing | None = None,
     teacher: nn.Module | str | Path | None = None,
+    backbone: str | Path | None = None,
     device: str = "auto",
     resume: bool = False,
     force: bool = False,
     progress: bool = True,
     before_training: Callable[[Model], None] | None = None,
-) -> Result:
-    """Train a classifier, convert it, and measure the integer model on the test split.
+) -> Any:
+    """Train a network, convert it, and measure the integer model on the test split.
 
     `network` is an architecture's name, built with `method` (TBN by default), or one's own module,
     which is trained in place and left on the CPU in eval mode. `data`, `size` and `grey` are as
     `bitmill.data.load` takes them. `recipe` is a preset's name, a TOML file or a mapping; `epochs`
     and `method` override it. `teacher` is a network or a finished run to distil from.
+
+    A classifier gives a `Result`. A detector takes a folder in VOC layout and a `backbone`, which
+    is a ResNet's name or its finished run, and gives a `DetectorResult`.
 
     `output` is the folder for ``model.bml``, the checkpoint and the metrics; without one, nothing
     is written. `before_training` is given the untrained network's integer model, and may raise.
@@ -65,36 +67,36 @@ def fit(
     if not 0 <= seed < 1 << 63:
         raise BitmillError(f"a seed is from 0 to 2^63 - 1, not {seed}.")
     settings = read(recipe) | ({} if epochs is None else {"epochs": epochs})
-    chosen = choose_method(network, method, settings.pop("method", {}))
+    job = _job(network, backbone)
+    chosen = choose_method(network, method, settings.pop("method", job.method))
     architecture = network if isinstance(network, str) else None
     with devices.start(device) as worker, ExitStack() as stack:
         run = run if worker.first else None
         if run:
             run.check_free(resume, force)
-        data = _open(data, size, grey)
-        preprocessing = preprocessing or default_preprocessing(data)
-        steps = choose_recipe(settings, architecture, chosen, data)
+        if isinstance(data, Dataset) and (size or grey):
+            raise BitmillError(
+                "the data is already loaded. Give size and grey to bitmill.data.load."
+            )
+        data = job.open(data, size, grey)
+        preprocessing = preprocessing or job.preprocessing(data)
+        steps = choose_recipe(job.recipe(settings, data), architecture, chosen, data)
         plan = Plan(architecture, chosen, data, preprocessing, steps, seed)
 
         gpus = [worker.device] if worker.device.type == "cuda" else []
         stack.enter_context(torch.random.fork_rng(gpus))
         torch.manual_seed(seed)
         if isinstance(network, str):
-            assert chosen
-            network = zoo.build(network, chosen, len(data.classes), plan.shape)
+            network = job.build(plan)
         stack.callback(_hand_back, network)
-        train, test = (Feed(part, preprocessing, worker.device) for part in (data.train, data.test))
-        probe = train.images(sample(data.train, 2))
-        plan.place(network, probe, "network")
-        if teacher is not None:
-            teacher = plan.teacher(teacher)
-            plan.place(teacher, probe, "teacher")
+        train, test = (job.feed(x, preprocessing, worker.device) for x in (data.train, data.test))
+        task = job.task(plan, network, teacher, train.images(sample(data.train, 2)))
         untrained = tracing.check(network, plan.shape)
         if before_training:
             before_training(untrained)
 
-        trainer = Trainer(network, Classification(steps, teacher), steps, worker, seed)
-        identity = plan.settings(teacher is not None)
+        trainer = Trainer(network, task, steps, worker, seed)
+        identity = plan.settings(teacher is not None) | job.identity
         if run:
             stack.enter_context(run.locked())
             # Another process may have finished a run there while the data loaded.
@@ -114,10 +116,8 @@ def fit(
             trainer.finish(train)
             if run:
                 folder.save(run.network, {"settings": identity, "network": network.state_dict()})
-            measured = deploy(
-                network, calibration(train), preprocessing, data, test, display.testing
-            )
-            result = Result(**measured, path=run.model if run else None, epochs=steps.epochs)
+            path = run.model if run else None
+            result = job.result(plan, network, train, test, path, display.testing)
             if run:
                 result.model.save(run.model)
                 report = {"format": folder.FORMAT, **result.summary(), "settings": identity}
@@ -132,14 +132,13 @@ def _hand_back(network: nn.Module) -> None:
     network.cpu().to(memory_format=torch.contiguous_format)
 
 
-def _open(data: str | Path | Dataset, size: tuple[int, int] | None, grey: bool) -> Dataset:
-    if not isinstance(data, Dataset):
-        data = bitmill.data.load(data, size=size, grey=grey)
-    elif size or grey:
-        raise BitmillError("the data is already loaded. Give size and grey to bitmill.data.load.")
-    if len(data.classes) < 2:
-        raise BitmillError(f"'{data.name}' has one class, and a classifier needs two or more.")
-    return data
+def _job(network: str | nn.Module, backbone: str | Path | None) -> Job:
+    zoo.check_backbone(network, backbone)
+    if not (isinstance(network, str) and network in zoo.DETECTORS):
+        return Job()
+    from bitmill.detection.training import DetectorJob
+
+    return DetectorJob(network, backbone)
 
 
 def _train(

@@ -147,7 +147,8 @@ def load_network(run: str | Path, network: nn.Module | None = None) -> nn.Module
     if network is None:
         method = Method(**settings["method"])
         classes = len(settings["classes"])
-        network = zoo.build(settings["architecture"], method, classes, settings["shape"])
+        shape, backbone = settings["shape"], settings.get("backbone")
+        network = zoo.build(settings["architecture"], method, classes, shape, backbone)
     restore_weights(network, saved["network"], run)
     return network.eval()
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from bitmill.errors import BitmillError
 from bitmill.nn import BinaryWeights, QuantLayer, TernaryInput
-from bitmill.train.augment import augment
 from bitmill.train.devices import Worker
 from bitmill.train.fast import fast_paths
 from bitmill.train.feed import Batch, Feed, in_batches, sample
@@ -67,13 +66,12 @@ class Trainer:
 
         def results() -> Iterator[tuple[dict[str, Tensor], int]]:
             for index, (images, targets) in enumerate(mine):
-                images = augment(images, recipe, recipe.scale(number))
+                images, targets = feed.augmented(images, targets, recipe, recipe.scale(number))
                 rate = recipe.rate(number + (index + 0.5) / steps)
                 yield self.step(images, targets, rate), len(images)
                 advance(number + (index + 1) / steps)
 
-        with fast_paths(self.network):
-            metrics = {name: worker.mean(x).item() for name, x in _means(results()).items()}
+        metrics = {name: worker.mean(x).item() for name, x in _means(results()).items()}
         if not np.isfinite(metrics["loss"]):
             raise BitmillError(
                 f"the loss became {metrics['loss']} in epoch {number + 1}. "
@@ -83,7 +81,7 @@ class Trainer:
 
     def step(self, images: Tensor, targets: Tensor, rate: float) -> dict[str, Tensor]:
         """One update, at `rate` times the recipe's learning rates."""
-        with self._autocast():
+        with self._autocast(), fast_paths(self.network):
             metrics = self.task(self._parallel, images, targets)
         metrics["loss"].backward()
         for optimizer in self.optimizers:
@@ -142,11 +140,10 @@ class Trainer:
         size = self.recipe.batch_size
         count = min(self.recipe.refresh_batches, len(feed.split) // size)
         batches = in_batches(sample(feed.split, count * size, self.seed), size)
-        with fast_paths(self.network):
-            for seen, (images, _) in enumerate(feed.batches(batches), 1):
-                for module in momenta:
-                    module.train().momentum = 1 / seen
-                self.network(images)
+        for seen, (images, _) in enumerate(feed.batches(batches), 1):
+            for module in momenta:
+                module.train().momentum = 1 / seen
+            self.network(images)
         for module, momentum in momenta.items():
             module.eval().momentum = momentum
 

@@ -9,30 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitmill import golden
+from bitmill import cpu
 from bitmill.data import Dataset
 from bitmill.model import Model, Preprocessing
 from bitmill.tracing import convert_with_report
 from bitmill.train.classification import ranks
-from bitmill.train.fast import fast_paths
 from bitmill.train.feed import Feed, in_batches, sample
 
 _CALIBRATION_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
-class Result:
+class Outcome:
     """A finished run. Every figure is of the last epoch, on the whole test split."""
 
     model: Model = field(repr=False)
     path: Path | None
     """The ``.bml`` file, if the run had a folder."""
-    accuracy: float
-    """The integer model's top-1, from 0 to 1."""
-    top5: float
-    torch_accuracy: float
-    agreement: float
-    """The share of samples to which the integer model and torch give the same class."""
     saturation: dict[str, float]
     """By layer, the share of values at a calibrated limit."""
     plain_layers: tuple[str, ...]
@@ -40,12 +33,11 @@ class Result:
     samples: int
     epochs: int
 
+    def headline(self) -> str:
+        raise NotImplementedError
+
     def __str__(self) -> str:
-        lines = [
-            f"Integer model: {self.accuracy:.2%} on {self.samples} test samples, after "
-            f"{self.epochs} epochs. Torch network: {self.torch_accuracy:.2%}. "
-            f"They agree on {self.agreement:.2%}."
-        ]
+        lines = [self.headline()]
         if self.plain_layers:
             lines.append(f"Float layers, deployed at 8 bits: {', '.join(self.plain_layers)}.")
         if any(self.saturation.values()):
@@ -58,6 +50,25 @@ class Result:
         values = {item.name: getattr(self, item.name) for item in fields(self)}
         del values["path"]
         return values | {"model": self.path and str(self.path)}
+
+
+@dataclass(frozen=True)
+class Result(Outcome):
+    """A classifier's."""
+
+    accuracy: float
+    """The integer model's top-1, from 0 to 1."""
+    top5: float
+    torch_accuracy: float
+    agreement: float
+    """The share of samples to which the integer model and torch give the same class."""
+
+    def headline(self) -> str:
+        return (
+            f"Integer model: {self.accuracy:.2%} on {self.samples} test samples, after "
+            f"{self.epochs} epochs. Torch network: {self.torch_accuracy:.2%}. "
+            f"They agree on {self.agreement:.2%}."
+        )
 
 
 def calibration(feed: Feed, seed: int = 0) -> Tensor:
@@ -83,9 +94,9 @@ def deploy(
     samples = len(test.split)
     counts = torch.zeros(4, dtype=torch.int64)
     batches = in_batches(sample(test.split, samples), min(128, len(images)))
-    with golden.Engine(model) as engine, fast_paths(network.eval()):
+    with cpu.Engine(model) as engine:
         for done, (x, labels) in enumerate(test.batches(batches), 1):
-            source, labels = network(x).cpu(), labels.cpu()
+            source, labels = network.eval()(x).cpu(), labels.cpu()
             scores = torch.from_numpy(engine(x.cpu().numpy()))
             rank = ranks(scores, labels)
             same = scores.argmax(1) == source.argmax(1)

@@ -1,6 +1,7 @@
-"""The classifiers, each with any method, input size and class count."""
+"""The classifiers and detectors, each with any method, input size and class count."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,9 +12,12 @@ from bitmill.nn.settings import unknown
 from bitmill.zoo import plain, resnet
 from bitmill.zoo.parts import Shape
 
+DEFAULT_BACKBONE = "resnet34"
+
 
 class Architecture(NamedTuple):
-    make: Callable[[Method, Shape, int], nn.Module]
+    make: Callable[..., nn.Module]
+    """From the method, the input's shape and the number of classes."""
     shape: Shape
     """The input that it was published with."""
 
@@ -31,10 +35,28 @@ ARCHITECTURES = {
 }
 
 
+def _detector(name: str, *arguments: Any, backbone: str = DEFAULT_BACKBONE) -> nn.Module:
+    from bitmill.detection import networks  # It imports torchvision, which takes a second.
+
+    return networks.build(name, *arguments, backbone=backbone)
+
+
+DETECTORS = {
+    "ssd300": Architecture(partial(_detector, "ssd300"), (3, 300, 300)),
+    "faster-rcnn": Architecture(partial(_detector, "faster-rcnn"), (3, 600, 800)),
+}
+
+
 def find(name: str) -> Architecture:
-    if name not in ARCHITECTURES:
-        raise unknown("architecture", name, ARCHITECTURES)
-    return ARCHITECTURES[name]
+    known = ARCHITECTURES | DETECTORS
+    if name not in known:
+        raise unknown("architecture", name, known)
+    return known[name]
+
+
+def check_backbone(name: object, backbone: object) -> None:
+    if backbone is not None and name not in DETECTORS:
+        raise BitmillError(f"only {' and '.join(DETECTORS)} take a backbone. Leave it out.")
 
 
 def build(
@@ -42,14 +64,17 @@ def build(
     method: str | Method = "tbn",
     classes: int = 10,
     shape: Shape | None = None,
+    backbone: str | None = None,
     **settings: Any,
 ) -> nn.Module:
     """A new network for inputs of `shape`: channels, height, width. `settings` are `Method`'s."""
     architecture = find(name)
+    check_backbone(name, backbone)
     shape = shape or architecture.shape
     if len(shape) != 3 or min(*shape, classes) < 1:
         raise BitmillError(
             f"'{name}' needs a shape (channels, height, width) and at least one class, "
             f"not {shape} and {classes}."
         )
-    return architecture.make(Method.of(method, **settings), shape, classes)
+    make = partial(architecture.make, backbone=backbone) if backbone else architecture.make
+    return make(Method.of(method, **settings), shape, classes)

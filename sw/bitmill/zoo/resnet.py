@@ -71,9 +71,9 @@ def _halved(extents: tuple[int, int]) -> tuple[int, int]:
 
 def _block(method: Method, channels: int, filters: int, extents: tuple[int, int]) -> Residual:
     stride = 1 if filters == channels else 2
-    branch = _unit(method, channels, filters, stride)
+    branch = unit(method, channels, filters, stride)
     if method.shortcut_spacing == 2:
-        branch = nn.Sequential(branch, _unit(method, filters, filters, 1))
+        branch = nn.Sequential(branch, unit(method, filters, filters, 1))
     # Each straight-through gradient is larger than the true one. Branches that start small keep
     # the product of them all in bounds.
     *_, last_norm = branch.modules()
@@ -84,14 +84,14 @@ def _block(method: Method, channels: int, filters: int, extents: tuple[int, int]
     # An odd extent is padded, to come out as long as the strided convolution's.
     pool = nn.AvgPool2d(2, padding=(extents[0] % 2, extents[1] % 2))
     if method.name == "dorefa":
-        projection = _unit(method, channels, filters, 1, kernel=1)
+        projection = unit(method, channels, filters, 1, kernel=1)
     else:
         layer = parts.convolution(None, channels, filters, 1)
         projection = nn.Sequential(OrderedDict(layer=layer, norm=nn.BatchNorm2d(filters)))
     return Residual(branch, nn.Sequential(OrderedDict(pool=pool, projection=projection)))
 
 
-def _unit(method: Method, channels: int, filters: int, stride: int, kernel: int = 3) -> nn.Module:
+def unit(method: Method, channels: int, filters: int, stride: int, kernel: int = 3) -> nn.Module:
     """One convolution, from a real-valued tensor to another."""
     modules: dict[str, nn.Module] = {}
     if method.name not in ("bireal", "bnn"):

@@ -1,0 +1,35 @@
+"""The boxes of one image. Each is left, top, right, bottom, from the image's top left corner."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Size = tuple[int, int]
+"""Height, width."""
+
+
+@dataclass(frozen=True)
+class _Boxes:
+    corners: NDArray[np.floating[Any]]
+    labels: NDArray[np.int64]
+    """Indices into the class names."""
+
+    def stretched(self, old: Size, new: Size) -> Self:
+        """The same boxes, after their image has been resized."""
+        return replace(self, corners=self.corners * np.tile(np.divide(new, old)[::-1], 2))
+
+
+@dataclass(frozen=True)
+class Objects(_Boxes):
+    """What an annotation says."""
+
+    difficult: NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Detections(_Boxes):
+    """What a detector says, best first."""
+
+    scores: NDArray[np.floating[Any]]

@@ -1,0 +1,166 @@
+"""What `bitmill.train.fit` does differently for a detector."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitmill import cpu, zoo
+from bitmill.data import Dataset
+from bitmill.detection import networks, scoring, voc
+from bitmill.detection.boxes import Detections
+from bitmill.detection.decoding import decode
+from bitmill.detection.networks import Detector
+from bitmill.detection.targets import BoxFeed, Detection
+from bitmill.errors import BitmillError
+from bitmill.model import Preprocessing
+from bitmill.nn.settings import unknown
+from bitmill.tracing import convert_with_report
+from bitmill.train import folder
+from bitmill.train.feed import Feed, default_preprocessing
+from bitmill.train.job import Job
+from bitmill.train.loop import Task
+from bitmill.train.plan import Plan
+from bitmill.train.result import Outcome, calibration
+
+_FOR_CLASSIFIERS = ("loss", "label_smoothing", "distillation", "temperature", "early_scales")
+_EPOCHS = 100
+
+
+@dataclass(frozen=True)
+class DetectorResult(Outcome):
+    map: float
+    """The integer model's VOC07 mean average precision, from 0 to 1."""
+    torch_map: float
+    average_precision: dict[str, float]
+
+    def headline(self) -> str:
+        return (
+            f"Integer model: mAP {self.map:.2%} on {self.samples} test images, after "
+            f"{self.epochs} epochs. Torch network: {self.torch_map:.2%}."
+        )
+
+
+class DetectorJob(Job):
+    """`backbone` is a ResNet's name, or the folder of a run that trained one as a classifier."""
+
+    feed = BoxFeed
+
+    def __init__(self, architecture: str, backbone: str | Path | None) -> None:
+        super().__init__()
+        self.architecture, self.source = architecture, backbone or zoo.DEFAULT_BACKBONE
+        self.classifier: dict[str, Any] | None = None
+        name = self.source
+        if self.source not in networks.BACKBONES:
+            if not Path(self.source).exists():
+                raise unknown("backbone or training run", str(self.source), networks.BACKBONES)
+            self.classifier = folder.finished(self.source)
+            settings = self.classifier["settings"]
+            name = settings["architecture"]
+            if name not in networks.BACKBONES:
+                raise BitmillError(
+                    f"'{self.source}' trained {name or 'a network of your own'}. A backbone starts "
+                    f"from a run of one of: {', '.join(networks.BACKBONES)}."
+                )
+            self.method = settings["method"] | {"quantize_last": False}
+        self.identity = {"backbone": name, "pretrained_backbone": self.classifier is not None}
+
+    def open(self, data: str | Path | Dataset, size: tuple[int, int] | None, grey: bool) -> Dataset:
+        if not isinstance(data, Dataset):
+            data = voc.load(data, size or zoo.find(self.architecture).shape[1:], grey)
+        for part in "train", "test":
+            split = getattr(data, part)
+            if not isinstance(split, voc.PhotoSplit):
+                raise BitmillError(f"'{data.name}' has no boxes. Give a folder in VOC layout.")
+            if not (split.labels[..., 0] >= 0).any():
+                raise BitmillError(
+                    f"the {part} images of '{data.name}' have no object that is not difficult. "
+                    "Annotate more images."
+                )
+        return data
+
+    def preprocessing(self, data: Dataset) -> Preprocessing | None:
+        theirs = self.classifier and self.classifier["settings"]["preprocessing"]
+        return Preprocessing(**theirs | {"crop": None}) if theirs else default_preprocessing(data)
+
+    def recipe(self, settings: dict[str, Any], data: Dataset) -> dict[str, Any]:
+        for key in _FOR_CLASSIFIERS:
+            if settings.get(key):
+                raise BitmillError(f"the recipe's {key} is for classifiers. Leave it out.")
+        return {
+            "epochs": _EPOCHS,
+            "batch_size": min(32, max(8, len(data.train) // 100)),
+            "learning_rate": 2e-3,
+            "shift": min(data.train.shape[:2]) // 8,
+            "zoom": 0.3,
+        } | settings
+
+    def build(self, plan: Plan) -> nn.Module:
+        assert plan.method
+        classes, backbone = len(plan.data.classes), self.identity["backbone"]
+        network = zoo.build(self.architecture, plan.method, classes, plan.shape, backbone=backbone)
+        if self.classifier:
+            self._start(network.get_submodule("backbone"), self.classifier["network"])
+        return network
+
+    def _start(self, backbone: nn.Module, weights: dict[str, Tensor]) -> None:
+        """Copy the classifier's weights, which may be of another method with the same layers."""
+        theirs = {name: x.shape for name, x in weights.items()}
+        for name, parameter in backbone.named_parameters():
+            if theirs.get(name) != parameter.shape:
+                raise BitmillError(
+                    f"the classifier in '{self.source}' has no '{name}' of shape "
+                    f"{tuple(parameter.shape)}. Use its method, and its choice of --grey."
+                )
+        backbone.load_state_dict(weights, strict=False)
+
+    def task(
+        self, plan: Plan, network: Any, teacher: nn.Module | str | Path | None, probe: Tensor
+    ) -> Task:
+        if teacher is not None:
+            raise BitmillError("a detector has no teacher. To start from a run, use --backbone.")
+        if plan.preprocessing and plan.preprocessing.crop:
+            raise BitmillError("a detector sees whole photos. Leave the preprocessing's crop out.")
+        network.eval().to(probe.device, memory_format=torch.channels_last)
+        return Detection(network.host)
+
+    @torch.no_grad()
+    def result(
+        self,
+        plan: Plan,
+        network: Any,
+        train: Feed,
+        test: Feed,
+        path: Path | None,
+        advance: Callable[[float], None],
+    ) -> Outcome:
+        data = plan.data
+        model, report = convert_with_report(
+            network, calibration(train), preprocessing=plan.preprocessing, classes=data.classes
+        )
+        model = networks.with_host(model, network)
+        with cpu.Engine(model) as engine:
+            integer = scoring.evaluate(engine, data, progress=lambda done, of: advance(done / of))
+        assert isinstance(test.split, voc.PhotoSplit)
+        found = _detections(network.eval(), test, plan.recipe.batch_size)
+        source = scoring.score(found, test.split.photos, plan.shape[1:], data.classes)
+        return DetectorResult(
+            model=model,
+            path=path,
+            saturation=dict(report.saturation),
+            plain_layers=tuple(report.plain_layers),
+            samples=integer.samples,
+            epochs=plan.recipe.epochs,
+            map=integer.map,
+            torch_map=source.map,
+            average_precision=integer.average_precision,
+        )
+
+
+def _detections(network: Detector, feed: Feed, batch_size: int) -> Iterator[Detections]:
+    batches = torch.arange(len(feed.split)).split(batch_size)
+    for images, _ in feed.batches(indices.numpy() for indices in batches):
+        yield from decode(network.host, network(images))
