@@ -20,7 +20,7 @@ from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Bits, Pixel, exponents
 from bitmill.cpu.memory import Buffer, Offset, Pointer
 from bitmill.cpu.pairs import PairedActivations, Pairing
-from bitmill.cpu.stages import PerChannel, blocked
+from bitmill.cpu.stages import blocked
 from bitmill.cpu.sweep import tile_size
 from bitmill.model import TERNARY, Conv, Encoding, Weights
 
@@ -56,7 +56,13 @@ class BitConvolution(Convolution):
     def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet) -> None:
         super().__init__(op, tensor, isa, isa.bit_sums)
         self._pairing = pairing = Pairing.of(op)
-        self._pairs = pairs = PairedActivations(op, tensor, isa)
+        weight_exponents = exponents(op.weights.encoding)
+        # Sums can start from the activations' term if they are never doubled on the way. The
+        # term's odd half then picks from twice the constants, which a small image would not repay.
+        self._seeded = not any(tensor.exponents + weight_exponents) and self.shape[1] * self.shape[2] > 100
+        self._halves = self._seeded and op.weights.encoding.step == 2
+        set_bytes = self.kinds * 4 * self.lanes if self._halves else 0
+        self._pairs = pairs = PairedActivations(op, tensor, isa, set_bytes)
         self._find_borders()
         taps = np.arange(0, pairing.column_steps, self._unrolled) * pairing.taps
         self._tap_bytes = op.dilation[1] * pairs.pixel_bytes
@@ -64,11 +70,12 @@ class BitConvolution(Convolution):
         self.row_steps = (pair_offsets + taps * self._tap_bytes).ravel()
         self.row_bytes = op.dilation[0] * tensor.pitch * pairs.pixel_bytes
         self.step_bytes = self._unrolled * 8 * self.lanes
-        self.scale = tensor.type.encoding.step * op.weights.encoding.step
+        self.steps = op.kernel[0] * len(self.row_steps)
+        self.unit = tensor.type.encoding.step * (2 if self._halves else 1)
         passes = [
             Pass(own + other, plane * pairing.pairs * pairs.slab_bytes, weight_plane)
             for plane, own in enumerate(tensor.exponents)
-            for weight_plane, other in enumerate(exponents(op.weights.encoding))
+            for weight_plane, other in enumerate(weight_exponents)
         ]
         self.passes = sorted(passes, reverse=True)
         self.weights, self.constants = self.pack(op.weights)
@@ -86,7 +93,7 @@ class BitConvolution(Convolution):
         self._variant_at = np.zeros(width, int)
         self._variant_at[starts] = found.ravel()
 
-    def pack(self, weights: Weights) -> tuple[Buffer, PerChannel]:
+    def pack(self, weights: Weights) -> tuple[Buffer, NDArray[np.int64]]:
         """The weights as the cell reads them, and the constants that go with them."""
         words, activation = _words(weights), self.tensor.type.encoding
         worth = 1 << np.array(exponents(weights.encoding))
@@ -98,9 +105,11 @@ class BitConvolution(Convolution):
         first, second = self._pairing.split(words)
         neither = self.over_real_taps(counted(~(first | second)), self._skips_columns)
         constants = activation.low * self.over_real_taps(tap_sums)
-        constants -= self.scale * (activation.count - 1) * neither
+        constants -= activation.step * weights.encoding.step * (activation.count - 1) * neither
+        if self._halves:
+            constants = np.column_stack([constants, constants + activation.step])
         cells = np.stack([second, ~(first ^ second)], axis=-1).swapaxes(3, 4)
-        return Buffer.holding(blocked(cells, self.lanes)), PerChannel(constants, self.lanes)
+        return Buffer.holding(blocked(cells, self.lanes)), constants
 
     def prepare(self, code: Function) -> None:
         self._pairs.write(code)
@@ -108,9 +117,17 @@ class BitConvolution(Convolution):
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
         return self._pairs.buffer.at(self.position(pixel) * self._pairs.pixel_bytes)
 
-    def correct(self, code: Function, total: Value, block: Offset, pixel: Pixel) -> Value:
-        term = code.load(I32, self._pairs.terms.at(self.position(pixel) * 4))
-        return total + term.splat(self.lanes)
+    def start(self, code: Function, pixel: Pixel) -> Value:
+        if self._seeded:
+            return code.load(I32, self._pairs.terms.at(self.position(pixel) * 4)).splat(self.isa.lanes)
+        return super().start(code, pixel)
+
+    def finish(self, code: Function, total: Value, pixel: Pixel) -> tuple[Value, Offset]:
+        at = self.position(pixel) * 4
+        if self._seeded:
+            return total, code.index(code.load(I32, self._pairs.odd.at(at))) if self._halves else 0
+        term = code.load(I32, self._pairs.terms.at(at)).splat(self.lanes)
+        return total * self.op.weights.encoding.step + term, 0
 
     def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:
         if not self._skips_columns:
@@ -130,7 +147,7 @@ class BitConvolution(Convolution):
                 self._step(code, sums, trip, spans, step, 32)
             return
         for start in code.loop(trip.start, trip.stop, _STEPS_IN_A_BYTE):
-            counts = self.zeros(code, len(sums), Type(8, 4 * self.isa.lanes))
+            counts = [self.variables(code.literal(Type(8, 4 * self.isa.lanes), 0)) for _ in sums]
             for step in code.loop(start, code.clamp(start + _STEPS_IN_A_BYTE, high=trip.stop)):
                 self._step(code, counts, trip, spans, step, 8)
             for totals, parts in zip(sums, counts, strict=True):
@@ -140,6 +157,7 @@ class BitConvolution(Convolution):
     def _step(
         self, code: Function, sums: Sums, trip: Trip, spans: Sequence[Any], step: Offset, bits: int
     ) -> None:
+        self.prefetch(code)
         cells = [
             (window + trip.steps[step] + tap * self._tap_bytes, tap, totals)
             for window, totals, span in zip(trip.windows, sums, spans, strict=True)
@@ -155,4 +173,4 @@ class BitConvolution(Convolution):
                     for half in (0, self.lanes)
                 )
                 cell = self.isa.select(first ^ second, differ, agree)
-                total.value += cell.view(bits).intrinsic("ctpop")
+                total.value = self.isa.pin(total.value + cell.view(bits).intrinsic("ctpop"))

@@ -12,7 +12,7 @@ from bitmill.cpu.ir import I32, Function
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Pixel, Plain
 from bitmill.cpu.memory import Buffer, Offset, Pointer, require_addressable
-from bitmill.cpu.stages import PerChannel
+from bitmill.cpu.tails import Tails, tail_bytes
 from bitmill.model import Conv
 
 
@@ -50,21 +50,24 @@ class ByteConvolution(Convolution):
         last = -(-(tensor.type.channels - reach) // tensor.block)
         first_slabs = np.minimum(own[starts] // tensor.block, last)
         self._first_offsets = first_slabs * tensor.slab_bytes
-        # The last run may pass the last channel.
-        slabs = int(first_slabs.max()) + -(-reach // tensor.block)
-        tensor.buffer.size = max(tensor.buffer.size, slabs * tensor.slab_bytes + 4)
 
         slab, within = np.divmod(np.arange(reach), tensor.block)
         column_offsets = np.arange(columns)[:, None] * op.dilation[1] * tensor.pixel_bytes
-        self.row_steps, places = _cover(
-            (column_offsets + slab * tensor.slab_bytes + within).ravel()
-        )
+        offsets = (column_offsets + slab * tensor.slab_bytes + within).ravel()
+        tail = tail_bytes(op, tensor, isa)
+        self._tails = Tails(op, tensor, isa, tail) if tail else None
+        self.row_steps, places = _cover(offsets[: len(offsets) - tail])
         self.row_bytes = op.dilation[0] * tensor.pitch * tensor.pixel_bytes
-        self.step_bytes, self.scale = 4 * self.lanes, tensor.step
+        self.step_bytes, self.unit = 4 * self.lanes, tensor.step
         slices = weight_slices(op)
         self.passes = [Pass(slices - 1 - k, 0, k) for k in range(slices)]
 
-        steps = rows * len(self.row_steps)
+        self._row_words = rows * len(self.row_steps)
+        self.steps = steps = self._row_words + (self._tails.words if self._tails else 0)
+        places = np.column_stack([
+            np.arange(rows)[:, None] * 4 * len(self.row_steps) + places,
+            4 * self._row_words + np.arange(rows * tail).reshape(rows, tail),
+        ])  # fmt: skip
         require_addressable(len(starts) * slices * steps * self.step_bytes)
         inner = (isa.lanes, 4) if isa.dot_by_lane else (4, isa.lanes)
         packed = np.empty((len(starts), slices, steps, self.registers, *inner), np.int8)
@@ -76,13 +79,17 @@ class ByteConvolution(Convolution):
             spread = np.zeros((self.lanes, rows, columns, reach), np.int16)
             for lane, first in enumerate(own[chosen] - first_slabs[block] * tensor.block):
                 spread[lane, ..., first : first + depth] = values[lane]
-            words = np.zeros((self.lanes, rows, 4 * len(self.row_steps)), np.int16)
+            words = np.zeros((self.lanes, 4 * steps), np.int16)
             words[..., places] = spread.reshape(self.lanes, rows, -1)
             quads = words.reshape(self.registers, isa.lanes, steps, 4)
             quads = quads.transpose(2, 0, 1, 3) if isa.dot_by_lane else quads.transpose(2, 0, 3, 1)
             packed[block] = [quads] if slices == 1 else [quads >> 1, quads & 1]
         self.weights = Buffer.holding(packed)
-        self.constants = PerChannel(tensor.zero * self.over_real_taps(tap_sums), self.lanes)
+        self.constants = tensor.zero * self.over_real_taps(tap_sums)
+
+    def prepare(self, code: Function) -> None:
+        if self._tails:
+            self._tails.write(code)
 
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
         first = code.lookup(self._first_offsets)[block]
@@ -91,12 +98,19 @@ class ByteConvolution(Convolution):
 
     def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:
         for step in code.loop(trip.start, trip.stop):
-            pointer = trip.weights + step * self.step_bytes
-            weights = [
-                code.load(self.register, pointer + k * 4 * self.isa.lanes)
-                for k in range(self.registers)
-            ]
-            for window, registers in zip(trip.windows, sums, strict=True):
-                quad = code.load(I32, window + trip.steps[step])
-                for total, weight in zip(registers, weights, strict=True):
-                    total.value = self.isa.dot(total.value, quad, weight)
+            self.prefetch(code)
+            quads = [window + trip.steps[step] for window in trip.windows]
+            self._step(code, sums, quads, trip.weights + step * self.step_bytes)
+        if self._tails:
+            for word in code.loop(0, self._tails.words):
+                quads = [self._tails.at(pixel, word) for pixel in pixels]
+                weights = trip.weights + (word + self._row_words) * self.step_bytes
+                self._step(code, sums, quads, weights)
+
+    def _step(self, code: Function, sums: Sums, quads: list[Pointer], at: Pointer) -> None:
+        size = 4 * self.isa.lanes
+        weights = [code.load(self.register, at + k * size) for k in range(self.registers)]
+        for pointer, registers in zip(quads, sums, strict=True):
+            quad = code.load(I32, pointer)
+            for total, weight in zip(registers, weights, strict=True):
+                total.value = self.isa.pin(self.isa.dot(total.value, quad, weight))

@@ -6,13 +6,13 @@ position puts that right, and rows of taps that lie in the margin are never visi
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import Function, Type, Value, Variable, concatenate
+from bitmill.cpu.ir import Function, Lookup, Type, Value, Variable, concatenate
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Layout, Pixel
 from bitmill.cpu.memory import Buffer, Offset, Pointer
@@ -33,19 +33,31 @@ class Pass(NamedTuple):
     weight_plane: int
 
 
+class Trip(NamedTuple):
+    """Where one pass reads."""
+
+    windows: list[Pointer]
+    weights: Pointer
+    steps: Lookup
+    start: Offset
+    stop: Offset
+
+
 class Convolution(Source):
     weights: Buffer
     """``[block][plane][step]``, `step_bytes` each."""
     step_bytes: int
-    constants: PerChannel
-    """What each filter adds at each kind of position."""
+    steps: int
+    constants: NDArray[np.int64]
+    """``[filter, kind of position]``, added last."""
     row_steps: NDArray[Any]
     """The activations' offset for each step of the window's first row."""
     row_bytes: int
     """From one row of taps to the next."""
     passes: list[Pass]
     """By descending exponent."""
-    scale: int
+    unit: int
+    """What 1 in a finished sum is worth."""
 
     def __init__(self, op: Conv, tensor: Layout, isa: InstructionSet, sums: int) -> None:
         self.op, self.tensor, self.isa = op, tensor, isa
@@ -54,8 +66,14 @@ class Convolution(Source):
         self.registers = self.lanes // isa.lanes
         self.register = Type(32, isa.lanes)
         self.tile = sums // self.registers
+        self._gain = np.ones(1, np.int64)
         self.taps = [real_taps(op, tensor.type, axis) for axis in (0, 1)]
         self._kinds = [np.unique(taps, axis=0, return_inverse=True) for taps in self.taps]
+
+    @property
+    def kinds(self) -> int:
+        """How many kinds of position there are, by the taps that lie inside the image."""
+        return len(self._kinds[0][0]) * len(self._kinds[1][0])
 
     def over_real_taps(self, per_tap: NDArray[Any], columns: bool = True) -> NDArray[Any]:
         """Sum ``[filter, y, x]`` for each kind of position, over the rows and columns inside."""
@@ -76,53 +94,76 @@ class Convolution(Source):
 
     @abstractmethod
     def accumulate(
-        self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: "Trip"
+        self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip
     ) -> None: ...
 
-    def correct(self, code: Function, total: Value, block: Offset, pixel: Pixel) -> Value:
-        """Add what depends on the activations alone."""
-        return total
+    def start(self, code: Function, pixel: Pixel) -> Value:
+        """What a pixel's sums hold before the first step."""
+        return code.literal(self.register, 0)
 
-    def zeros(self, code: Function, count: int, type_: Type) -> Sums:
-        zero = code.literal(type_, 0)
-        return [[Variable(zero) for _ in range(self.registers)] for _ in range(count)]
+    def finish(self, code: Function, total: Value, pixel: Pixel) -> tuple[Value, Offset]:
+        """A value that is worth `unit`, and which of the sets of constants goes with it."""
+        return total, 0
 
-    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
+    def absorb(self, gain: NDArray[Any], offset: NDArray[Any]) -> bool:
+        self._gain = gain.astype(np.int64)
+        self.constants = self.constants * self._gain[:, None] + offset[:, None]
+        return True
+
+    def prefetch(self, code: Function) -> None:
+        """Ask for a step's share of the next block's weights."""
+        if self._ahead:
+            code.prefetch(self.weights.at(code.index(self._ahead.value)))
+            for line in range(64, self._pace, 64):
+                code.prefetch(self.weights.at(code.index(self._ahead.value) + line))
+            self._ahead.value += self._pace
+
+    def begin(self, code: Function, block: Offset) -> None:
+        tiles = self.shape[1] * -(-self.shape[2] // self.tile)
+        self._pace = -(-self.step_bytes // tiles)
+        size = self.weights.size // -(-self.shape[0] // self.lanes)
+        self._ahead = Variable(code.scalar((block + 1) * size)) if 1 < tiles < 32 else None
+
+    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterator[Value]:
         rows, per_row = self.op.kernel[0], len(self.row_steps)
         steps = code.lookup((np.arange(rows)[:, None] * self.row_bytes + self.row_steps).ravel())
         start, stop = (code.lookup(bound * per_row)[pixels[0].y] for bound in self.taps[0].T)
         exponents, offsets, planes = np.array(self.passes).T
         shifts = -np.diff(exponents, prepend=exponents[0])
         windows = [self.activations(code, block, pixel) for pixel in pixels]
-        sums = self.zeros(code, len(pixels), self.register)
+        sums = [self.variables(self.start(code, pixel)) for pixel in pixels]
         for k in code.loop(0, len(self.passes)):
             if shifts.any():
                 shift = code.scalar(code.lookup(shifts)[k]).resize(32).splat(self.isa.lanes)
-                for total in (total for row in sums for total in row):
-                    total.value <<= shift
+                with code.when(code.scalar(k).compare("gt", 0)):
+                    for total in (total for row in sums for total in row):
+                        total.value <<= shift
             plane = block * (int(planes.max()) + 1) + code.lookup(planes)[k]
-            weights = self.weights.at(plane * (rows * per_row * self.step_bytes))
+            weights = self.weights.at(plane * (self.steps * self.step_bytes))
             offset = code.lookup(offsets)[k]
             trip = Trip([window + offset for window in windows], weights, steps, start, stop)
             self.accumulate(code, sums, pixels, trip)
+        return self._results(code, block, pixels, sums)
 
-        (_, row_kinds), (column_kinds, column_kind) = self._kinds
-        row = code.lookup(row_kinds * len(column_kinds))[pixels[0].y]
-        columns = code.lookup(column_kind)
-        results = []
+    def variables(self, initial: Value) -> list[Variable]:
+        return [Variable(initial) for _ in range(self.registers)]
+
+    def _results(
+        self, code: Function, block: Offset, pixels: Sequence[Pixel], sums: Sums
+    ) -> Iterator[Value]:
+        """Lazily, so that one pixel is stored before the next one needs more registers."""
+        (_, row_kind), (column_kinds, column_kind) = self._kinds
+        constants = PerChannel(self.constants, self.lanes)
+        row = code.lookup(row_kind * len(column_kinds) * 4 * self.lanes)[pixels[0].y]
+        columns = code.lookup(column_kind * 4 * self.lanes)
+        gain: Value | int = self.unit
+        if (self._gain != 1).any():
+            gain = PerChannel(self._gain * self.unit, self.lanes).load(code, block)
         for pixel, registers in zip(pixels, sums, strict=True):
-            value = concatenate([register.value for register in registers]) * self.scale
-            if self.constants.used:
-                value += self.constants.load(code, block, row + columns[pixel.x])
-            results.append(self.correct(code, value, block, pixel))
-        return results
-
-
-class Trip(NamedTuple):
-    """Where one pass reads."""
-
-    windows: list[Pointer]
-    weights: Pointer
-    steps: Any
-    start: Offset
-    stop: Offset
+            total = concatenate([register.value for register in registers])
+            total, choice = self.finish(code, total, pixel)
+            total *= gain
+            if constants.used:
+                at = constants.at(block) + row + columns[pixel.x] + choice
+                total += code.load(total.type, at)
+            yield total

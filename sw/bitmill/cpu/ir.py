@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from bitmill.cpu.memory import Buffer, Index, Offset, Pointer
 
@@ -58,6 +58,7 @@ class Value:
     __sub__ = _operator("sub", "fsub")
     __mul__ = _operator("mul", "fmul")
     __truediv__ = _operator("sdiv", "fdiv")
+    __mod__ = _operator("urem")
     __and__ = _operator("and")
     __or__ = _operator("or")
     __xor__ = _operator("xor")
@@ -111,6 +112,10 @@ class Value:
 
     def lane(self, lane: int) -> Value:
         return self.code.pure(self.type._replace(lanes=0), f"extractelement {self}, i32 {lane}")
+
+    def pinned(self, constraint: str) -> Value:
+        """The same value, finished at this point: LLVM's own order would spill a tile's sums."""
+        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "={constraint},0"({self})')
 
     def splat(self, lanes: int) -> Value:
         return self.cast("bitcast", self.type._replace(lanes=1)).shuffle([0] * lanes)
@@ -258,7 +263,12 @@ class Function:
         alignment = pointer.alignment(value.type.bits)
         self.write(f"store {value}, ptr {self.address(pointer)}, align {alignment}")
 
-    def lookup(self, table: NDArray[Any]) -> Lookup:
+    def prefetch(self, pointer: Pointer) -> None:
+        """A hint, which never faults."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.write(f"call void @llvm.prefetch.p0(ptr {self.address(pointer)}, i32 0, i32 2, i32 1)")
+
+    def lookup(self, table: ArrayLike) -> Lookup:
         return Lookup(self, table)
 
     @contextmanager
@@ -302,7 +312,7 @@ class Function:
 class Lookup:
     """A table of offsets. Entries that are known while writing cost no load."""
 
-    def __init__(self, code: Function, table: NDArray[Any]) -> None:
+    def __init__(self, code: Function, table: ArrayLike) -> None:
         self._code, self._table = code, np.asarray(table, np.int32)
         self._buffer = Buffer.holding(self._table)
         self._uniform = bool((self._table == self._table[0]).all())

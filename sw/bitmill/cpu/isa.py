@@ -24,6 +24,18 @@ def _select_neon(mask: Value, ones: Value, zeros: Value) -> Value:
     return mask.code.pure(mask.type, f"{text} nounwind memory(none)")
 
 
+def _narrow(x: Value) -> Value:
+    return x.intrinsic("smax", -32768).intrinsic("smin", 32767).resize(16)
+
+
+def _narrow_avx512(x: Value) -> Value:
+    if x.type.lanes != 32:
+        return _narrow(x)
+    halves = x.shuffle(range(16)), x.shuffle(range(16, 32))
+    packed = x.code.call("llvm.x86.avx512.packssdw.512", Type(16, 32), *halves)
+    return packed.view(64).shuffle([0, 2, 4, 6, 1, 3, 5, 7]).view(16)
+
+
 def _add_bytes(total: Value, counts: Value) -> Value:
     pairs = counts.view(16)
     quads = ((pairs & 255) + (pairs >> 8 & 255)).view(32)
@@ -98,6 +110,10 @@ class InstructionSet:
     """Whether a load can fill every lane for free. If not, activations are stored repeated."""
     packs_masks: bool = True
     """Whether LLVM turns a mask into an integer cheaply."""
+    constraint: str = ""
+    """How inline assembly asks for a vector register."""
+    narrow: Callable[[Value], Value] = _narrow
+    """Saturates lanes of 32 bits to 16."""
     select: Ternary = _select
     dot: Ternary = _dot_widening
     """Adds, in each lane, four activation bytes times that lane's four signed weight bytes."""
@@ -109,6 +125,9 @@ class InstructionSet:
         """Whether `dot` wants each lane's four weights side by side."""
         return self.dot is not _dot_widening
 
+    def pin(self, value: Value) -> Value:
+        return value.pinned(self.constraint) if self.constraint else value
+
     def block_for(self, channels: int) -> int:
         return min(self.block, max(self.lanes, 8, 1 << (channels - 1).bit_length()))
 
@@ -116,7 +135,7 @@ class InstructionSet:
 PORTABLE = InstructionSet("portable", "")
 AVX2 = InstructionSet(
     "avx2", "x86_64", ("avx2", "bmi2", "popcnt"), lanes=8, block=16, bit_cycles=3, byte_cycles=1.3,
-    add_bytes=_add_bytes_avx2, dot=_dot_avx2,
+    constraint="x", add_bytes=_add_bytes_avx2, dot=_dot_avx2,
 )  # fmt: skip
 AVX_VNNI = replace(
     AVX2, name="avx2-vnni", features=(*AVX2.features, "avxvnni"), byte_sums=12, byte_cycles=0.5,
@@ -126,7 +145,7 @@ AVX512 = InstructionSet(
     "avx512", "x86_64",
     (*AVX2.features, *(f"avx512{x}" for x in ("f", "bw", "dq", "vl", "vbmi", "vnni", "vpopcntdq"))),
     lanes=16, block=32, bit_sums=16, byte_sums=28, bit_cycles=1, byte_cycles=0.5, unrolled_taps=3,
-    counts_bytes=False, select=_select_avx512,
+    counts_bytes=False, constraint="v", narrow=_narrow_avx512, select=_select_avx512,
     dot=_dot_instruction("llvm.x86.avx512.vpdpbusd.512"), unsigned_bytes=True,
 )  # fmt: skip
 NEON = InstructionSet(

@@ -49,6 +49,10 @@ class Layout(ABC):
         # A whole vector may be loaded from the last position.
         self.buffer = Buffer(slabs * self.slab_bytes + ALIGNMENT)
 
+    def allow_overrun(self, size: int) -> None:
+        """Let a reader load, and ignore, so many bytes past the end."""
+        self.buffer.size = max(self.buffer.size, self.slabs * self.slab_bytes + size)
+
     def position(self, pixel: Pixel) -> Offset:
         row = (pixel.y + self.margins[0]) * self.pitch
         return pixel.sample * self.area + row + pixel.x + self.margins[1]

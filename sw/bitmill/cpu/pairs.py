@@ -61,7 +61,9 @@ class PairedActivations:
     run across the lanes here, so this costs a small fraction of the convolution.
     """
 
-    def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet) -> None:
+    def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet, odd: int) -> None:
+        """Unless `odd` is 0, terms are halved, and it is stored beside those that were odd."""
+        self._odd = odd
         self._op, self._tensor, self._isa, self._pairing = op, tensor, isa, Pairing.of(op)
         positions = tensor.samples * tensor.area
         self._type = Type(32, min(isa.lanes, 1 << (positions - 1).bit_length()))
@@ -71,9 +73,8 @@ class PairedActivations:
         self.slab_bytes = self._positions * self.pixel_bytes
         self.buffer = Buffer(len(tensor.exponents) * self._pairing.pairs * self.slab_bytes)
         self._map_bytes = 4 * self._positions + ALIGNMENT
-        self._maps, self.terms = Buffer(2 * self._map_bytes), Buffer(self._map_bytes)
-        reach = 4 * self._pairing.taps * op.dilation[1] + ALIGNMENT
-        tensor.buffer.size = max(tensor.buffer.size, tensor.slabs * tensor.slab_bytes + reach)
+        self._maps, self.terms, self.odd = (Buffer(k * self._map_bytes) for k in (2, 1, 1))
+        tensor.allow_overrun(4 * self._pairing.taps * op.dilation[1] + ALIGNMENT)
 
     def load(self, code: Function, pointer: Pointer) -> list[Value]:
         """A pair's two words, each in every lane."""
@@ -84,13 +85,10 @@ class PairedActivations:
 
     def write(self, code: Function) -> None:
         op, tensor, pairing = self._op, self._tensor, self._pairing
-        weight, step = op.weights.encoding, tensor.type.encoding.step
+        weight = op.weights.encoding
         for position in code.loop(0, self._positions, self._type.lanes):
             both, ones = self._pair_up(code, position)
-            both, ones = (
-                both * (step * weight.step * (weight.count - 1)),
-                ones * (step * weight.low),
-            )
+            both, ones = both * (weight.step * (weight.count - 1)), ones * weight.low
             if pairing.taps == 1:
                 code.store(both + ones, self._maps.at(position * 4))
             else:
@@ -109,6 +107,9 @@ class PairedActivations:
             total = Variable(code.literal(self._type, 0))
             for k in code.loop(0, len(offsets), unroll=16):
                 total.value += code.load(self._type, self._maps.at(position * 4 + table[k]))
+            if self._odd:
+                code.store((total.value & 1) * self._odd, self.odd.at(position * 4))
+                total.value >>= 1
             code.store(total.value, self.terms.at(position * 4))
 
     def _pair_up(self, code: Function, position: Offset) -> tuple[Value, Value]:

@@ -11,6 +11,7 @@ from bitmill.cpu.layout import NO_MARGINS, Bits, Layout, Plain
 from bitmill.cpu.memory import Buffer
 from bitmill.cpu.program import Linker, Program
 from bitmill.cpu.stages import (
+    Absorb,
     AddStage,
     AffineStage,
     Stage,
@@ -210,7 +211,8 @@ class _Plan:
         """Write every kernel. Returns the program's arguments."""
         arguments = [self._write_input()]
         for layer in self.heads:
-            source, result = self._source(layer), self._result(layer)
+            source = self._source(layer)
+            result = self._result(layer, None if layer.pool else source.absorb)
             with self.linker.kernel(layer.name) as code:
                 sweep(code, source, result, layer.pool, self.samples)
         for name, wanted in zip(self.names, self.results, strict=True):
@@ -259,13 +261,13 @@ class _Plan:
             tensor = flat
         return Stored(tensor, self.isa.block_for(tensor.type.channels))
 
-    def _result(self, layer: Layer) -> Result:
+    def _result(self, layer: Layer, absorb: Absorb | None = None) -> Result:
         stages: list[Stage] = []
         for op, x in zip(layer.ops, layer.stage_types(self.types), strict=False):
             lanes = self.isa.block_for(x.channels)
             match op:
                 case Affine():
-                    stages.append(AffineStage(op, x, lanes))
+                    stages.append(AffineStage(op, x, self.isa, absorb))
                 case Add():
                     stages.append(AddStage(op, self._plain(op.other)))
                 case Threshold():

@@ -1,6 +1,7 @@
 """The per-channel steps that follow a sum, applied while it is still in registers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +11,12 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from bitmill.cpu.ir import Function, Type, Value, Variable
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Pixel, Plain, Values, pack
-from bitmill.cpu.memory import Buffer, Offset, round_up
+from bitmill.cpu.memory import Buffer, Offset, Pointer, round_up
 from bitmill.model import TERNARY, WIDE, Add, Affine, Encoding, TensorType, Threshold
 
 _UNROLLED_LEVELS = 15
+
+Absorb = Callable[[NDArray[Any], NDArray[Any]], bool]
 
 
 def blocked(table: NDArray[Any], lanes: int) -> NDArray[Any]:
@@ -33,9 +36,12 @@ class PerChannel:
         self.columns = array.size // len(array)
         self._type = Type(8 * array.itemsize, lanes, array.dtype.kind == "f")
 
-    def load(self, code: Function, block: Offset, column: Offset = 0) -> Value:
+    def at(self, block: Offset, column: Offset = 0) -> Pointer:
         size = self._type.lanes * self._type.bits // 8
-        return code.load(self._type, self.buffer.at((block * self.columns + column) * size))
+        return self.buffer.at((block * self.columns + column) * size)
+
+    def load(self, code: Function, block: Offset, column: Offset = 0) -> Value:
+        return code.load(self._type, self.at(block, column))
 
 
 def lane_bits(type_: TensorType) -> int:
@@ -63,18 +69,22 @@ def _falling(slopes: NDArray[Any]) -> NDArray[np.bool_] | None:
 
 
 class AffineStage(Stage):
-    """Leaves out each step that the proven ranges make idle."""
+    """Leaves out each step that the proven ranges make idle, or that its source can `absorb`."""
 
-    def __init__(self, op: Affine, x: TensorType, lanes: int) -> None:
-        self._op = op
+    def __init__(self, op: Affine, x: TensorType, isa: InstructionSet, absorb: Absorb | None) -> None:
+        self._op, self._narrow, lanes = op, isa.narrow, isa.block_for(x.channels)
         offset, bias = op.offset.astype(np.int64), op.bias.astype(np.int64) + op.half
         ends = (np.array([[x.low], [x.high]]) + offset) >> op.pre_shift
         self._range = int(ends.min()), int(ends.max())
         self._bends = not np.array_equal(op.positive, op.negative)
         self._rectifies = self._bends and not op.negative.any()
         clips = self._range[0] < WIDE.low or self._range[1] > WIDE.high
+        self._absorbed = False
         if not (clips or self._bends or op.pre_shift.any()):
             offset, bias = offset * 0, bias + offset * op.positive
+            self._absorbed = bool(absorb and absorb(op.positive, bias))
+        elif absorb and absorb(np.ones_like(offset), offset):
+            offset = offset * 0
         self._offset, self._pre_shift, self._positive, self._negative, self._bias = (
             PerChannel(vector, lanes)
             for vector in (offset, op.pre_shift, op.positive, op.negative, bias)
@@ -82,7 +92,11 @@ class AffineStage(Stage):
         self.falling = _falling(np.column_stack([op.positive, op.negative]))
 
     def __call__(self, x: Values, block: Offset, pixel: Pixel) -> Values:
-        op, t = self._op, x.vector.resize(32)
+        op, y = self._op, x.vector.resize(32)
+        y = self._narrow((y if self._absorbed else self._line(y, block)) >> op.shift)
+        return Values(clip(y, op.low, op.high, (WIDE.low, WIDE.high)))
+
+    def _line(self, t: Value, block: Offset) -> Value:
         code = t.code
         if self._offset.used:
             t += self._offset.load(code, block)
@@ -92,9 +106,7 @@ class AffineStage(Stage):
         slope = self._positive.load(code, block)
         if self._bends and not self._rectifies:
             slope = t.compare("lt", 0).select(self._negative.load(code, block), slope)
-        y = t * slope + self._bias.load(code, block) >> op.shift
-        y = y.intrinsic("smax", WIDE.low).intrinsic("smin", WIDE.high).resize(16)
-        return Values(clip(y, op.low, op.high, (WIDE.low, WIDE.high)))
+        return t * slope + self._bias.load(code, block)
 
 
 class AddStage(Stage):

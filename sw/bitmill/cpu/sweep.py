@@ -1,16 +1,22 @@
 """The loop nest of every layer: a source's tiles, then stages, pooling and stores, fused."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from functools import partial
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from bitmill.cpu.ir import Function, Type, Value, Variable
 from bitmill.cpu.layout import Layout, Pixel, Values
 from bitmill.cpu.memory import Buffer, Offset, Pointer
 from bitmill.cpu.stages import PerChannel, Stage
 from bitmill.model import MaxPool
+
+_UNROLLED = 4
 
 Finish = Callable[[Values, Offset, Pixel], None]
 
@@ -24,11 +30,18 @@ class Source(ABC):
     tile: int = 1
     """The most pixels that it takes at once."""
 
+    def absorb(self, gain: NDArray[Any], offset: NDArray[Any]) -> bool:
+        """Give ``gain * value + offset`` for each channel from now on, if that costs less here."""
+        return False
+
+    def begin(self, code: Function, block: Offset) -> None:  # noqa: B027
+        """Write what runs before each block."""
+
     def prepare(self, code: Function) -> None:  # noqa: B027
         """Write what has to run once, before the first tile."""
 
     @abstractmethod
-    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
+    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterable[Value]:
         """One vector for each pixel. They are neighbours in a row, or a pixel of each sample."""
 
 
@@ -70,6 +83,7 @@ def sweep(
     source.prepare(code)
     pooling = _Pooling(code, source, result, pool) if pool else None
     for block in code.loop(0, -(-channels // source.lanes)):
+        source.begin(code, block)
         if height == width == 1 and not pooling:
             size = tile_size(samples, source.tile)
             for first in code.tiles(samples, size):
@@ -81,7 +95,8 @@ def sweep(
                 pooling.image(block, sample)
             else:
                 for y in code.loop(0, height):
-                    _row(code, source, block, sample, y, result.finish)
+                    for pixels in _row(code, source, sample, y):
+                        _finish_tile(code, source, block, pixels, result.finish)
 
 
 def _finish_tile(
@@ -91,12 +106,10 @@ def _finish_tile(
         finish(Values(vector), block, pixel)
 
 
-def _row(
-    code: Function, source: Source, block: Offset, sample: Offset, y: Offset, finish: Finish
-) -> None:
+def _row(code: Function, source: Source, sample: Offset, y: Offset) -> Iterator[list[Pixel]]:
     size = tile_size(source.shape[2], source.tile)
     for x in code.tiles(source.shape[2], size):
-        _finish_tile(code, source, block, [Pixel(sample, y, x + k) for k in range(size)], finish)
+        yield [Pixel(sample, y, x + k) for k in range(size)]
 
 
 class _Pooling:
@@ -112,68 +125,81 @@ class _Pooling:
             self._early -= 1
         # Inverting every bit reverses the order, so a minimum is a maximum between two inversions.
         self._inversion = PerChannel(-smallest.astype(int), source.lanes)
-        self._rows = 1 << (pool.kernel[0] - 1).bit_length()
         self._pitch = pool.padding[1] + width + pool.padding[3]
-        self._type = Type(32, source.lanes)
+        self._lowest = code.literal(Type(32, source.lanes), -(2**31))
         self._bits = 32
-        self._ring = Buffer(self._rows * self._pitch * source.lanes * 4)
-        for row in code.loop(0, self._rows):
+        self._ring = Buffer((pool.kernel[0] * self._pitch + pool.stride[1]) * source.lanes * 4)
+        for row in code.loop(0, pool.kernel[0]):
             for start, stop in (-pool.padding[1], 0), (width, width + pool.padding[3]):
                 for x in code.loop(start, stop):
-                    code.store(code.literal(self._type, -(2**31)), self._at(row, x))
+                    code.store(self._lowest, self._at(row, x))
 
-    def _at(self, y: Offset, x: Offset) -> Pointer:
-        row = self._code.index(self._code.scalar(y) & self._rows - 1)
-        position = row * self._pitch + x + self._pool.padding[1]
+    def _at(self, slot: Offset, x: Offset) -> Pointer:
+        position = slot * self._pitch + x + self._pool.padding[1]
         return self._ring.at(position * (self._source.lanes * 4))
+
+    def _slot(self, y: Offset) -> Offset:
+        """A row of padding is read as the nearest real row, which the window holds anyway."""
+        y = self._code.clamp(y, 0, self._source.shape[1] - 1)
+        return self._code.index(self._code.scalar(y) % self._pool.kernel[0])
 
     def _invert(self, x: Value, block: Offset) -> Value:
         return x ^ self._inversion.load(self._code, block) if self._inversion.used else x
 
-    def _keep(self, x: Values, block: Offset, pixel: Pixel) -> None:
+    def _keep(self, slot: Offset, x: Values, block: Offset, pixel: Pixel) -> None:
         for stage in self._result.stages[: self._early]:
             x = stage(x, block, pixel)
         self._bits = x.vector.type.bits
-        self._code.store(self._invert(x.vector.resize(32), block), self._at(pixel.y, pixel.x))
+        self._code.store(self._invert(x.vector.resize(32), block), self._at(slot, pixel.x))
 
     def image(self, block: Offset, sample: Offset) -> None:
-        code, pool, height = self._code, self._pool, self._source.shape[1]
+        code, pool, (_, height, width) = self._code, self._pool, self._source.shape
         rows = (pool.padding[0] + height + pool.padding[2] - pool.kernel[0]) // pool.stride[0] + 1
+        # How many windows are whole once the row has reached each column.
+        reached = np.append(np.arange(1, width) + pool.padding[1], self._pitch)
+        whole = code.lookup(((reached - pool.kernel[1]) // pool.stride[1] + 1).clip(0))
         done = Variable(code.scalar(0))
         for pooled_y in code.loop(0, rows):
             top = pooled_y * pool.stride[0] - pool.padding[0]
             stop = code.clamp(top + pool.kernel[0], high=height)
-            for y in code.loop(code.clamp(top, low=code.index(done.value)), stop):
-                _row(code, self._source, block, sample, y, self._keep)
+            slots = [self._slot(top + k) for k in range(min(pool.kernel[0], _UNROLLED))]
+            pooled = Variable(code.scalar(0))
+            for y in code.loop(code.clamp(top, code.index(done.value), stop - 1), stop):
+                keep = partial(self._keep, self._slot(y))
+                for pixels in _row(code, self._source, sample, y):
+                    _finish_tile(code, self._source, block, pixels, keep)
+                    # Pooling between the last row's tiles runs beside their multiplications.
+                    with code.when(code.scalar(y + 1).compare("eq", code.scalar(stop))):
+                        first, end = code.index(pooled.value), whole[pixels[-1].x]
+                        for x, largest in self._maxima(top, slots, first, end):
+                            values = Values(self._invert(largest, block).resize(self._bits))
+                            pixel = Pixel(sample, pooled_y, x)
+                            self._result.finish(values, block, pixel, self._early)
+                        pooled.value = code.scalar(end)
             done.value = code.scalar(stop)
-            for x, largest in self._maxima(top):
-                values = Values(self._invert(largest, block).resize(self._bits))
-                self._result.finish(values, block, Pixel(sample, pooled_y, x), self._early)
 
-    def _maxima(self, top: Offset) -> Iterator[tuple[Offset, Value]]:
+    def _maxima(
+        self, top: Offset, slots: list[Offset], first: Offset, end: Offset
+    ) -> Iterator[tuple[Offset, Value]]:
         code, (rows, columns), stride = self._code, self._pool.kernel, self._pool.stride[1]
-        last = self._source.shape[1] - 1
-        # A row of padding is read as the nearest real row, which the window holds anyway.
-        ys = [code.clamp(top + k, 0, last) for k in range(rows)] if rows <= 4 else []
 
         def column(x: Offset, largest: Variable) -> None:
-            for k in code.loop(0, rows, unroll=4):
-                y = ys[k] if isinstance(k, int) else code.clamp(top + k, 0, last)
-                value = code.load(self._type, self._at(y, x - self._pool.padding[1]))
+            for k in code.loop(0, rows, unroll=_UNROLLED):
+                slot = slots[k] if isinstance(k, int) else self._slot(top + k)
+                value = code.load(self._lowest.type, self._at(slot, x - self._pool.padding[1]))
                 largest.value = largest.value.intrinsic("smax", value)
 
-        lowest = code.literal(self._type, -(2**31))
         # Where neighbouring windows share one column, its maximum is carried over.
         shared = columns == stride + 1
-        carried = Variable(lowest)
+        carried = Variable(self._lowest)
         if shared:
-            column(0, carried)
-        for x in code.loop(0, (self._pitch - columns) // stride + 1):
+            column(first * stride, carried)
+        for x in code.loop(first, end):
             largest = Variable(carried.value)
-            for k in code.loop(int(shared), columns - shared, unroll=4):
+            for k in code.loop(int(shared), columns - shared, unroll=_UNROLLED):
                 column(x * stride + k, largest)
             if shared:
-                carried.value = lowest
+                carried.value = self._lowest
                 column(x * stride + stride, carried)
                 largest.value = largest.value.intrinsic("smax", carried.value)
             yield x, largest.value
