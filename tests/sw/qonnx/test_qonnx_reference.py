@@ -3,22 +3,32 @@
 import numpy as np
 import pytest
 
+import bitmill_hw
+import bitmill_sim
 from bitmill import BitmillError, Preprocessing, golden, qonnx
 from support.onnx_graphs import execute
 
 NAMES = ["TFC_1W1A", "TFC_2W2A", "mnist_lfcW1A1", "cifar10_cnvW1A1", "cifar10_cnvW1A2"]
 
 
-@pytest.fixture(scope="module", params=NAMES)
-def reference(request, reference_data):
-    """An imported model, some test images and qonnx's outputs for them."""
-    stem = reference_data / "models" / request.param
-    data = "cifar10.npz" if "cifar10" in request.param else "mnist.npz"
-    images = np.load(reference_data / data)["x_test"][:40]
-    path, rule = f"{stem}.onnx", Preprocessing()
-    model, report = qonnx.load_with_report(path, preprocessing=rule, samples=images[:4])
-    assert report.exact and report.samples == 4
-    return model, images, np.load(f"{stem}.outputs.npy")[:40]
+@pytest.fixture(scope="module")
+def references(reference_data):
+    """By name: an imported model, some test images and qonnx's outputs for them."""
+    found = {}
+    for name in NAMES:
+        stem = reference_data / "models" / name
+        data = "cifar10.npz" if "cifar10" in name else "mnist.npz"
+        images = np.load(reference_data / data)["x_test"][:40]
+        path, rule = f"{stem}.onnx", Preprocessing()
+        model, report = qonnx.load_with_report(path, preprocessing=rule, samples=images[:4])
+        assert report.exact and report.samples == 4
+        found[name] = model, images, np.load(f"{stem}.outputs.npy")[:40]
+    return found
+
+
+@pytest.fixture(params=NAMES)
+def reference(request, references):
+    return references[request.param]
 
 
 def test_golden_gives_the_reference_outputs(reference):
@@ -36,6 +46,13 @@ def test_export_and_import_again(reference, tmp_path):
     again = qonnx.load(path)
     assert len(again.layers) == len(model.layers)
     np.testing.assert_allclose(golden.Engine(again)(x[:10]), outputs[:10], rtol=0, atol=1e-4)
+
+
+def test_all_are_bit_exact_on_one_design(references):
+    models = [model for model, _, _ in references.values()]
+    design = bitmill_hw.size_design(models, array=bitmill_hw.Array.parse("2x16x64"))
+    for model, images, _ in references.values():
+        assert bitmill_sim.simulate(model, design, inputs=images[:2]).bit_exact
 
 
 def test_a_float_model_is_refused(reference_data):
