@@ -10,16 +10,11 @@ from amaranth.back import verilog
 
 from bitmill import files
 from bitmill_hw.design import Design
+from bitmill_hw.gateware import memory
 
 TOP = "bitmill_accelerator"
 
-_SHAPING_MODULES = ("design", "isa", "registers", "timing", "verilog")
-
-# Amaranth zeroes every memory word by word. Nothing depends on that, and it would be most of the
-# file.
-_MEMORY_CONTENTS = re.compile(
-    r"^  initial begin\n(?:    \S+ ?\[\d+\] = .*\n)+  end\n", re.MULTILINE
-)
+_SHAPING_FILES = ("design.py", "isa.py", "registers.py", "timing.py", "verilog.py")
 
 
 def convert(component: Any, name: str) -> str:
@@ -29,14 +24,14 @@ def convert(component: Any, name: str) -> str:
         for path, _, value in component.signature.flatten(component)
     ]
     text = verilog.convert(component, name=name, ports=ports, emit_src=False)
-    return _MEMORY_CONTENTS.sub("", text)
+    return f"{text}\n{memory.VERILOG.read_text()}"
 
 
 def accelerator_verilog(design: Design) -> bytes:
     """The same bytes on every machine. They are kept in the user's cache."""
     digest = hashlib.sha256(f"{design.model_dump_json()} {amaranth.__version__}".encode())
-    for source in sorted(Path(__file__).parent.glob("**/*.py")):
-        if source.parent.name == "gateware" or source.stem in _SHAPING_MODULES:
+    for source in sorted(Path(__file__).parent.glob("**/*.*")):
+        if source.parent.name == "gateware" or source.name in _SHAPING_FILES:
             digest.update(source.read_bytes())
     path = files.cache_folder("verilog") / f"{digest.hexdigest()[:24]}.v"
     if not path.exists():

@@ -111,6 +111,13 @@ module harness #(
     end
     m_axi_awready <= writes.size() < OUTSTANDING && goes(5);
     m_axi_wready <= writes.size() != 0 && goes(6);
+    if (rst) begin
+      reads.delete();
+      writes.delete();
+      responses.delete();
+      {read_beat, write_beat} = 0;
+      {m_axi_rvalid, m_axi_bvalid, m_axi_wready} <= 0;
+    end
   end
 `endif
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from bitmill.model import INPUT, Model
 from bitmill_hw import isa
@@ -105,13 +105,16 @@ class Program:
     def read_back(self, segment: Segment, layer: str) -> bytes:
         """A stream that makes the accelerator send a layer out, right after its segment."""
         moves = self._tiler.move(Opcode.STORE, self.job.layers[layer], segment.section)
-        return self._sequence(moves, b"") + instructions.end(self.design)
+        return self._sequence(moves, b"")
 
     @cached_property
     def streams(self) -> dict[str, bytes]:
         """Each is a sequence of instructions with their data, for the accelerator to obey."""
-        end = instructions.end(self.design)
-        return {name: b"".join(map(self._fill, filled)) + end for name, filled in STREAMS.items()}
+        streams = {}
+        for name, memories in STREAMS.items():
+            transfers, images = zip(*map(self._fill, memories), strict=True)
+            streams[name] = self._sequence(list(chain(*transfers)), b"".join(images))
+        return streams
 
     @cached_property
     def tag(self) -> int:
@@ -119,7 +122,7 @@ class Program:
         digest = hashlib.sha256(b"".join(self.streams.values())).digest()
         return int.from_bytes(digest[:4]) or 1
 
-    def _fill(self, memory: Memory) -> bytes:
+    def _fill(self, memory: Memory) -> tuple[list[Transfer], bytes]:
         design = self.design
         if memory == Memory.PROGRAM:
             image = b"".join(instructions.encode(design, *issued) for issued in self.issued)
@@ -131,10 +134,10 @@ class Program:
         beats = len(image) * 8 // design.bus_bits
         if not backed:
             words = range(beats // isa.word_beats(design, memory))
-            return self._sequence([Transfer(Opcode.LOAD, memory, words)], image)
+            return [Transfer(Opcode.LOAD, memory, words)], image
         span = range(start, start + whole_words(design, beats))
         padded = image.ljust(len(span) * design.bus_bits // 8, b"\0")
-        return self._sequence(shuttle(design, Opcode.LOAD, span, []), padded)
+        return shuttle(design, Opcode.LOAD, span, []), padded
 
     def _sequence(self, transfers: Sequence[Instruction], data: bytes) -> bytes:
         """Each LOAD from the stream is followed by its share of `data`."""
@@ -145,7 +148,7 @@ class Program:
             if transfer.opcode == Opcode.LOAD and not transfer.backing:
                 beats = len(transfer.words) * isa.word_beats(design, transfer.memory)
                 parts.append(data[sent : (sent := sent + beats * design.bus_bits // 8)])
-        return b"".join(parts)
+        return b"".join([*parts, instructions.end(design)])
 
 
 def job_for(model: Model, design: Design, layer: str | None = None) -> Job:

@@ -8,7 +8,7 @@ from amaranth.lib.wiring import In, Out
 
 from bitmill_hw import isa
 from bitmill_hw.design import Design, ceil_div
-from bitmill_hw.gateware.memory import ram, read_late
+from bitmill_hw.gateware.memory import Ram, read_late
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate
 
 
@@ -53,22 +53,21 @@ class Activations(wiring.Component):
         design = self._design
         columns = design.array.columns
         tiles = ceil_div(design.word_bits, columns)
-        block = ram(m, "words", tiles * columns, design.activation_words)
-        write, read = block.write_port(granularity=columns), block.read_port()
+        ram = Ram(m, "words", design.activation_words, tiles, columns)
 
         first, second = self.reads
-        data = read_late(m, read, design.word_bits)
+        data = read_late(m, ram.read_data, design.word_bits)
         m.d.comb += [
-            read.addr.eq(delay(m, Mux(first.valid, first.address, second.address))),
+            ram.read_address.eq(delay(m, Mux(first.valid, first.address, second.address))),
             first.data.eq(data),
             second.data.eq(data),
         ]
         first, second = self.writes
         slices = Mux(first.valid, first.slices, gate(second.slices, second.valid))
         m.d.comb += [
-            write.addr.eq(delay(m, Mux(first.valid, first.address, second.address))),
-            write.data.eq(delay(m, Mux(first.valid, first.data, second.data))),
-            write.en.eq(delay_strobe(m, slices).replicate(ceil_div(tiles, len(slices)))),
+            ram.write_address.eq(delay(m, Mux(first.valid, first.address, second.address))),
+            ram.write_data.eq(delay(m, Mux(first.valid, first.data, second.data))),
+            ram.write_enable.eq(delay_strobe(m, slices).replicate(ceil_div(tiles, len(slices)))),
             first.ready.eq(1),
             second.ready.eq(~first.valid),
         ]

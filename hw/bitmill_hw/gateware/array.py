@@ -92,10 +92,10 @@ class SystolicArray(wiring.Component):
         edges = list(accumulate(isa.weight_beats(design), initial=0))
         for index, group in enumerate(design.column_groups):
             beats = slice(edges[index], edges[index + 1])
-            port = filled_ram(
+            stored = filled_ram(
                 m, f"weights{index}", design.weight_words, self.fill, addresses[index], beats
             )
-            weights.append(read_late(m, port, len(group) * design.array.lanes))
+            weights.append(read_late(m, stored, len(group) * design.array.lanes))
 
         for row, word in enumerate(self.operands.activations):
             activations, term = self._head(m, delay(m, word, row), corrections[row], controls[row])

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal
+from amaranth import Module, Mux, Signal
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from bitmill_hw import isa, registers
 from bitmill_hw.design import Design
-from bitmill_hw.gateware.memory import ram
+from bitmill_hw.gateware.memory import instantiate
 from bitmill_hw.gateware.pipeline import wire
 
 _BURST_BITS = 4
@@ -144,22 +144,19 @@ class InternalBacking(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         design, read, write = self._design, self.read, self.write
-        block = ram(m, "store", design.bus_bits, design.program_limit)
-        write_port, read_port = block.write_port(), block.read_port()
         reads, writes = Signal(), Signal()
         read_address, unread = _follow(m, read, reads)
         write_address, _ = _follow(m, write, writes)
-        address = wire(m, Mux(writes, write_address, read_address), name="address")
         free = wire(m, ~read.data.valid | read.data.ready, name="free")
         m.d.sync += read.data.valid.eq(reads | ~free)
         m.d.comb += [
             writes.eq(write.data.valid & free),
             reads.eq(unread & free & ~write.data.valid),
             write.data.ready.eq(free),
-            Cat(write_port.addr, read_port.addr).eq(Cat(address, address)),
-            write_port.data.eq(write.data.payload),
-            write_port.en.eq(writes),
-            read_port.en.eq(reads & ~writes),
-            read.data.payload.eq(read_port.data),
         ]
+        instantiate(
+            m, "bitmill_single_port_ram", "store", design.program_limit, p_WIDTH=design.bus_bits,
+            i_enable=reads | writes, i_write=writes, i_address=Mux(writes, write_address, read_address),
+            i_write_data=write.data.payload, o_read_data=read.data.payload,
+        )  # fmt: skip
         return m

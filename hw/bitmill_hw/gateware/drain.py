@@ -65,8 +65,8 @@ class Drain(wiring.Component):
 
         layout = data.ArrayLayout(isa.parameter(design), design.units)
         address = nest.follow(isa.PARAMETER, instruction, late=drained - timing.WALK - 2)
-        port = filled_ram(m, "parameters", design.parameter_words, self.fill, address)
-        parameters = layout(read_late(m, port, layout.size))
+        stored = filled_ram(m, "parameters", design.parameter_words, self.fill, address)
+        parameters = layout(read_late(m, stored, layout.size))
 
         first_round = delay(m, ~draining | nest.ends["round"], drained + 1)
         codes = self._thresholds(m, parameters, first_round)

@@ -1,20 +1,39 @@
 """On-chip memories, and the port through which LOAD fills them a bus word at a time."""
 
+from pathlib import Path
 from typing import Any
 
-from amaranth import Module, Value
-from amaranth.lib import data, memory
+from amaranth import ClockSignal, Instance, Module, Signal, Value
+from amaranth.lib import data
 
 from bitmill_hw import isa
-from bitmill_hw.design import Design
+from bitmill_hw.design import Design, index_bits
 from bitmill_hw.gateware.pipeline import delay
 
 
-def ram(m: Module, name: str, width: int, depth: int) -> memory.Memory:
-    """A memory that is never read at an address being written, so it needs no collision logic."""
-    block = memory.Memory(shape=width, depth=depth, init=[], attrs={"no_rw_check": 1})
-    m.submodules[name] = block
-    return block
+VERILOG = Path(__file__).with_suffix(".v")
+"""The RAM modules. Amaranth's own memories spell out every bit, which takes minutes at this size."""
+
+
+def instantiate(m: Module, module: str, name: str, depth: int, **connections: Any) -> None:
+    m.submodules[name] = Instance(
+        module, p_DEPTH=depth, p_ADDRESS_BITS=index_bits(depth), i_clk=ClockSignal(), **connections
+    )
+
+
+class Ram:
+    """Gives `read_data` a cycle after `read_address`. Each part of a word has its own enable."""
+
+    def __init__(self, m: Module, name: str, depth: int, parts: int, part_bits: int) -> None:
+        self.write_address, self.read_address = Signal(index_bits(depth)), Signal(index_bits(depth))
+        self.write_data, self.read_data = Signal(parts * part_bits), Signal(parts * part_bits)
+        self.write_enable = Signal(parts)
+        instantiate(
+            m, "bitmill_ram", name, depth, p_PARTS=parts, p_PART_BITS=part_bits,
+            i_write_address=self.write_address, i_write_data=self.write_data,
+            i_write_enable=self.write_enable, i_read_address=self.read_address,
+            o_read_data=self.read_data,
+        )  # fmt: skip
 
 
 def fill_layout(design: Design, target: isa.Memory) -> data.StructLayout:
@@ -30,20 +49,19 @@ def fill_layout(design: Design, target: isa.Memory) -> data.StructLayout:
 
 def filled_ram(
     m: Module, name: str, depth: int, fill: Any, address: Value, beats: slice = slice(None)
-) -> Any:
-    """A memory that holds some of the beats of each word; returns its read port."""
+) -> Signal:
+    """A memory that holds some of the beats of each word; returns its read data."""
     enable = fill.beat[beats]
-    block = ram(m, name, len(enable) * len(fill.data), depth)
-    write, read = block.write_port(granularity=len(fill.data)), block.read_port()
+    ram = Ram(m, name, depth, len(enable), len(fill.data))
     m.d.comb += [
-        write.addr.eq(fill.address),
-        write.data.eq(fill.data.replicate(len(enable))),
-        write.en.eq(enable),
-        read.addr.eq(address),
+        ram.write_address.eq(fill.address),
+        ram.write_data.eq(fill.data.replicate(len(enable))),
+        ram.write_enable.eq(enable),
+        ram.read_address.eq(address),
     ]
-    return read
+    return ram.read_data
 
 
-def read_late(m: Module, port: Any, width: int) -> Value:
-    """A read port's data, registered at once: a block RAM's output is slow."""
-    return delay(m, port.data[:width], name="read_data")
+def read_late(m: Module, read_data: Value, width: int) -> Value:
+    """A RAM's data, registered at once: a block RAM's output is slow."""
+    return delay(m, read_data[:width], name="registered")

@@ -8,7 +8,7 @@ from amaranth.lib.wiring import In, Out
 
 from bitmill_hw import isa
 from bitmill_hw.design import Design, index_bits
-from bitmill_hw.gateware.memory import ram
+from bitmill_hw.gateware.memory import Ram
 from bitmill_hw.gateware.pipeline import delay, gate
 
 
@@ -68,17 +68,16 @@ class WindowPacker(wiring.Component):
         plane = delay(m, self.read.plane)
         used = packer.taps * packer.channels
         for row, source in enumerate(pixel.word):
-            buffers = ram(m, f"windows{row}", packer.taps * packer.pixel_bits, 2 * packer.words)
-            write, read = buffers.write_port(granularity=packer.pixel_bits), buffers.read_port()
+            ram = Ram(m, f"windows{row}", 2 * packer.words, packer.taps, packer.pixel_bits)
             value = source.word_select(pixel.index, packer.pixel_bits)
-            planes = Array(read.data[bit :: packer.bits] for bit in range(packer.bits))
+            planes = Array(ram.read_data[bit :: packer.bits] for bit in range(packer.bits))
             m.d.comb += [
-                write.addr.eq(Cat(writing, word)),
-                write.data.eq(
+                ram.write_address.eq(Cat(writing, word)),
+                ram.write_data.eq(
                     Mux(pixel.outside, self.instruction.pad_pixel, value).replicate(packer.taps)
                 ),
-                write.en.eq(gate(tap, pixel.valid)),
-                read.addr.eq(Cat(reading, self.read.word)),
+                ram.write_enable.eq(gate(tap, pixel.valid)),
+                ram.read_address.eq(Cat(reading, self.read.word)),
                 self.lanes[row][:used].eq(planes[plane]),
             ]
         return m

@@ -82,9 +82,9 @@ class Sequencer(wiring.Component):
             last_header = design.program_words - isa.instruction_words(design, Opcode.COMPUTE)
             m.d.sync += index.eq(following)
             m.d.sync += stale.eq(~paging & (stale | rewind | (index > last_header)))
-        port = filled_ram(m, "program", design.program_words, self.fill, following)
+        stored = filled_ram(m, "program", design.program_words, self.fill, following)
         word = Signal(design.bus_bits, reset_less=True)
-        m.d.sync += word.eq(Mux(obeying, self.i.payload, port.data))
+        m.d.sync += word.eq(Mux(obeying, self.i.payload, stored))
         m.d.comb += self.i.ready.eq(wanted & obeying)
 
         header, engine = Signal(isa.HEADER), Signal(len(orders))

@@ -69,8 +69,8 @@ class Windows(wiring.Component):
 
         # The table runs backwards, so that the loop's own counter indexes it.
         address = delay(m, instruction.steps + products.remaining["step"])
-        port = filled_ram(m, "steps", design.step_words, self.fill, address)
-        step = isa.STEP(read_late(m, port, isa.STEP.size))
+        stored = filled_ram(m, "steps", design.step_words, self.fill, address)
+        step = isa.STEP(read_late(m, stored, isa.STEP.size))
 
         source = delay(m, reads.follow(isa.SOURCE, instruction))
         x, y = reads.follow(isa.X, instruction), reads.follow(isa.Y, instruction)
