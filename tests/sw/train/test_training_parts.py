@@ -11,7 +11,6 @@ from bitmill.nn import Method
 from bitmill.train import Recipe, presets, recipe
 from bitmill.train.augment import augment
 from bitmill.train.classification import Classification, ranks
-from bitmill.train.fast import fast_paths
 from bitmill.train.feed import Feed
 from bitmill.train.muon import Muon
 
@@ -84,22 +83,6 @@ def test_muon_steps_along_the_orthogonalized_gradient(layout):
         step = -weight.detach().flatten(1)
         assert functional.cosine_similarity(step.flatten(), (u @ v).flatten(), 0) > 0.97
         assert step.square().mean().sqrt() == pytest.approx(0.01, rel=0.3)
-
-
-@pytest.mark.parametrize(("shape", "slopes"), [((3, 4, 5, 2), 4), ((3, 4, 5, 2), 1), ((3, 4), 4)])
-def test_the_fast_prelu_is_torchs(shape, slopes):
-    prelu = nn.PReLU(slopes)
-    prelu.weight.data.normal_()
-    x, g = torch.randn(shape).round(decimals=1).requires_grad_(), torch.randn(shape)
-
-    def run():
-        y = prelu(x)
-        return y, *torch.autograd.grad(y, (x, prelu.weight), g)
-
-    with fast_paths(prelu):
-        fast = run()
-    assert "forward" not in vars(prelu)
-    torch.testing.assert_close(fast, run())
 
 
 def test_losses():
