@@ -40,7 +40,7 @@ class Annotation:
             )
         for number, item in enumerate(self.objects, 1):
             left, top, right, bottom = item.corners
-            if left >= size[1] or top >= size[0] or min(right, bottom) < 0:
+            if left >= size[1] or top >= size[0] or min(right, bottom) <= 0:
                 raise BitmillError(
                     f"'{self.path}', object {number}: its box lies outside '{image}'. Correct it."
                 )

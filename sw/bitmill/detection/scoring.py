@@ -45,7 +45,9 @@ def evaluate(
     channels, height, width = model.input.shape
     if not isinstance(data, Dataset):
         data = voc.load(data, (height, width))
-    splits: list[Any] = [getattr(data, split)] if split else [data.open(part) for part in data.parts]
+    splits: list[Any] = (
+        [getattr(data, split)] if split else [data.open(part) for part in data.parts]
+    )
     if not all(isinstance(part, voc.PhotoSplit) for part in splits):
         raise BitmillError(f"'{data.name}' has no boxes. Give a folder in VOC layout.")
     photos = [photo for part in splits for photo in part.photos]

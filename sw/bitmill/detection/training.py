@@ -1,5 +1,6 @@
 """What `bitmill.train.fit` does differently for a detector."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,7 @@ from bitmill.train.result import Outcome, calibration
 
 _FOR_CLASSIFIERS = ("loss", "label_smoothing", "distillation", "temperature", "early_scales")
 _EPOCHS = 100
+_PIXELS_A_BATCH = 32 * 300 * 300
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,11 @@ class DetectorJob(Job):
         if self.source not in networks.BACKBONES:
             if not Path(self.source).exists():
                 raise unknown("backbone or training run", str(self.source), networks.BACKBONES)
-            self.classifier = folder.finished(self.source)
+            # Bi-Real Net's final weights are bare signs, which further training could hardly flip.
+            latent = folder.RunFolder(self.source).checkpoint
+            self.classifier = (
+                folder.load(latent) if latent.exists() else folder.finished(self.source)
+            )
             settings = self.classifier["settings"]
             name = settings["architecture"]
             if name not in networks.BACKBONES:
@@ -90,13 +96,16 @@ class DetectorJob(Job):
         for key in _FOR_CLASSIFIERS:
             if settings.get(key):
                 raise BitmillError(f"the recipe's {key} is for classifiers. Leave it out.")
-        return {
+        room = _PIXELS_A_BATCH // math.prod(data.train.shape[:2])
+        defaults = {
             "epochs": _EPOCHS,
-            "batch_size": min(32, max(8, len(data.train) // 100)),
+            "batch_size": max(8, min(32, room, len(data.train) // 100)),
             "learning_rate": 2e-3,
             "shift": min(data.train.shape[:2]) // 8,
             "zoom": 0.3,
-        } | settings
+        }
+        # A classifier's weights are past Bi-Real Net's real-valued stage.
+        return defaults | ({"pretrain": 0.0} if self.classifier else {}) | settings
 
     def build(self, plan: Plan) -> nn.Module:
         assert plan.method
