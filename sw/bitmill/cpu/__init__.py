@@ -1,6 +1,10 @@
 """Native code for a model, generated for NEON, AVX-512, AVX2 or any other processor."""
 
+from bitmill import lazy
 from bitmill.cpu.engine import Engine
+from bitmill.cpu.exporting import TARGETS, export
 from bitmill.cpu.native import supported
 
-__all__ = ["Engine", "supported"]
+__all__ = ["TARGETS", "Engine", "export", "supported"]
+
+__getattr__ = lazy.attributes(__name__, {})

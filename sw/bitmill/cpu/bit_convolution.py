@@ -8,7 +8,8 @@ For activation bits a0, a1 and weight bits w0, w1::
 The second term is counted once a pixel, for all filters; the third is a constant.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,11 @@ from bitmill.cpu.layout import Bits, Pixel, exponents
 from bitmill.cpu.memory import Buffer, Offset, Pointer
 from bitmill.cpu.pairs import PairedActivations, Pairing
 from bitmill.cpu.stages import blocked
-from bitmill.cpu.sweep import tile_size
+from bitmill.cpu.sweep import tile_runs
 from bitmill.model import TERNARY, Conv, Encoding, Weights
 
 _STEPS_IN_A_BYTE = 255 // 8
-_MAX_BORDER_VARIANTS = 3
+_MAX_BORDER_VARIANTS = 4
 
 
 def cycles(op: Conv, x: Encoding, isa: InstructionSet) -> float:
@@ -59,7 +60,9 @@ class BitConvolution(Convolution):
         weight_exponents = exponents(op.weights.encoding)
         # Sums can start from the activations' term if they are never doubled on the way. The
         # term's odd half then picks from twice the constants, which a small image would not repay.
-        self._seeded = not any(tensor.exponents + weight_exponents) and self.shape[1] * self.shape[2] > 100
+        self._seeded = (
+            not any(tensor.exponents + weight_exponents) and self.shape[1] * self.shape[2] > 100
+        )
         self._halves = self._seeded and op.weights.encoding.step == 2
         set_bytes = self.kinds * 4 * self.lanes if self._halves else 0
         self._pairs = pairs = PairedActivations(op, tensor, isa, set_bytes)
@@ -85,13 +88,13 @@ class BitConvolution(Convolution):
         columns, width = self.op.kernel[1], self.shape[2]
         unrolls = self._pairing.taps == 1 and columns <= self.isa.unrolled_taps
         self._unrolled = columns if unrolls else 1
-        size = tile_size(width, self.tile)
-        starts = np.minimum(np.arange(0, width, size), width - size)
-        patterns = self.taps[1][starts[:, None] + np.arange(size)]
-        self._variants, found = np.unique(patterns, axis=0, return_inverse=True)
-        self._skips_columns = unrolls and len(self._variants) <= _MAX_BORDER_VARIANTS
-        self._variant_at = np.zeros(width, int)
-        self._variant_at[starts] = found.ravel()
+        self._variants, self._variant_at = {}, np.zeros(width, int)
+        for run in tile_runs(width, self.tile):
+            patterns = self.taps[1][np.array(run)[:, None] + np.arange(run.step)]
+            self._variants[run.step], found = np.unique(patterns, axis=0, return_inverse=True)
+            self._variant_at[run] = found.ravel()
+        count = sum(map(len, self._variants.values()))
+        self._skips_columns = unrolls and width > 1 and count <= _MAX_BORDER_VARIANTS
 
     def pack(self, weights: Weights) -> tuple[Buffer, NDArray[np.int64]]:
         """The weights as the cell reads them, and the constants that go with them."""
@@ -119,7 +122,9 @@ class BitConvolution(Convolution):
 
     def start(self, code: Function, pixel: Pixel) -> Value:
         if self._seeded:
-            return code.load(I32, self._pairs.terms.at(self.position(pixel) * 4)).splat(self.isa.lanes)
+            return code.load(I32, self._pairs.terms.at(self.position(pixel) * 4)).splat(
+                self.isa.lanes
+            )
         return super().start(code, pixel)
 
     def finish(self, code: Function, total: Value, pixel: Pixel) -> tuple[Value, Offset]:
@@ -132,14 +137,12 @@ class BitConvolution(Convolution):
     def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:
         if not self._skips_columns:
             self._count(code, sums, trip, [(0, self._unrolled)] * len(pixels))
-        elif len(self._variants) == 1:
-            spans = np.broadcast_to(self._variants[0], (len(pixels), 2))
-            self._count(code, sums, trip, spans.tolist())
-        else:
-            found = code.scalar(code.lookup(self._variant_at)[pixels[0].x])
-            for number, variant in enumerate(self._variants):
-                with code.when(found.compare("eq", number)):
-                    self._count(code, sums, trip, variant.tolist())
+            return
+        found = code.scalar(code.lookup(self._variant_at)[pixels[0].x])
+        variants = self._variants[len(pixels)].tolist()
+        for number, spans in enumerate(variants):
+            with code.when(found.compare("eq", number)) if len(variants) > 1 else nullcontext():
+                self._count(code, sums, trip, spans)
 
     def _count(self, code: Function, sums: Sums, trip: Trip, spans: Sequence[Any]) -> None:
         if not self.isa.counts_bytes:
@@ -163,14 +166,24 @@ class BitConvolution(Convolution):
             for window, totals, span in zip(trip.windows, sums, spans, strict=True)
             for tap in range(*span)
         ]
+        loaded: dict[int, list[Value]] = {}
         # In the order of the activations, so that each is loaded once and soon dropped.
         for pointer, tap, totals in sorted(cells, key=lambda cell: cell[0].offset.constant):
             first, differ = self._pairs.load(code, pointer)
-            for k, total in enumerate(totals):
+            if tap not in loaded:
                 at = trip.weights + step * self.step_bytes + tap * 8 * self.lanes
-                second, agree = (
-                    code.load(self.register, at + 4 * (k * self.isa.lanes + half), settled=True)
-                    for half in (0, self.lanes)
-                )
-                cell = self.isa.select(first ^ second, differ, agree)
-                total.value = self.isa.pin(total.value + cell.view(bits).intrinsic("ctpop"))
+                loaded[tap] = self.load_weights(code, at, 2 * self.registers)
+            weights = loaded[tap]
+            # Each operation is done for all registers before the next, which suits in-order cores.
+            words = self._held(first ^ second for second in weights[: self.registers])
+            words = self._held(
+                self.isa.select(word, differ, agree)
+                for word, agree in zip(words, weights[self.registers :], strict=True)
+            )
+            words = self._held(word.view(bits).intrinsic("ctpop") for word in words)
+            for total, count in zip(totals, words, strict=True):
+                total.value = self.isa.pin(total.value + count)
+
+    def _held(self, values: Iterable[Value]) -> list[Value]:
+        scratch = self.isa.scratch
+        return [value.pinned(scratch[k]) if scratch else value for k, value in enumerate(values)]

@@ -108,9 +108,8 @@ class ByteConvolution(Convolution):
                 self._step(code, sums, quads, weights)
 
     def _step(self, code: Function, sums: Sums, quads: list[Pointer], at: Pointer) -> None:
-        size = 4 * self.isa.lanes
-        weights = [code.load(self.register, at + k * size) for k in range(self.registers)]
+        weights = self.load_weights(code, at, self.registers)
         for pointer, registers in zip(quads, sums, strict=True):
-            quad = code.load(I32, pointer)
+            quad = self.isa.spread(code.load(I32, pointer), self.isa.lanes)
             for total, weight in zip(registers, weights, strict=True):
                 total.value = self.isa.pin(self.isa.dot(total.value, quad, weight))

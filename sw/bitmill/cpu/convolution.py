@@ -122,7 +122,11 @@ class Convolution(Source):
         tiles = self.shape[1] * -(-self.shape[2] // self.tile)
         self._pace = -(-self.step_bytes // tiles)
         size = self.weights.size // -(-self.shape[0] // self.lanes)
-        self._ahead = Variable(code.scalar((block + 1) * size)) if 1 < tiles < 32 else None
+        self._ahead = (
+            Variable(code.scalar((block + 1) * size))
+            if self.isa.prefetches and 1 < tiles < 32
+            else None
+        )
 
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterator[Value]:
         rows, per_row = self.op.kernel[0], len(self.row_steps)
@@ -144,6 +148,12 @@ class Convolution(Source):
             trip = Trip([window + offset for window in windows], weights, steps, start, stop)
             self.accumulate(code, sums, pixels, trip)
         return self._results(code, block, pixels, sums)
+
+    def load_weights(self, code: Function, pointer: Pointer, count: int) -> list[Value]:
+        offsets = range(0, count * 4 * self.isa.lanes, 4 * self.isa.lanes)
+        if self.isa.loads_fours and count % 4 == 0:
+            return [w for at in offsets[::4] for w in code.load_four(self.register, pointer + at)]
+        return [code.load(self.register, pointer + at) for at in offsets]
 
     def variables(self, initial: Value) -> list[Variable]:
         return [Variable(initial) for _ in range(self.registers)]

@@ -104,9 +104,9 @@ class Value:
         """The same bits, as integer lanes of another size."""
         return self.cast("bitcast", Type(bits, self.type.bits * max(self.type.lanes, 1) // bits))
 
-    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """Pick lanes of this vector followed by `other`."""
-        picks = ", ".join(f"i32 {lane}" for lane in lanes)
+    def shuffle(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
+        """Pick lanes of this vector followed by `other`. None leaves a lane undefined."""
+        picks = ", ".join(f"i32 {'undef' if lane is None else lane}" for lane in lanes)
         text = f"shufflevector {self}, {other or self}, <{len(lanes)} x i32> <{picks}>"
         return self.code.pure(self.type._replace(lanes=len(lanes)), text)
 
@@ -115,7 +115,9 @@ class Value:
 
     def pinned(self, constraint: str) -> Value:
         """The same value, finished at this point: LLVM's own order would spill a tile's sums."""
-        return self.code.emit(self.type, f'call {self.type} asm sideeffect "", "={constraint},0"({self})')
+        return self.code.emit(
+            self.type, f'call {self.type} asm sideeffect "", "={constraint},0"({self})'
+        )
 
     def splat(self, lanes: int) -> Value:
         return self.cast("bitcast", self.type._replace(lanes=1)).shuffle([0] * lanes)
@@ -258,6 +260,13 @@ class Function:
         text = f"load {type_}, ptr {self.address(pointer)}, align {pointer.alignment(type_.bits)}"
         settled = settled or pointer.buffer.content is not None
         return self.pure(type_, text) if settled else self.emit(type_, text)
+
+    def load_four(self, type_: Type, pointer: Pointer) -> list[Value]:
+        """Four consecutive registers, by one AArch64 instruction."""
+        name, result = f"@llvm.aarch64.neon.ld1x4.{type_.suffix}.p0", ", ".join([str(type_)] * 4)
+        self.declarations.add(f"declare {{{result}}} {name}(ptr)")
+        four = self.emit(type_, f"call {{{result}}} {name}(ptr {self.address(pointer)})").name
+        return [self.pure(type_, f"extractvalue {{{result}}} {four}, {k}") for k in range(4)]
 
     def store(self, value: Value, pointer: Pointer) -> None:
         alignment = pointer.alignment(value.type.bits)

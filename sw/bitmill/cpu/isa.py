@@ -18,12 +18,6 @@ def _select_avx512(mask: Value, ones: Value, zeros: Value) -> Value:
     return mask.code.call("llvm.x86.avx512.pternlog.d.512", mask.type, mask, ones, zeros, table)
 
 
-def _select_neon(mask: Value, ones: Value, zeros: Value) -> Value:
-    # Left to itself, LLVM may keep another operand's register, and pay with a move.
-    text = f'call {mask.type} asm "bsl $0.16b, $2.16b, $3.16b", "=w,0,w,w"({mask}, {ones}, {zeros})'
-    return mask.code.pure(mask.type, f"{text} nounwind memory(none)")
-
-
 def _narrow(x: Value) -> Value:
     return x.intrinsic("smax", -32768).intrinsic("smin", 32767).resize(16)
 
@@ -56,29 +50,46 @@ def _add_bytes_pairwise(name: str) -> Binary:
     return add
 
 
-def _dot_widening(total: Value, quad: Value, weights: Value) -> Value:
+def _spread(quad: Value, lanes: int) -> Value:
+    return quad.splat(lanes).view(8)
+
+
+def _in_first_lane(quad: Value, lanes: int) -> Value:
+    # Pinning keeps a plain load and an indexed multiply, where LLVM would choose the slower ld1r.
+    return quad.splat(1).shuffle([0] + [None] * (lanes - 1)).pinned("w").view(8)
+
+
+def _spread_by_element(quad: Value, lanes: int) -> Value:
+    return _in_first_lane(quad, lanes).view(32).shuffle([0] * lanes).view(8)
+
+
+def _dot_pairs(total: Value, inputs: Value, weights: Value) -> Value:
+    """Even and odd bytes as 16-bit pairs, which is x86's pmaddwd. Its pmaddubsw would saturate."""
+    inputs, weights, count = inputs.view(16), weights.view(16), 2 * total.type.lanes
+    for a, w in (inputs << 8 >> 8, weights << 8 >> 8), (inputs >> 8, weights >> 8):
+        products = a.resize(32) * w.resize(32)
+        total += products.shuffle(range(0, count, 2)) + products.shuffle(range(1, count, 2))
+    return total
+
+
+def _dot_widening(total: Value, inputs: Value, weights: Value) -> Value:
+    """NEON's multiply-accumulate by element. It takes the weights as ``[byte][lane]``."""
     lanes = total.type.lanes
-    inputs, weights = quad.view(8).resize(16), weights.view(8).resize(16)
+    inputs, weights = inputs.shuffle(range(8)).resize(16), weights.view(8).resize(16)
     for k in range(4):
         column = weights.shuffle(range(k * lanes, (k + 1) * lanes))
         total += column.resize(32) * inputs.shuffle([k] * lanes).resize(32)
     return total
 
 
-def _dot_avx2(total: Value, quad: Value, weights: Value) -> Value:
-    # vpmaddubsw would saturate, so even and odd bytes are multiplied as 16-bit pairs.
-    inputs, weights = quad.splat(8).view(16), weights.view(16)
-    for a, w in (inputs << 8 >> 8, weights << 8 >> 8), (inputs >> 8, weights >> 8):
-        total += total.code.call("llvm.x86.avx2.pmadd.wd", total.type, a, w)
-    return total
+def _dot_vnni(total: Value, inputs: Value, weights: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * total.type.lanes}"
+    return total.code.call(name, total.type, total, inputs, weights.view(8))
 
 
-def _dot_instruction(name: str) -> Ternary:
-    def dot(total: Value, quad: Value, weights: Value) -> Value:
-        inputs = quad.splat(total.type.lanes).view(8)
-        return total.code.call(name, total.type, total, inputs, weights.view(8))
-
-    return dot
+def _dot_sdot(total: Value, inputs: Value, weights: Value) -> Value:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return total.code.call(name, total.type, total, weights.view(8), inputs)
 
 
 @dataclass(frozen=True)
@@ -87,8 +98,6 @@ class InstructionSet:
     machine: str
     """How LLVM's triples begin; empty for any."""
     features: tuple[str, ...] = ()
-    cpu: str = ""
-    """Whose pipeline to schedule for."""
     pointer_bits: int = 64
     lanes: int = 4
     """32-bit lanes in a register. Each holds one filter's sum."""
@@ -108,14 +117,22 @@ class InstructionSet:
     """Adds each lane's four unsigned bytes."""
     broadcasts: bool = True
     """Whether a load can fill every lane for free. If not, activations are stored repeated."""
+    loads_fours: bool = False
+    """Whether one instruction loads four registers."""
+    prefetches: bool = False
+    """Whether the inner loop has room to ask for the next block's weights."""
     packs_masks: bool = True
     """Whether LLVM turns a mask into an integer cheaply."""
     constraint: str = ""
     """How inline assembly asks for a vector register."""
+    scratch: tuple[str, ...] = ()
+    """Registers to hold cells in. Left to choose, LLVM pays a move for each NEON select."""
     narrow: Callable[[Value], Value] = _narrow
     """Saturates lanes of 32 bits to 16."""
     select: Ternary = _select
-    dot: Ternary = _dot_widening
+    spread: Callable[[Value, int], Value] = _spread
+    """Four activation bytes, as `dot` takes them."""
+    dot: Ternary = _dot_pairs
     """Adds, in each lane, four activation bytes times that lane's four signed weight bytes."""
     unsigned_bytes: bool = False
     """Whether `dot` reads activations as unsigned."""
@@ -134,32 +151,34 @@ class InstructionSet:
 
 PORTABLE = InstructionSet("portable", "")
 AVX2 = InstructionSet(
-    "avx2", "x86_64", ("avx2", "bmi2", "popcnt"), lanes=8, block=16, bit_cycles=3, byte_cycles=1.3,
-    constraint="x", add_bytes=_add_bytes_avx2, dot=_dot_avx2,
+    "avx2", "x86_64", ("avx2", "bmi2", "popcnt"), lanes=8, block=16, bit_cycles=3, byte_cycles=1.5,
+    constraint="x", add_bytes=_add_bytes_avx2,
 )  # fmt: skip
 AVX_VNNI = replace(
     AVX2, name="avx2-vnni", features=(*AVX2.features, "avxvnni"), byte_sums=12, byte_cycles=0.5,
-    dot=_dot_instruction("llvm.x86.avx512.vpdpbusd.256"), unsigned_bytes=True,
+    dot=_dot_vnni, unsigned_bytes=True,
 )  # fmt: skip
 AVX512 = InstructionSet(
     "avx512", "x86_64",
     (*AVX2.features, *(f"avx512{x}" for x in ("f", "bw", "dq", "vl", "vbmi", "vnni", "vpopcntdq"))),
     lanes=16, block=32, bit_sums=16, byte_sums=28, bit_cycles=1, byte_cycles=0.5, unrolled_taps=3,
-    counts_bytes=False, constraint="v", narrow=_narrow_avx512, select=_select_avx512,
-    dot=_dot_instruction("llvm.x86.avx512.vpdpbusd.512"), unsigned_bytes=True,
+    counts_bytes=False, prefetches=True, constraint="v", narrow=_narrow_avx512,
+    select=_select_avx512, dot=_dot_vnni, unsigned_bytes=True,
 )  # fmt: skip
 NEON = InstructionSet(
-    "neon", "aarch64", ("neon",), "cortex-a55", block=16, bit_sums=16, byte_sums=16, bit_cycles=2,
-    broadcasts=False, packs_masks=False, select=_select_neon,
-    add_bytes=_add_bytes_pairwise("llvm.aarch64.neon.uaddlp"),
+    "neon", "aarch64", ("neon",), block=16, bit_sums=16, byte_sums=16, bit_cycles=2,
+    add_bytes=_add_bytes_pairwise("llvm.aarch64.neon.uaddlp"), broadcasts=False, loads_fours=True,
+    packs_masks=False, constraint="w", scratch=("{v4}", "{v5}", "{v6}", "{v7}"),
+    spread=_in_first_lane, dot=_dot_widening,
 )  # fmt: skip
 NEON_DOT = replace(
-    NEON, name="neon-dotprod", features=("neon", "dotprod"), byte_sums=20, byte_cycles=0.6,
-    dot=_dot_instruction("llvm.aarch64.neon.sdot.v4i32.v16i8"),
+    NEON, name="neon-dotprod", features=("neon", "dotprod"), byte_sums=24, byte_cycles=0.6,
+    spread=_spread_by_element, dot=_dot_sdot,
 )  # fmt: skip
 NEON_ARMV7 = InstructionSet(
-    "neon-armv7", "armv7", ("neon",), pointer_bits=32, bit_sums=8, bit_cycles=4, packs_masks=False,
-    add_bytes=_add_bytes_pairwise("llvm.arm.neon.vpaddlu"),
+    "neon-armv7", "armv7", ("neon",), pointer_bits=32, bit_sums=8, bit_cycles=4,
+    add_bytes=_add_bytes_pairwise("llvm.arm.neon.vpaddlu"), packs_masks=False, constraint="w",
+    scratch=("{q8}", "{q9}"), spread=_in_first_lane, dot=_dot_widening,
 )  # fmt: skip
 
 INSTRUCTION_SETS = {

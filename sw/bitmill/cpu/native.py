@@ -63,8 +63,6 @@ def _machine(isa: InstructionSet, triple: str, jit: bool = False) -> Any:
 
 def compile_module(text: str, isa: InstructionSet, triple: str, assembly: bool = False) -> bytes:
     """An object file, or its assembly."""
-    if isa.cpu:
-        text = text.replace("attributes #0 = {", f'attributes #0 = {{ "tune-cpu"="{isa.cpu}"')
     with _compiling:
         machine = _machine(isa, triple)
         header = f'target triple = "{triple}"\ntarget datalayout = "{machine.target_data}"\n'
@@ -85,9 +83,7 @@ def compile_module(text: str, isa: InstructionSet, triple: str, assembly: bool =
 def _cached_object(program: Program) -> bytes:
     """The key is the whole module, so an entry is never stale. A damaged one is made again."""
     triple, isa = llvm.get_process_triple(), program.isa
-    key = (
-        f"{_CACHE_VERSION} {llvmlite.__version__} {triple} {isa.features} {isa.cpu} {program.text}"
-    )
+    key = f"{_CACHE_VERSION} {llvmlite.__version__} {triple} {isa.features} {program.text}"
     name = hashlib.sha256(key.encode()).hexdigest()
     with suppress(OSError):
         stored = (files.cache_folder("cpu") / name).read_bytes()

@@ -10,6 +10,7 @@ from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import NO_MARGINS, Bits, Layout, Plain
 from bitmill.cpu.memory import Buffer
 from bitmill.cpu.program import Linker, Program
+from bitmill.cpu.softmax import activate
 from bitmill.cpu.stages import (
     Absorb,
     AddStage,
@@ -50,15 +51,16 @@ def generate(
     *,
     edge: Input | None = None,
     samples: int = 1,
+    softmax: bool = False,
     timed: bool = False,
 ) -> Program:
     """The program whose arguments are the input, then each result, for `samples` at a pass.
 
-    A result is an output, as floats before its softmax, or a layer's name, for its NCHW integers.
-    `edge` replaces the model's input quantizer.
+    A result is an output, as floats, or a layer's name, for its NCHW integers. `edge` replaces
+    the model's input quantizer. An output's softmax is left to the caller, unless `softmax`.
     """
     plan = _Plan(model, isa, results, edge or model.input, samples)
-    return plan.linker.link(plan.write(), timed)
+    return plan.linker.link(plan.write(softmax), timed)
 
 
 def cycles(op: Conv, x: TensorType, isa: InstructionSet) -> tuple[float, float]:
@@ -207,7 +209,7 @@ class _Plan:
         assert isinstance(layout, Plain)
         return layout
 
-    def write(self) -> list[Buffer]:
+    def write(self, softmax: bool) -> list[Buffer]:
         """Write every kernel. Returns the program's arguments."""
         arguments = [self._write_input()]
         for layer in self.heads:
@@ -220,6 +222,8 @@ class _Plan:
             with self.linker.kernel(f"{name} (output)") as code:
                 edge = None if isinstance(wanted, str) else wanted
                 copies.write_output(code, self._plain(name), arguments[-1], edge)
+                if softmax and edge and edge.activation != "none":
+                    activate(code, edge, arguments[-1])
         return arguments
 
     def _write_input(self) -> Buffer:

@@ -71,7 +71,9 @@ def _falling(slopes: NDArray[Any]) -> NDArray[np.bool_] | None:
 class AffineStage(Stage):
     """Leaves out each step that the proven ranges make idle, or that its source can `absorb`."""
 
-    def __init__(self, op: Affine, x: TensorType, isa: InstructionSet, absorb: Absorb | None) -> None:
+    def __init__(
+        self, op: Affine, x: TensorType, isa: InstructionSet, absorb: Absorb | None
+    ) -> None:
         self._op, self._narrow, lanes = op, isa.narrow, isa.block_for(x.channels)
         offset, bias = op.offset.astype(np.int64), op.bias.astype(np.int64) + op.half
         ends = (np.array([[x.low], [x.high]]) + offset) >> op.pre_shift

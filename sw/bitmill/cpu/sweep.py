@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-
 from functools import partial
 from typing import Any
 
@@ -68,10 +67,18 @@ class Result:
             follower.clear_margins(code)
 
 
-def tile_size(extent: int, largest: int) -> int:
-    """The size that covers `extent` soonest, if a tile costs its pixels and a little more."""
-    sizes = range(1, min(extent, largest) + 1)
-    return min(sizes, key=lambda size: -(-extent // size) * (size + 0.6))
+def tile_runs(extent: int, largest: int) -> list[range]:
+    """The fewest tiles that cover `extent`, as a run of one size and a run of the next smaller."""
+    count = -(-extent // largest)
+    size, larger = divmod(extent, count)
+    middle = larger * (size + 1)
+    return [run for run in (range(0, middle, size + 1), range(middle, extent, size)) if run]
+
+
+def _tiles(code: Function, extent: int, largest: int) -> Iterator[list[Offset]]:
+    for run in tile_runs(extent, largest):
+        for first in code.loop(run.start, run.stop, run.step):
+            yield [first + k for k in range(run.step)]
 
 
 def sweep(
@@ -85,9 +92,8 @@ def sweep(
     for block in code.loop(0, -(-channels // source.lanes)):
         source.begin(code, block)
         if height == width == 1 and not pooling:
-            size = tile_size(samples, source.tile)
-            for first in code.tiles(samples, size):
-                pixels = [Pixel(first + k, 0, 0) for k in range(size)]
+            for tile in _tiles(code, samples, source.tile):
+                pixels = [Pixel(sample, 0, 0) for sample in tile]
                 _finish_tile(code, source, block, pixels, result.finish)
             continue
         for sample in code.loop(0, samples):
@@ -107,9 +113,8 @@ def _finish_tile(
 
 
 def _row(code: Function, source: Source, sample: Offset, y: Offset) -> Iterator[list[Pixel]]:
-    size = tile_size(source.shape[2], source.tile)
-    for x in code.tiles(source.shape[2], size):
-        yield [Pixel(sample, y, x + k) for k in range(size)]
+    for tile in _tiles(code, source.shape[2], source.tile):
+        yield [Pixel(sample, y, x) for x in tile]
 
 
 class _Pooling:
