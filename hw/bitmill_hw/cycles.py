@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from bitmill_hw import isa, timing
 from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer
-from bitmill_hw.design import Design, ceil_div
+from bitmill_hw.design import Design
 from bitmill_hw.isa import Memory, Opcode
 
 MEMORY_LATENCY = 30
@@ -21,8 +21,7 @@ def tile_cycles(instruction: Compute) -> int:
     products = counts["term"] * counts["step"]
     if not instruction.step.source.packed:
         return products + instruction.gap
-    taps = instruction.step.taps
-    return max(taps, products + instruction.gap, ceil_div(taps + products + 1, 2))
+    return max(instruction.step.taps, products + max(instruction.gap, 1))
 
 
 def _tiles(instruction: Compute) -> int:
@@ -33,7 +32,7 @@ def _tiles(instruction: Compute) -> int:
 def compute_cycles(instruction: Compute) -> int:
     step, design, counts = instruction.step, instruction.step.design, instruction.counts
     issuing = (_tiles(instruction) - 1) * tile_cycles(instruction) + counts["term"] * counts["step"]
-    issuing += step.taps + 1 if step.source.packed else instruction.lead
+    issuing += step.taps if step.source.packed else instruction.lead
     draining = design.drain * step.rounds + timing.drained(design) + timing.finished(design)
     return issuing + timing.FETCH + timing.sum_ready(design) + draining + step.planes
 

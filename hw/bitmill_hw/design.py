@@ -121,6 +121,10 @@ class Design(Record):
     packer: Packer | None
     extent_bits: int = Field(ge=1, le=17)
     """Of an image's coordinates, and of the loops over them."""
+    pool_bits: int = Field(default=8, ge=0, le=16)
+    """Of the loops over a max pool's window."""
+    code_steps: int = Field(default=255, ge=1, le=1 << 16)
+    """From the lowest code that thresholds give to the highest. They may go up and down again."""
     activation_words: int = Field(ge=2, le=MAX_WORDS)
     weight_words: int = Field(ge=2, le=MAX_WORDS)
     parameter_words: int = Field(ge=2, le=MAX_WORDS)
@@ -157,6 +161,11 @@ class Design(Record):
     def value_bits(self) -> int:
         """Of what leaves the array: twice an accumulator, plus its row's correction."""
         return self.accumulator_bits + 2
+
+    @property
+    def result_bits(self) -> int:
+        """Of an affine's result, which is signed."""
+        return 16 if self.delta_bits else min(16, self.code_bits + 1)
 
     @property
     def word_bits(self) -> int:

@@ -7,10 +7,7 @@ from amaranth import signed
 from amaranth.lib import data, enum
 
 from bitmill.model.ops import MAX_PRE_SHIFT, MAX_SHIFT
-from bitmill_hw.design import Design, index_bits
-
-MAX_THRESHOLDS = 512
-"""In one channel: an 8-bit staircase that rises and falls."""
+from bitmill_hw.design import Design, ceil_div, index_bits
 
 
 class Opcode(enum.Enum, shape=2):
@@ -186,16 +183,18 @@ def instruction_words(design: Design, opcode: Opcode) -> int:
 def _counts(design: Design) -> data.StructLayout:
     """Each loop's iterations, less one."""
     extent, weights = design.extent_bits, address_bits(design, Memory.WEIGHTS)
+    rounds = ceil_div(2 * design.code_steps, design.comparators)
     return data.StructLayout(
         {
-            **dict.fromkeys(("kx", "ky", "px", "py", "ox", "oy"), extent),
+            **dict.fromkeys(("kx", "ky", "ox", "oy"), extent),
+            **dict.fromkeys(("px", "py"), design.pool_bits),
             **dict.fromkeys(("read", "step"), address_bits(design, Memory.STEPS)),
             "word": min(weights, address_bits(design, Memory.ACTIVATIONS)),
             "term": max(weights, 2 * extent),
-            "pool": 2 * extent,
+            "pool": 2 * design.pool_bits,
             "slice": index_bits(design.array.slices),
             "group": address_bits(design, Memory.PARAMETERS),
-            "round": index_bits(MAX_THRESHOLDS // design.comparators + 1),
+            "round": index_bits(rounds),
         }
     )
 
@@ -225,7 +224,7 @@ def compute(design: Design) -> data.StructLayout:
         "height": design.extent_bits,
         "last_lanes": range(design.array.lanes + 1),
         "steps": address_bits(design, Memory.STEPS),
-        "gap": counts["round"].width + index_bits(design.drain + 17),
+        "gap": index_bits((design.drain << counts["round"].width) + design.code_bits),
         "skip_outside": 1,
         "finish": Finish,
         "piece": range(design.value_bits // design.code_bits + 1),
@@ -235,7 +234,7 @@ def compute(design: Design) -> data.StructLayout:
     if design.packer:
         fields |= {"packed": 1, "pad_pixel": design.packer.pixel_bits}
     if design.affine:
-        fields |= dict.fromkeys(("low", "high"), signed(16))
+        fields |= dict.fromkeys(("low", "high"), signed(design.result_bits))
         fields |= {"shift": range(MAX_SHIFT + 1), "code_offset": design.code_bits}
     if design.delta_bits:
         fields |= {"clear_sum": 1, "delta_multiplier": 15, "delta_shift": 6}

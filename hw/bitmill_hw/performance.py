@@ -42,8 +42,8 @@ def _bottleneck(program: Program, segment: Segment) -> str:
         if isinstance(instruction, Compute):
             products = instruction.counts["term"] * instruction.counts["step"]
             period = cycles.tile_cycles(instruction)
-            part = "array" if period == products else "drain"
-            if period > products + instruction.gap:
+            part = "drain" if instruction.gap else "array"
+            if period > products + max(instruction.gap, 1):
                 part = "packer"
             busy[part] += cycles.compute_cycles(instruction)
         else:

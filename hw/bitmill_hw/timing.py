@@ -11,7 +11,6 @@ FETCH = 7
 READ = 3
 """From the activation memory's address to its data."""
 THRESHOLD = 2
-AFFINE = 9
 STORE_ROUND_TRIP = FETCH + 1
 """From STORE's claim on the read port to the word's first beat."""
 
@@ -48,6 +47,11 @@ def counter_tree(bits: int, family: Family) -> tuple[tuple[Level, ...], ...]:
     return tuple(map(tuple, stages))
 
 
+def frugal(design: Design) -> bool:
+    """Whether to spare registers: iCE40 parts are small, and a lone flip-flop takes a whole cell."""
+    return design.family == "ice40"
+
+
 def store_slots(design: Design) -> int:
     """Words that STORE may have in flight. Only external memory is worth the full rate."""
     return (
@@ -74,4 +78,6 @@ def drained(design: Design) -> int:
 
 def finished(design: Design) -> int:
     """From a value leaving the array to its code."""
-    return AFFINE if design.affine else THRESHOLD
+    if not design.affine:
+        return THRESHOLD
+    return 7 if frugal(design) else 9

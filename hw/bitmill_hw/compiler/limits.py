@@ -1,5 +1,7 @@
 """What a design must have for a pass to run on it, and the refusal when it does not."""
 
+from collections.abc import Callable
+
 from bitmill.errors import BitmillError
 from bitmill_hw import isa
 from bitmill_hw.compiler.passes import Pass
@@ -48,34 +50,33 @@ def short_of_backing(design: Design, layer: str, beats: int) -> DoesNotFit:
 def widths_needed(step: Pass) -> dict[str, int]:
     """The least value of each design parameter that admits a pass."""
     measures = step.finish == Finish.MEASURE
+    steps = 1
+    if step.threshold:
+        steps = max(step.threshold.encoding.count - 1, ceil_div(step.threshold.levels.shape[1], 2))
     return {
         "affine": step.affine is not None,
         "delta_bits": (step.source.type.size << 15).bit_length() if measures else 0,
         "accumulator_bits": step.accumulator_bits,
         "code_bits": 1 if step.finish == Finish.BARE else step.planes,
         "extent_bits": step.extent.bit_length(),
+        "pool_bits": (max(step.pooling.kernel) - 1).bit_length(),
+        "code_steps": steps,
     }
 
 
-_WIDTH_NAMES = {
-    "delta_bits": "sums for its input-dependent Δ",
-    "accumulator_bits": "accumulators",
-    "code_bits": "outputs",
-    "extent_bits": "image coordinates",
+_DESCRIPTIONS: dict[str, Callable[[int], str]] = {
+    "affine": lambda _: "an affine unit",
+    "delta_bits": lambda bits: f"{bits}-bit sums for an input-dependent Δ",
+    "accumulator_bits": lambda bits: f"{bits}-bit accumulators",
+    "code_bits": lambda bits: f"{bits}-bit outputs",
+    "extent_bits": lambda bits: f"{bits}-bit image coordinates",
+    "pool_bits": lambda bits: f"pool windows of up to {1 << bits}",
+    "code_steps": lambda steps: f"{steps + 1}-level thresholds",
 }
 
 
 def check_units(step: Pass) -> None:
-    design, needed = step.design, widths_needed(step)
-    if needed["affine"] and not design.affine:
-        raise DoesNotFit(step.layer, "an affine unit", "none")
-    for parameter, name in _WIDTH_NAMES.items():
-        need, have = needed[parameter], getattr(design, parameter)
+    for parameter, need in widths_needed(step).items():
+        have, describe = getattr(step.design, parameter), _DESCRIPTIONS[parameter]
         if need > have:
-            raise DoesNotFit(
-                step.layer, f"{need}-bit {name}", f"{have}-bit ones" if have else "none"
-            )
-    if step.rounds > ceil_div(isa.MAX_THRESHOLDS, design.comparators):
-        assert step.threshold is not None
-        needs = f"{step.threshold.levels.shape[1]} thresholds a channel"
-        raise DoesNotFit(step.layer, needs, f"{isa.MAX_THRESHOLDS} at most, like every design")
+            raise DoesNotFit(step.layer, describe(need), describe(have) if have else "none")

@@ -75,7 +75,9 @@ def _weight_codes(step: Pass, tiles: range) -> NDArray[np.uint16]:
         assert step.design.packer is not None
         shape = (len(filters), terms * step.design.packer.taps, step.design.packer.channels)
         laid = np.zeros(shape, np.uint16)
-        laid[:, : step.taps, :channels] = codes
+        laid[:, : step.taps, :channels] = codes[:, ::-1]
+        # The newest tap is lowest in the packer, and its words are replayed from the top down.
+        laid = laid.reshape(len(filters), terms, -1)[:, ::-1]
     elif step.conv.groups == 1:
         laid = np.zeros((len(filters), step.taps, len(words) * array.word_lanes), np.uint16)
         laid[:, :, step.source.places] = codes

@@ -8,7 +8,7 @@ from amaranth.lib.wiring import In, Out
 
 from bitmill_hw import isa
 from bitmill_hw.design import Design, ceil_div
-from bitmill_hw.gateware.memory import Ram, read_late
+from bitmill_hw.gateware.memory import Ram
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate
 
 
@@ -56,7 +56,7 @@ class Activations(wiring.Component):
         ram = Ram(m, "words", design.activation_words, tiles, columns)
 
         first, second = self.reads
-        data = read_late(m, ram.read_data, design.word_bits)
+        data = delay(m, ram.read_data[: design.word_bits], name="read_data")
         m.d.comb += [
             ram.read_address.eq(delay(m, Mux(first.valid, first.address, second.address))),
             first.data.eq(data),

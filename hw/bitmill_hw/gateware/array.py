@@ -9,7 +9,7 @@ from amaranth.lib.wiring import In, Out
 
 from bitmill_hw import isa, timing
 from bitmill_hw.design import Design
-from bitmill_hw.gateware.memory import fill_layout, filled_ram, read_late
+from bitmill_hw.gateware.memory import fill_layout, table
 from bitmill_hw.gateware.pipeline import delay, gate
 from bitmill_hw.gateware.popcount import paired_products, popcount
 
@@ -92,10 +92,8 @@ class SystolicArray(wiring.Component):
         edges = list(accumulate(isa.weight_beats(design), initial=0))
         for index, group in enumerate(design.column_groups):
             beats = slice(edges[index], edges[index + 1])
-            stored = filled_ram(
-                m, f"weights{index}", design.weight_words, self.fill, addresses[index], beats
-            )
-            weights.append(read_late(m, stored, len(group) * design.array.lanes))
+            name, memory = f"weights{index}", isa.Memory.WEIGHTS
+            weights.append(table(m, design, name, memory, self.fill, addresses[index], beats))
 
         for row, word in enumerate(self.operands.activations):
             activations, term = self._head(m, delay(m, word, row), corrections[row], controls[row])

@@ -12,7 +12,7 @@ from bitmill_hw.gateware.activations import write_port
 from bitmill_hw.gateware.affine import AffineUnit
 from bitmill_hw.gateware.array import values_layout
 from bitmill_hw.gateware.delta import DeltaUnit
-from bitmill_hw.gateware.memory import fill_layout, filled_ram, read_late
+from bitmill_hw.gateware.memory import fill_layout, table
 from bitmill_hw.gateware.nest import Nest
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate
 from bitmill_hw.gateware.threshold import ThresholdUnit
@@ -65,8 +65,8 @@ class Drain(wiring.Component):
 
         layout = data.ArrayLayout(isa.parameter(design), design.units)
         address = nest.follow(isa.PARAMETER, instruction, late=drained - timing.WALK - 2)
-        stored = filled_ram(m, "parameters", design.parameter_words, self.fill, address)
-        parameters = layout(read_late(m, stored, layout.size))
+        word = table(m, design, "parameters", isa.Memory.PARAMETERS, self.fill, address)
+        parameters = layout(word[: layout.size])
 
         first_round = delay(m, ~draining | nest.ends["round"], drained + 1)
         codes = self._thresholds(m, parameters, first_round)

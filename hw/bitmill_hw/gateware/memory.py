@@ -6,7 +6,7 @@ from typing import Any
 from amaranth import ClockSignal, Instance, Module, Signal, Value
 from amaranth.lib import data
 
-from bitmill_hw import isa
+from bitmill_hw import isa, timing
 from bitmill_hw.design import Design, index_bits
 from bitmill_hw.gateware.pipeline import delay
 
@@ -62,6 +62,20 @@ def filled_ram(
     return ram.read_data
 
 
-def read_late(m: Module, read_data: Value, width: int) -> Value:
-    """A RAM's data, registered at once: a block RAM's output is slow."""
-    return delay(m, read_data[:width], name="registered")
+def table(
+    m: Module,
+    design: Design,
+    name: str,
+    memory: isa.Memory,
+    fill: Any,
+    address: Value,
+    beats: slice = slice(None),
+) -> Any:
+    """Like `filled_ram`, with two cycles from address to data: a block RAM's output is slow.
+
+    Where flip-flops are scarcer than time, the extra register is on the narrow side.
+    """
+    depth = isa.depth(design, memory)
+    if timing.frugal(design):
+        return filled_ram(m, name, depth, fill, delay(m, address), beats)
+    return delay(m, filled_ram(m, name, depth, fill, address, beats), name=name)

@@ -10,7 +10,7 @@ from bitmill_hw import isa, timing
 from bitmill_hw.design import Design
 from bitmill_hw.gateware.activations import read_port
 from bitmill_hw.gateware.array import operands_layout
-from bitmill_hw.gateware.memory import fill_layout, filled_ram, read_late
+from bitmill_hw.gateware.memory import fill_layout, table
 from bitmill_hw.gateware.nest import Nest
 from bitmill_hw.gateware.packer import WindowPacker
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate, wire
@@ -23,11 +23,16 @@ _ADDRESS = timing.WALK + 1
 _DATA = timing.FETCH - 1
 
 
+def _from_lane(first: Value, lanes: int) -> Value:
+    """Ones from a lane upwards. A shift, because comparisons would each get a carry chain."""
+    return (Const(-1, lanes) << first)[:lanes]
+
+
 class Windows(wiring.Component):
     """Walks the source tensor and the weights together.
 
     One nest reads activations and another counts products. They run in step, except in a packed
-    layer, where the first fills a window buffer while the second replays the previous window.
+    layer, where the first gathers a window while the second replays the previous window.
 
     Members
     -------
@@ -69,13 +74,14 @@ class Windows(wiring.Component):
 
         # The table runs backwards, so that the loop's own counter indexes it.
         address = delay(m, instruction.steps + products.remaining["step"])
-        stored = filled_ram(m, "steps", design.step_words, self.fill, address)
-        step = isa.STEP(read_late(m, stored, isa.STEP.size))
+        step = isa.STEP(
+            table(m, design, "steps", isa.Memory.STEPS, self.fill, address)[: isa.STEP.size]
+        )
 
         source = delay(m, reads.follow(isa.SOURCE, instruction))
         x, y = reads.follow(isa.X, instruction), reads.follow(isa.Y, instruction)
         outside = delay(m, Cat(x >= instruction.width, y >= instruction.height)).any()
-        outside = delay(m, outside, _DATA - _ADDRESS, name="outside")
+        outside = delay(m, outside, _DATA - 1 - _ADDRESS, name="outside")
         m.d.comb += [
             self.read.valid.eq(delay_strobe(m, reading, _ADDRESS)),
             self.read.address.eq(
@@ -83,40 +89,40 @@ class Windows(wiring.Component):
             ),
         ]
 
-        pad = delay(m, step.pad, _DATA - _ADDRESS).replicate(design.array.word_lanes)
-        layout = data.ArrayLayout(design.array.word_lanes, design.array.rows)
-        words = layout(self.read.data[: layout.size])
-        lanes = [Mux(outside, pad, word) for word in words]
-        if design.packer:
-            m.submodules.packer = packer = WindowPacker(design)
-            term = products.remaining["term"][: len(packer.read.word)]
-            m.d.comb += [
-                packer.start.eq(self.start),
-                packer.instruction.eq(instruction),
-                packer.pixel.valid.eq(delay_strobe(m, reading & packed, _DATA)),
-                packer.pixel.ends.eq(delay(m, window_ends, _DATA)),
-                packer.pixel.outside.eq(outside),
-                packer.pixel.index.eq(delay(m, source[: design.pixel_shift], _DATA - _ADDRESS)),
-                packer.pixel.word.eq(words),
-                packer.read.word.eq(delay(m, term, _DATA - 1)),
-                packer.read.plane.eq(delay(m, step.activation_plane, _DATA - 1 - _ADDRESS)),
-                packer.read.ends.eq(delay_strobe(m, tile_ends, _DATA - 1)),
-            ]
-            lanes = [Mux(packed, packer.lanes[row], word) for row, word in enumerate(lanes)]
-
-        # Lanes past the last channel hold anything, and must count as zeros.
-        last_word = delay(m, Mux(packed, products.ends["term"], reads.ends["word"]), _DATA - 1)
-        in_use = Cat(instruction.last_lanes > lane for lane in range(design.array.lanes))
-        mask = delay(m, in_use | (~last_word).replicate(len(in_use)), name="mask")
-        for row, word in enumerate(lanes):
-            m.d.comb += self.operands.activations[row].eq(delay(m, word & mask, name="lanes"))
-
         fresh_step, fresh_tile = Signal(reset_less=True), Signal(reset_less=True)
         with m.If(self.start | multiplying):
             m.d.sync += [
                 fresh_step.eq(self.start | products.ends["term"]),
                 fresh_tile.eq(self.start | products.ends["step"]),
             ]
+
+        layout = data.ArrayLayout(design.array.word_lanes, design.array.rows)
+        words = layout(self.read.data[: layout.size])
+        early = _DATA - 1 - _ADDRESS
+        inside = delay(m, ~outside & ~packed)
+        pad = delay(m, outside & ~packed & delay(m, step.pad, early))
+        lanes = [gate(word, inside) | pad.replicate(len(word)) for word in words]
+        if design.packer:
+            m.submodules.packer = packer = WindowPacker(design)
+            m.d.comb += [
+                packer.pixel.valid.eq(delay(m, reading, _DATA)),
+                packer.pixel.ends.eq(delay(m, window_ends, _DATA)),
+                packer.pixel.outside.eq(delay(m, outside)),
+                packer.pixel.index.eq(delay(m, source[: design.pixel_shift], _DATA - _ADDRESS)),
+                packer.pixel.word.eq(words),
+                packer.padding.eq(instruction.pad_pixel),
+                packer.active.eq(packed),
+                packer.word.eq(delay(m, products.remaining["term"][: len(packer.word)], _DATA - 1)),
+                packer.plane.eq(delay(m, step.activation_plane, early)),
+            ]
+            lanes = [word | packer.lanes[row] for row, word in enumerate(lanes)]
+
+        # The lanes past the end of a partly filled word hold anything, and must count as zeros.
+        partial = delay(m, Mux(packed, fresh_step, reads.ends["word"]), _DATA - 1)
+        mask = delay(m, ~gate(_from_lane(instruction.last_lanes, design.array.lanes), partial))
+        for row, word in enumerate(lanes):
+            m.d.comb += self.operands.activations[row].eq(delay(m, word & mask, name="lanes"))
+
         double = delay(m, fresh_step & ~fresh_tile, _ADDRESS) & step.double
         keep = ~delay(m, fresh_tile, _ADDRESS) & ~double
         weight = delay(m, products.follow(isa.WEIGHT, instruction)) + step.weight_plane
@@ -130,7 +136,7 @@ class Windows(wiring.Component):
             operands.weight_address.eq(delay(m, weight, late)),
             self.tile.ends.eq(delay_strobe(m, tile_ends, timing.FETCH)),
             self.tile.final.eq(delay(m, final, timing.FETCH)),
-            self.tile.outside.eq(delay(m, outside)),
+            self.tile.outside.eq(delay(m, outside, 2)),
         ]
         return m
 
@@ -163,13 +169,12 @@ class Windows(wiring.Component):
         with m.If(~rested & ~self.start):
             m.d.sync += [rest.eq(rest - 1), rested.eq(rest == 1)]
 
-        # Thermometer counts of the windows that are claimed, and of those that can be replayed.
-        claimed, filled = Signal(2), Signal(2)
-        for count, more in (claimed, window_ends), (filled, delay_strobe(m, window_ends)):
-            with m.If(more != tile_ends):
-                m.d.sync += count.eq(gate(Mux(more, Cat(1, count), count >> 1)[:2], packed))
+        # A window's last pixel waits until the window before it has been replayed.
+        held = Signal()
+        m.d.sync += held.eq(packed & (window_ends | held & ~tile_ends))
+        free = unread & ~self.pause
         m.d.comb += [
-            reading.eq(unread & ~self.pause & Mux(packed, ~claimed[1], rested)),
-            multiplying.eq(rested & Mux(packed, filled[0], unread & ~self.pause)),
+            reading.eq(free & Mux(packed, ~(held & reads.ends["ky"]), rested)),
+            multiplying.eq(rested & Mux(packed, held, free)),
         ]
-        return Mux(packed, ~unread & ~claimed[1], reads.ends["oy"])
+        return Mux(packed, ~unread, reads.ends["oy"])
