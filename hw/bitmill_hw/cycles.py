@@ -15,24 +15,25 @@ _HAND_OVER = 2
 _REPORT = 4
 
 
-def tile_cycles(instruction: Compute) -> int:
+def _period(instruction: Compute, gap: int) -> int:
     """From one tile to the next."""
-    counts = instruction.counts
-    products = counts["term"] * counts["step"]
-    if not instruction.step.source.packed:
-        return products + instruction.gap
-    return max(instruction.step.taps, products + max(instruction.gap, 1))
+    if instruction.step.source.packed:
+        return max(instruction.step.taps, instruction.products + max(gap, 1))
+    return instruction.products + gap
 
 
-def _tiles(instruction: Compute) -> int:
-    counts = instruction.counts
-    return counts["oy"] * counts["ox"] * len(instruction.tiles) * counts["pool"]
+def tile_cycles(instruction: Compute) -> float:
+    """The mean over a pool window."""
+    tiles = instruction.counts["pool"]
+    inner, last = (_period(instruction, gap) for gap in (instruction.pool_gap, instruction.gap))
+    return ((tiles - 1) * inner + last) / tiles
 
 
 def compute_cycles(instruction: Compute) -> int:
     step, design, counts = instruction.step, instruction.step.design, instruction.counts
-    issuing = (_tiles(instruction) - 1) * tile_cycles(instruction) + counts["term"] * counts["step"]
-    issuing += step.taps if step.source.packed else instruction.lead
+    tiles = counts["oy"] * counts["ox"] * len(instruction.tiles) * counts["pool"]
+    issuing = round(tiles * tile_cycles(instruction)) - _period(instruction, instruction.gap)
+    issuing += instruction.products + (step.taps if step.source.packed else instruction.lead)
     draining = design.drain * step.rounds + timing.drained(design) + timing.finished(design)
     return issuing + timing.FETCH + timing.sum_ready(design) + draining + step.planes
 
@@ -111,7 +112,7 @@ class Clock:
             if compute.step.source.packed:
                 share = float(period == compute.step.taps)
             else:
-                share = 1 - compute.gap / period
+                share = compute.products / period
             rate = len(store.words) / transfer_cycles(self._design, store)
             longer = overlap * rate * share
             if self.idle_at[Opcode.COMPUTE] < self.idle_at[Opcode.STORE]:

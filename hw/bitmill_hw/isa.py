@@ -212,6 +212,7 @@ def compute(design: Design) -> data.StructLayout:
         TARGET: activations,
     }
     counts = _counts(design)
+    gap = index_bits((design.drain << counts["round"].width) + design.code_bits)
     fields = {
         "counts": counts,
         **{
@@ -224,7 +225,8 @@ def compute(design: Design) -> data.StructLayout:
         "height": design.extent_bits,
         "last_lanes": range(design.array.lanes + 1),
         "steps": address_bits(design, Memory.STEPS),
-        "gap": index_bits((design.drain << counts["round"].width) + design.code_bits),
+        "gap": gap,
+        "pool_gap": gap if design.pool_bits else 0,
         "skip_outside": 1,
         "finish": Finish,
         "piece": range(design.value_bits // design.code_bits + 1),

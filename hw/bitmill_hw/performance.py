@@ -40,10 +40,10 @@ def _bottleneck(program: Program, segment: Segment) -> str:
     )
     for instruction, _ in program.issued[segment.instructions.start : segment.instructions.stop]:
         if isinstance(instruction, Compute):
-            products = instruction.counts["term"] * instruction.counts["step"]
-            period = cycles.tile_cycles(instruction)
-            part = "drain" if instruction.gap else "array"
-            if period > products + max(instruction.gap, 1):
+            part = (
+                "drain" if cycles.tile_cycles(instruction) > 1.1 * instruction.products else "array"
+            )
+            if instruction.step.source.packed and instruction.step.taps > instruction.products + 1:
                 part = "packer"
             busy[part] += cycles.compute_cycles(instruction)
         else:

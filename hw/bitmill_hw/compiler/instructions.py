@@ -102,11 +102,21 @@ class Compute:
         }
 
     @property
+    def products(self) -> int:
+        """The array's cycles for one tile."""
+        return self.counts["term"] * self.counts["step"]
+
+    @property
+    def pool_gap(self) -> int:
+        """Idle cycles after a tile inside a pool window, so that the drain keeps up."""
+        return max(0, self.step.design.drain * self.step.rounds - self.products)
+
+    @property
     def gap(self) -> int:
-        """Idle cycles after each tile, so that the drain and the writer keep up."""
+        """Idle cycles after a tile that is written, so that the writer keeps up too."""
         step = self.step
         period = step.design.drain * step.rounds + max(0, step.planes - step.rounds)
-        return max(0, period - self.counts["term"] * self.counts["step"])
+        return max(0, period - self.products)
 
     @property
     def lead(self) -> int:
@@ -125,6 +135,7 @@ class Compute:
             "last_lanes": self._last_lanes(),
             "steps": self.tables[Memory.STEPS].start,
             "gap": self.gap,
+            "pool_gap": self.pool_gap if self.counts["pool"] > 1 else 0,
             "skip_outside": any(step.pooling.padding),
             "finish": step.finish,
             "piece": step.piece,

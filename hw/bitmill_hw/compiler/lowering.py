@@ -130,7 +130,7 @@ class _Lowering:
                 result = self._finish(sums, step, pool if fused and last else None)
                 sums = _Sums(result, result.type)
             if pool and not fused:
-                result = self._finish(sums, _copy(sums.type), pool)
+                result = self._pool(result, pool)
         self.tensors[layer.name] = result
 
     def _gather(self, source: Tensor, op: Conv | SumPool | Flatten | None) -> _Sums:
@@ -156,6 +156,29 @@ class _Lowering:
         return _Sums(x, total, addend=other), _identity(
             total.channels, WIDE, result.low, result.high
         )
+
+    def _pool(self, x: Tensor, pool: MaxPool) -> Tensor:
+        parts = [pool]
+        if self.design.backing and x.words > self.design.activation_words // 2:
+            # Pooling along each row as it is made leaves less to send off chip and fetch again.
+            (ky, kx), (sy, sx), (top, left, bottom, right) = pool.kernel, pool.stride, pool.padding
+            parts = [
+                MaxPool(
+                    kernel=(1, kx),
+                    stride=(1, sx),
+                    padding=(0, left, 0, right),
+                    minimum=pool.minimum,
+                ),
+                MaxPool(
+                    kernel=(ky, 1),
+                    stride=(sy, 1),
+                    padding=(top, 0, bottom, 0),
+                    minimum=pool.minimum,
+                ),
+            ]
+        for part in parts:
+            x = self._finish(_Sums(x, x.type), _copy(x.type), part)
+        return x
 
     def _widen(self, x: Tensor) -> Tensor:
         if x.type.encoding == WIDE:

@@ -32,7 +32,7 @@ class Pass:
     source: Tensor
     target: Tensor
     finish: Finish
-    window: Window = Window()  # noqa: RUF009
+    window: Window = Window()
     conv: Conv | None = None
     addend: Tensor | None = None
     """Summed with the source, as a second tap."""
@@ -56,9 +56,10 @@ class Pass:
         return self.finish != Finish.MEASURE
 
     @property
-    def pointwise(self) -> bool:
-        """Whether each row of the target needs only the same row of what is read."""
-        return self.conv is None and self.pool is None and self.window == Window()
+    def row_wise(self) -> bool:
+        """Whether each row of the target needs only the same row of what is read, and no weights."""
+        same_height = self.source.height == self.target.height
+        return self.conv is None and same_height and self.source_rows(range(2, 4)) == range(2, 4)
 
     @property
     def pooling(self) -> Window:

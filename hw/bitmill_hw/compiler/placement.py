@@ -47,7 +47,7 @@ def _joins(stage: list[Pass], step: Pass, on_chip_limit: float) -> bool:
     if step.piece:
         return True
     made = [other.target for other in stage if other.writes]
-    if not step.pointwise or step.finish == Finish.TERNARIZE:
+    if not step.row_wise or step.finish == Finish.TERNARIZE:
         return False
     # There is one sum for Δ, so a stage cannot both use it and start the next.
     if step.finish == Finish.MEASURE and any(other.ternarize for other in stage):

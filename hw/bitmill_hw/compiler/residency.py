@@ -1,6 +1,6 @@
 """Where the tables live: on chip for good if they all fit, or else loaded in turn."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from bitmill_hw import isa
 from bitmill_hw.compiler import limits, tables
@@ -37,14 +37,12 @@ def _chunks(step: Pass, streamed: Sequence[Memory]) -> list[Chunk]:
         Memory.WEIGHTS: max(map(step.weight_words, range(step.tiles))),
         Memory.PARAMETERS: design.drain * step.rounds,
     }
-    most = min(
-        (
-            max(1, isa.depth(design, memory) // 2 // words)
-            for memory, words in tile_words.items()
-            if memory in streamed and words
-        ),
-        default=step.tiles,
-    )
+    most = step.tiles
+    for memory, words in tile_words.items():
+        depth = isa.depth(design, memory)
+        if memory in streamed and words:
+            # What does not fit is fetched again for each band: small chunks let more of it stay.
+            most = min(most, max(1, depth // (2 if words * step.tiles <= depth else 4) // words))
     steps = tables.step_table(step)
     return [
         (run, [tables.weight_table(step, run), tables.parameter_table(step, run), steps])
@@ -112,29 +110,50 @@ def whole_words(design: Design, beats: int) -> int:
     return ceil_div(beats, word) * word
 
 
-class Rings:
+class Tenancy:
     """Tracks which streamed tables are on chip as a program goes on."""
 
     def __init__(self, residency: Residency) -> None:
         self._residency = residency
         self._loaded: dict[Memory, dict[Table, range]] = {m: {} for m in residency.streamed}
-        self._next = dict.fromkeys(residency.streamed, 0)
+        self._used: dict[Table, int] = {}
+        self._now = 0
 
-    def fetch(self, table: Table) -> tuple[range, list[Transfer]]:
-        """A table's words, and the LOAD that must come first if it is not there yet."""
+    def fetch(self, table: Table, wanted: Container[Table]) -> tuple[range, list[Transfer]]:
+        """A table's words, and the LOAD that must come first if it is not there yet.
+
+        The `wanted` tables will be needed again in the next band.
+        """
         memory = table.memory
         home = self._residency.homes[memory][table]
         if memory not in self._loaded:
             return home, []
-        if table in self._loaded[memory]:
-            return self._loaded[memory][table], []
-        depth, start = isa.depth(self._residency.design, memory), self._next[memory]
-        start = start if start + table.words <= depth else 0
-        words = range(start, start + table.words)
-        self._next[memory] = words.stop
-        self._loaded[memory] = {
-            other: span
-            for other, span in self._loaded[memory].items()
-            if span.stop <= words.start or words.stop <= span.start
-        } | {table: words}
-        return words, [Transfer(Opcode.LOAD, memory, words, home)]
+        loaded, loads = self._loaded[memory], []
+        if table not in loaded:
+            depth = isa.depth(self._residency.design, memory)
+            starts = sorted({0, depth - table.words, *(span.stop for span in loaded.values())})
+            places = [range(at, at + table.words) for at in starts if at + table.words <= depth]
+            evicted = {
+                place: [
+                    t
+                    for t, span in loaded.items()
+                    if span.start < place.stop and place.start < span.stop
+                ]
+                for place in places
+            }
+            latest = max(loaded, key=self._used.__getitem__, default=None)
+            place = min(places, key=lambda place: self._loss(evicted[place], latest, wanted))
+            for other in evicted[place]:
+                del loaded[other]
+            loaded[table], loads = place, [Transfer(Opcode.LOAD, memory, place, home)]
+        self._used[table] = self._now = self._now + 1
+        return loaded[table], loads
+
+    def _loss(
+        self, evicted: list[Table], latest: Table | None, wanted: Container[Table]
+    ) -> tuple[int, ...]:
+        """Spare the table in use, so that the load can overlap its work. Then evict what is done
+        with, oldest first, and then what has just had its turn, and so is needed last."""
+        again = [table for table in evicted if table in wanted]
+        ages = [self._used[table] for table in again or evicted]
+        return latest in evicted, len(again), -min(ages) if again else max(ages, default=0)

@@ -9,7 +9,7 @@ from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.instructions import Compute, Instruction, Rows, Transfer
 from bitmill_hw.compiler.passes import Pass
 from bitmill_hw.compiler.placement import Job, Placement, first_fit
-from bitmill_hw.compiler.residency import Residency, Rings
+from bitmill_hw.compiler.residency import Residency, Tenancy
 from bitmill_hw.compiler.tensors import Tensor
 from bitmill_hw.design import Design, ceil_div
 from bitmill_hw.isa import Memory, Opcode, When
@@ -48,7 +48,7 @@ class Tiler:
     def __init__(self, job: Job, placement: Placement, residency: Residency) -> None:
         self._job, self._placement, self._residency = job, placement, residency
         self._design = residency.design
-        self._rings = Rings(residency)
+        self._tenancy = Tenancy(residency)
 
     def backing(self, tensor: Tensor) -> range:
         """An off-chip tensor's beats. They come after the tables."""
@@ -93,7 +93,7 @@ class Tiler:
         sizes: dict[Buffer, int] = {}
         for step in stage:
             needed = min(step.source.height, len(step.source_rows(range(rows))))
-            sizes |= {(x, step.pointwise): needed * x.row_words for x in step.reads}
+            sizes |= {(x, step.row_wise): needed * x.row_words for x in step.reads}
             if step.writes:
                 sizes[step.target, True] = rows * step.target.row_words
         placement = self._placement
@@ -139,6 +139,9 @@ class Tiler:
         self, stage: list[Pass], rows: range, spare: dict[Buffer, int]
     ) -> Iterator[Instruction]:
         present: set[Buffer] = set()
+        chunks = [chunk for step in stage for chunk in self._residency.chunks[step]]
+        more = rows.stop < stage[0].target.height
+        wanted = {table for _, tables in chunks for table in tables if more}
 
         def locate(buffer: Buffer, rows: range) -> Rows:
             tensor, size = buffer[0], buffer[0].row_words
@@ -159,7 +162,7 @@ class Tiler:
         for step in stage:
             reach = step.source_rows(rows)
             needed = range(max(reach.start, 0), min(reach.stop, step.source.height))
-            sources = [(tensor, step.pointwise) for tensor in step.reads]
+            sources = [(tensor, step.row_wise) for tensor in step.reads]
             for buffer in sources:
                 if buffer not in present:
                     present.add(buffer)
@@ -170,7 +173,7 @@ class Tiler:
             for tiles, tables in self._residency.chunks[step]:
                 places = {}
                 for table in tables:
-                    places[table.memory], loads = self._rings.fetch(table)
+                    places[table.memory], loads = self._tenancy.fetch(table, wanted)
                     yield from loads
                 yield Compute(step, rows, tiles, located, target, places)
         for tensor in dict.fromkeys(step.target for step in stage if step.writes):

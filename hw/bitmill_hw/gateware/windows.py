@@ -37,7 +37,7 @@ class Windows(wiring.Component):
     Members
     -------
     start : In
-        A pulse. `instruction` is steady from a cycle before it.
+        A pulse. `instruction` is steady from then on.
     pause : In
         Leaves the read port free ``timing.FETCH - 1 - timing.READ`` cycles later.
     operands, tile : Out
@@ -70,7 +70,7 @@ class Windows(wiring.Component):
         )
         window_ends = wire(m, reading & reads.ends["read"], name="window_ends")
         tile_ends = wire(m, multiplying & products.ends["step"], name="tile_ends")
-        final = self._pace(m, packed, reading, multiplying, reads, window_ends, tile_ends)
+        final = self._pace(m, packed, reading, multiplying, reads, products, window_ends, tile_ends)
 
         # The table runs backwards, so that the loop's own counter indexes it.
         address = delay(m, instruction.steps + products.remaining["step"])
@@ -147,6 +147,7 @@ class Windows(wiring.Component):
         reading: Signal,
         multiplying: Signal,
         reads: Nest,
+        products: Nest,
         window_ends: Value,
         tile_ends: Value,
     ) -> Value:
@@ -155,18 +156,22 @@ class Windows(wiring.Component):
         Nothing downstream can stall, so tiles are spaced here, by the compiler's `gap`.
         """
         instruction = self.instruction
+        # The Δ unit works at the start of an instruction, a cycle for each bit of its shift.
+        lead = instruction.delta_shift if self._design.delta_bits else Const(0)
         unread, rested = Signal(), Signal()
-        rest = Signal(len(instruction.gap) + 1, reset_less=True)
+        rest = Signal(max(len(instruction.gap), len(lead)), reset_less=True)
         with m.If(self.start):
             m.d.sync += unread.eq(1)
         with m.Elif(reading & reads.ends["oy"]):
             m.d.sync += unread.eq(0)
-        # The Δ unit works at the start of an instruction, a cycle for each bit of its shift.
-        lead = instruction.delta_shift if self._design.delta_bits else Const(0)
-        for pause, cycles in (tile_ends, instruction.gap), (self.start, lead):
-            with m.If(pause):
-                m.d.sync += [rest.eq(cycles), rested.eq(cycles == 0)]
-        with m.If(~rested & ~self.start):
+        writes = products.ends["pool"]
+        gaps = instruction.gap, instruction.pool_gap
+        gapless = [delay(m, gap == 0) for gap in gaps]
+        with m.If(self.start):
+            m.d.sync += [rest.eq(lead), rested.eq(lead == 0)]
+        with m.Elif(rested):
+            m.d.sync += [rest.eq(Mux(writes, *gaps)), rested.eq(~tile_ends | Mux(writes, *gapless))]
+        with m.Else():
             m.d.sync += [rest.eq(rest - 1), rested.eq(rest == 1)]
 
         # A window's last pixel waits until the window before it has been replayed.
