@@ -25,8 +25,11 @@ def export(
         files.refuse_overwrite(output, force=force)
         bitmill.qonnx.export(bitmill.load(model), output)
         written = [output]
-    else:
+    elif to in bitmill.cpu.TARGETS:
         written = list(bitmill.cpu.export(bitmill.load(model), to, output, force=force))
+    else:
+        targets = ", ".join(["qonnx", *bitmill.cpu.TARGETS])
+        raise bitmill.BitmillError(f"there is no target '{to}'. Try: {targets}.")
     if json:
         print_json({"target": to, "files": written})
     else:

@@ -61,3 +61,13 @@ def test_nothing_is_overwritten_without_force(command, network, tmp_path):
         assert command(*arguments, "-o", output).code == 2 and output.read_bytes() == b"mine"
         assert command(*arguments, "-o", output, "--force").code == 0
         assert output.read_bytes() != b"mine"
+
+
+def test_export_for_a_cpu(command, network, tmp_path):
+    model, output = tmp_path / "net.bml", tmp_path / "net.o"
+    bitmill.qonnx.load(network).save(model)
+    result = command("export", model, "--to", "aarch64-linux", "-o", output, "--json")
+    assert json.loads(result.out)["files"] == [str(output), str(output.with_suffix(".h"))]
+    assert output.read_bytes().startswith(b"\x7fELF")
+    result = command("export", model, "--to", "onnx", "-o", tmp_path / "other")
+    assert result.code == 2 and "qonnx" in result.err and "aarch64-linux" in result.err
