@@ -35,7 +35,7 @@ def compute_cycles(instruction: Compute) -> int:
     issuing = round(tiles * tile_cycles(instruction)) - _period(instruction, instruction.gap)
     issuing += instruction.products + (step.taps if step.source.packed else instruction.lead)
     draining = design.drain * step.rounds + timing.drained(design) + timing.finished(design)
-    return issuing + timing.FETCH + timing.sum_ready(design) + draining + step.planes
+    return issuing + timing.FETCH + timing.sum_ready(design) + draining + instruction.planes
 
 
 def transfer_cycles(design: Design, transfer: Transfer) -> int:

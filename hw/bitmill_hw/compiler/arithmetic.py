@@ -7,6 +7,7 @@ descending exponent, and gives ``v``, where ``sum = gain / 2 * (v - v0) + sum0``
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,8 @@ class Arithmetic:
     activations: Grid
     weights: Grid
     padded: bool
+    skipped: int = 0
+    """Low activation planes that are left out, which rounds each activation down."""
 
     @property
     def reads(self) -> int:
@@ -47,7 +50,7 @@ class Arithmetic:
 
     @property
     def gain(self) -> int:
-        return self.activations.step // self.reads * self.weights.step
+        return (self.activations.step << self.skipped) // self.reads * self.weights.step
 
     @cached_property
     def corrections(self) -> list[int]:
@@ -60,12 +63,12 @@ class Arithmetic:
 
     @property
     def step_count(self) -> int:
-        return self.activations.bits * self.weights.bits * self.reads
+        return (self.activations.bits - self.skipped) * self.weights.bits * self.reads
 
     def steps(self) -> list[dict[str, int]]:
         """The entries of the step table, in the order of execution."""
         zero = -self.activations.low
-        pairs = [(a, w) for a in range(self.activations.bits) for w in range(self.weights.bits)]
+        pairs = product(range(self.skipped, self.activations.bits), range(self.weights.bits))
         steps, exponent = [], None
         for a, w in sorted(pairs, key=sum, reverse=True):
             for pad in (0, 1) if self.reads == 2 else (zero >> a & self.padded,):
@@ -81,13 +84,12 @@ class Arithmetic:
                 exponent = a + w
         return steps
 
-    @property
-    def _activation_total(self) -> int:
-        return self.reads * ((1 << self.activations.bits) - 1)
+    def _activation_total(self, skipped: int) -> int:
+        return self.reads * ((1 << self.activations.bits - skipped) - 1)
 
     def accumulator_bits(self, pairs: int) -> int:
         """For a sum over `pairs` pairs of lanes, whatever the operands."""
-        return (pairs * self._activation_total * ((1 << self.weights.bits) - 1)).bit_length()
+        return (pairs * self._activation_total(0) * ((1 << self.weights.bits) - 1)).bit_length()
 
     def idle_values(self, codes: NDArray[Any]) -> NDArray[np.int64]:
         """``v0`` for weight codes laid out as ``[filter, word, lane]``."""
@@ -95,4 +97,6 @@ class Arithmetic:
         pairs = either.shape[1]
         both_zero = pairs * ((1 << self.weights.bits) - 1) - either.sum(axis=1, dtype=np.int64)
         corrections = sum(digit << plane for plane, digit in enumerate(self.corrections))
-        return np.asarray(self._activation_total * (2 * both_zero + corrections * pairs))
+        return np.asarray(
+            self._activation_total(self.skipped) * (2 * both_zero + corrections * pairs)
+        )

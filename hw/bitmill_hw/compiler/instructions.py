@@ -68,6 +68,7 @@ class Compute:
     sources: tuple[Rows, ...]
     target: Rows | None
     tables: Mapping[Memory, range]
+    piece: int = 0
     opcode = Opcode.COMPUTE
     when = When.ALWAYS
 
@@ -102,6 +103,11 @@ class Compute:
         }
 
     @property
+    def planes(self) -> int:
+        bits = self.step.design.code_bits
+        return min(bits, self.step.planes - self.piece * bits)
+
+    @property
     def products(self) -> int:
         """The array's cycles for one tile."""
         return self.counts["term"] * self.counts["step"]
@@ -115,7 +121,7 @@ class Compute:
     def gap(self) -> int:
         """Idle cycles after a tile that is written, so that the writer keeps up too."""
         step = self.step
-        period = step.design.drain * step.rounds + max(0, step.planes - step.rounds)
+        period = step.design.drain * step.rounds + max(0, self.planes - step.rounds)
         return max(0, period - self.products)
 
     @property
@@ -138,8 +144,8 @@ class Compute:
             "pool_gap": self.pool_gap if self.counts["pool"] > 1 else 0,
             "skip_outside": any(step.pooling.padding),
             "finish": step.finish,
-            "piece": step.piece,
-            "last_plane": step.planes - 1,
+            "piece": self.piece,
+            "last_plane": self.planes - 1,
             "first_slice": self.tiles.start % design.array.slices,
         }
         if step.source.packed:
@@ -218,7 +224,7 @@ class Compute:
 
         target = step.target
         start = self.target.words.start if self.target else 0
-        start += first_word * target.planes + step.piece * step.design.code_bits
+        start += first_word * target.planes + self.piece * step.design.code_bits
         return walks | self._walk(
             isa.TARGET, start, {"group": target.planes, isa.REPEAT: target.position_words}
         )

@@ -28,7 +28,7 @@ from bitmill.model import (
 )  # fmt: skip
 from bitmill_hw.compiler.passes import Pass, Window
 from bitmill_hw.compiler.tensors import Tensor
-from bitmill_hw.design import Design, ceil_div
+from bitmill_hw.design import Design
 from bitmill_hw.isa import Finish
 
 
@@ -210,8 +210,7 @@ class _Lowering:
         planes = max(1, (2 * (x.high - x.low) // gain).bit_length())
         slots = None if sums.conv else sums.source.slots
         target = Tensor(self.design, self._name(), x, gain, x.low, planes, slots=slots)
-        pieces = range(ceil_div(planes, self.design.code_bits))
-        self.passes += [replace(first, target=target, piece=piece) for piece in pieces]
+        self.passes.append(replace(first, target=target))
         return target
 
     def _finish(self, sums: _Sums, op: Threshold | Affine, pool: MaxPool | None = None) -> Tensor:

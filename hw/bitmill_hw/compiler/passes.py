@@ -1,8 +1,11 @@
 """A pass: one trip through the array and the output units. Every layer is one or more."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from bitmill.model import Affine, Conv, MaxPool, Ternarize, Threshold
 from bitmill.model.ops import Padding, Pair
@@ -40,8 +43,6 @@ class Pass:
     affine: Affine | None = None
     ternarize: Ternarize | None = None
     pool: MaxPool | None = None
-    piece: int = 0
-    """Which `code_bits` planes of a bare sum this pass writes."""
 
     @property
     def design(self) -> Design:
@@ -57,9 +58,9 @@ class Pass:
 
     @property
     def row_wise(self) -> bool:
-        """Whether each row of the target needs only the same row of what is read, and no weights."""
+        """Whether each row of the target needs only the same row of what is read."""
         same_height = self.source.height == self.target.height
-        return self.conv is None and same_height and self.source_rows(range(2, 4)) == range(2, 4)
+        return same_height and self.source_rows(range(2, 4)) == range(2, 4)
 
     @property
     def pooling(self) -> Window:
@@ -71,7 +72,17 @@ class Pass:
         weights = Grid.of(self.conv.weights.encoding) if self.conv else ONE_HOT
         if self.conv and self.conv.groups > 1:
             weights = weights.with_zero
-        return Arithmetic(Grid.of(self.source.type.encoding), weights, any(self.window.padding))
+        activations = Grid.of(self.source.type.encoding)
+        return Arithmetic(activations, weights, any(self.window.padding), self._idle_planes())
+
+    def _idle_planes(self) -> int:
+        """Low planes that no threshold looks at. A sign needs only the top one of sixteen."""
+        if self.threshold is None or self.conv or self.addend or self.window != Window():
+            return 0
+        encoding, op = self.source.type.encoding, self.threshold
+        codes = -((encoding.low - op.levels[op.steps != 0].astype(np.int64)) // encoding.step)
+        looked_at = int(np.bitwise_or.reduce(codes, initial=1 << encoding.bits - 1))
+        return (looked_at & -looked_at).bit_length() - 1
 
     @cached_property
     def tiles(self) -> int:
@@ -115,10 +126,12 @@ class Pass:
     @property
     def planes(self) -> int:
         """That each tile writes."""
-        bits = self.design.code_bits
-        if self.finish == Finish.BARE:
-            return min(bits, self.target.planes - self.piece * bits)
         return self.target.planes if self.writes else 1
+
+    @property
+    def pieces(self) -> int:
+        """A bare sum with more planes than the writer holds is computed once for each piece."""
+        return ceil_div(self.planes, self.design.code_bits)
 
     @property
     def accumulator_bits(self) -> int:
@@ -143,3 +156,9 @@ class Pass:
         return 1 + max(
             *reach, *self.target.type.shape[1:], *self.window.kernel, *self.pooling.kernel
         )
+
+
+def reload_weights(passes: Sequence[Pass]) -> bool:
+    """Whether their weights cannot all be on chip, so that every band would load them again."""
+    words = sum(step.weight_words(tile) for step in passes for tile in range(step.tiles))
+    return words > passes[0].design.weight_words

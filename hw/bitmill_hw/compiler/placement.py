@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from bitmill_hw.compiler.passes import Pass
+from bitmill_hw.compiler.passes import Pass, reload_weights
 from bitmill_hw.compiler.tensors import Tensor
 from bitmill_hw.isa import Finish
 
@@ -42,19 +42,33 @@ def _allocate(sizes: Mapping[Tensor, int], lives: Mapping[Tensor, range]) -> dic
     return placed
 
 
-def _joins(stage: list[Pass], step: Pass, on_chip_limit: float) -> bool:
-    """Whether a pass can follow the others band by band, and saves a trip off chip if it does."""
-    if step.piece:
-        return True
+def _hides_transfers(step: Pass) -> bool:
+    """Whether a pass keeps the array busy for much longer than its output takes to move."""
+    moving = step.planes * step.design.beats(step.design.word_bits) // step.design.array.slices
+    return step.terms(0) * step.arithmetic.step_count >= 2 * moving
+
+
+def _joins(stage: list[Pass], step: Pass, on_chip_limit: float, trailing: bool) -> bool:
+    """Whether a pass can follow the others band by band, and so save or hide transfers.
+
+    One that needs neighbouring rows can only trail behind, and fetch them back from their store.
+    """
+    lead = max(index for index, other in enumerate(stage) if not index or not other.row_wise)
     made = [other.target for other in stage if other.writes]
-    if not step.row_wise or step.finish == Finish.TERNARIZE:
+    shared = [tensor for tensor in step.reads if tensor.storage in made]
+    abreast = [other.target for other in stage[lead:]]
+    if not shared or not all(tensor in abreast for tensor in shared):
         return False
-    # There is one sum for Δ, so a stage cannot both use it and start the next.
-    if step.finish == Finish.MEASURE and any(other.ternarize for other in stage):
+    # Δ needs a whole tensor first. It has one sum, so a stage cannot use it and start the next.
+    if step.ternarize and (step.writes or any(other.ternarize for other in stage)):
         return False
-    if any(tensor.viewed and tensor.storage in made for tensor in step.reads):
+    if reload_weights([*stage, step]):
         return False
-    return any(tensor in made and tensor.words > on_chip_limit for tensor in step.reads)
+    if step.row_wise:
+        touched = (x for other in (*stage, step) for x in (*other.reads, other.target))
+        return any(tensor.words > on_chip_limit for tensor in touched)
+    large = step.source.words > on_chip_limit
+    return trailing and large and not lead and not step.conv and _hides_transfers(stage[0])
 
 
 class Placement:
@@ -63,16 +77,16 @@ class Placement:
     Attributes
     ----------
     stages : list
-        Of passes that run together. The inputs arrive at stage -1, and outputs leave after the last.
+        Of passes that run together. Inputs arrive at stage -1, and outputs leave after the last.
     on_chip, off_chip : dict
         Each tensor's words, or its beats in the backing store. A tensor in neither exists only in
         bands.
     """
 
-    def __init__(self, job: Job, on_chip_limit: float, prefetch: bool) -> None:
+    def __init__(self, job: Job, on_chip_limit: float, prefetch: bool, trailing: bool) -> None:
         self.stages: list[list[Pass]] = []
         for step in job.passes:
-            if self.stages and _joins(self.stages[-1], step, on_chip_limit):
+            if self.stages and _joins(self.stages[-1], step, on_chip_limit, trailing):
                 self.stages[-1].append(step)
             else:
                 self.stages.append([step])
@@ -90,13 +104,13 @@ class Placement:
         }
 
         self.prefetch_after: int | None = None
-        """The stage after which the next batch's inputs may arrive, if they have room of their own."""
+        """The stage after which the next batch's inputs may arrive, if they have their own room."""
         if prefetch and all(tensor.words <= on_chip_limit for tensor in job.inputs.values()):
             self.prefetch_after = max(last_read[tensor] for tensor in job.inputs.values())
             self.lives |= dict.fromkeys(job.inputs.values(), range(-1, len(self.stages) + 1))
 
         small = {tensor: tensor.words for tensor in born if tensor.words <= on_chip_limit}
-        kept = set(job.layers.values())
+        kept = {*job.layers.values(), *(step.source for step in job.passes if not step.row_wise)}
         large = {
             tensor: tensor.beats
             for tensor, life in self.lives.items()

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, product
 
 from bitmill.model import INPUT, Model
 from bitmill_hw import isa
@@ -164,18 +164,16 @@ def job_for(model: Model, design: Design, layer: str | None = None) -> Job:
     return Job(passes, inputs, [tensors[layer]], {layer: tensors[layer]})
 
 
-def _placements(job: Job, design: Design) -> Iterator[Placement]:
-    """Everything on chip first, and then with ever smaller tensors sent to the backing store."""
-    limits_ = [math.inf]
-    if design.backing:
-        sizes = {tensor.words for step in job.passes for tensor in (*step.reads, step.target)}
-        limits_ += sorted(
-            {0} | {size for size in sizes if size < design.activation_words}, reverse=True
-        )
-    for limit in limits_:
-        yield Placement(job, limit, prefetch=True)
-        if limit >= max(tensor.words for tensor in job.inputs.values()):
-            yield Placement(job, limit, prefetch=False)
+def _placements(job: Job, design: Design) -> Iterator[list[Placement]]:
+    """Everything on chip first, and then with ever smaller tensors sent to the backing store.
+
+    Each list goes from the fastest way to the one that needs the least memory.
+    """
+    sizes = {tensor.words for step in job.passes for tensor in (*step.reads, step.target)}
+    smaller = sorted({0} | {size for size in sizes if size < design.activation_words}, reverse=True)
+    for limit in [math.inf, *smaller] if design.backing else [math.inf]:
+        ways = (Placement(job, limit, *options) for options in product((True, False), repeat=2))
+        yield list({(way.prefetch_after, len(way.stages)): way for way in ways}.values())
 
 
 def compile_job(job: Job, design: Design) -> Program:
@@ -183,13 +181,14 @@ def compile_job(job: Job, design: Design) -> Program:
         limits.check_units(step)
     residency = Residency(design, job.passes)
     programs: list[Program] = []
-    for placement in _placements(job, design):
-        try:
-            programs.append(Program(job, residency, placement))
-        except DoesNotFit as error:
-            refusal = error
-            continue
-        if not placement.off_chip or len(programs) == _PLACEMENTS_TRIED:
+    for ways in _placements(job, design):
+        for placement in ways:
+            try:
+                programs.append(Program(job, residency, placement))
+                break
+            except DoesNotFit as error:
+                refusal = error
+        if len(programs) == _PLACEMENTS_TRIED or (programs and not programs[0].placement.off_chip):
             break
     if not programs:
         raise refusal

@@ -1,15 +1,17 @@
 """From placed tensors to instructions, in an order that is right but overlaps nothing yet."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, product
 
 from bitmill_hw import isa
 from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.instructions import Compute, Instruction, Rows, Transfer
-from bitmill_hw.compiler.passes import Pass
+from bitmill_hw.compiler.passes import Pass, reload_weights
 from bitmill_hw.compiler.placement import Job, Placement, first_fit
 from bitmill_hw.compiler.residency import Residency, Tenancy
+from bitmill_hw.compiler.tables import Table
 from bitmill_hw.compiler.tensors import Tensor
 from bitmill_hw.design import Design, ceil_div
 from bitmill_hw.isa import Memory, Opcode, When
@@ -17,8 +19,40 @@ from bitmill_hw.isa import Memory, Opcode, When
 _BANDS = 4
 """A stage's first load and last store overlap nothing, so even a small one is cut in several."""
 
+Band = dict[Pass, range]
+"""The rows of its target that each pass of a stage makes in one turn."""
 Buffer = tuple[Tensor, bool]
-"""A band of an off-chip tensor, and whether it has just the rows that the stage is writing."""
+"""Part of an off-chip tensor, and whether that is just the rows that a band is making."""
+
+
+def _rows_read(step: Pass, rows: range) -> range:
+    reach = step.source_rows(rows)
+    return range(max(reach.start, 0), min(reach.stop, step.source.height))
+
+
+def _bands(stage: list[Pass], rows: int) -> list[Band]:
+    """A trailing pass works on what earlier turns have stored, so that nothing waits for it."""
+    made = {step.target: 0 for step in stage}
+    bands = []
+    while any(made[step.target] < step.target.height for step in stage):
+        stored, band = dict(made), {}
+        for step in stage:
+            start = stop = stored[step.target]
+            if step is stage[0]:
+                stop = min(start + rows, step.target.height)
+            elif step.row_wise:
+                stop = min(made[tensor] for tensor in step.reads if tensor in made)
+            else:
+                while (
+                    stop < step.target.height
+                    and _rows_read(step, range(stop, stop + 1)).stop <= stored[step.source]
+                ):
+                    stop += 1
+            made[step.target] = stop
+            if stop > start:
+                band[step] = range(start, stop)
+        bands.append(band)
+    return bands
 
 
 def shuttle(design: Design, opcode: Opcode, beats: range, taken: Sequence[range]) -> list[Transfer]:
@@ -86,95 +120,85 @@ class Tiler:
         if words > self._design.activation_words:
             raise limits.short_of(self._design, Memory.ACTIVATIONS, step.layer, words)
 
-    def _buffers(
-        self, index: int, stage: list[Pass], rows: int, copies: int
-    ) -> dict[Buffer, list[range]]:
-        """Room for bands of `rows`. What moves on or off chip has `copies`, to move meanwhile."""
-        sizes: dict[Buffer, int] = {}
-        for step in stage:
-            needed = min(step.source.height, len(step.source_rows(range(rows))))
-            sizes |= {(x, step.row_wise): needed * x.row_words for x in step.reads}
-            if step.writes:
-                sizes[step.target, True] = rows * step.target.row_words
+    def _buffers(self, index: int, bands: list[Band], copies: int) -> dict[Buffer, list[range]]:
+        """Room for the bands. What moves on or off chip has `copies`, so that it moves meanwhile."""
+        sizes: dict[Buffer, int] = defaultdict(int)
+        for step, rows in (entry for band in bands for entry in band.items()):
+            uses = {(tensor, step.row_wise): _rows_read(step, rows) for tensor in step.reads}
+            for buffer, used in (
+                uses | ({(step.target, True): rows} if step.writes else {})
+            ).items():
+                sizes[buffer] = max(sizes[buffer], len(used) * buffer[0].row_words)
         placement = self._placement
         taken, buffers = placement.taken(index), {}
         for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
             storage = buffer[0].storage
             if storage not in placement.on_chip:
-                count = copies if storage in placement.off_chip else 1
+                count = min(copies, len(bands)) if storage in placement.off_chip else 1
                 for _ in range(count):
                     taken.append(first_fit(sizes[buffer], taken))
                 buffers[buffer] = taken[-count:]
         return buffers
 
-    def _bands(self, index: int, stage: list[Pass]) -> tuple[int, dict[Buffer, list[range]]]:
+    def _cut(self, index: int, stage: list[Pass]) -> tuple[list[Band], dict[Buffer, list[range]]]:
         """The tallest bands that fit."""
         design, height = self._design, stage[0].target.height
         self._room(stage[0], *self._placement.taken(index))
-        weights = sum(map(stage[0].weight_words, range(stage[0].tiles)))
-        # Weights that do not fit are loaded again for every band, so then fewer bands are better.
-        fewest = 1 if weights > design.weight_words else min(_BANDS, height)
+        whole = _bands(stage, height)
+        if not self._buffers(index, whole, 1):
+            return whole, {}
+        fewest = 1 if reload_weights(stage) else min(_BANDS, height)
         heights = dict.fromkeys(ceil_div(height, bands) for bands in range(fewest, height + 1))
-        for copies in 2, 1:
-            for rows in heights:
-                buffers = self._buffers(index, stage, rows, copies if rows < height else 1)
-                spans = [span for spans in buffers.values() for span in spans]
-                if not spans:
-                    return height, buffers
-                if max(span.stop for span in spans) <= design.activation_words:
-                    return rows, buffers
-        raise limits.short_of(
-            design, Memory.ACTIVATIONS, stage[0].layer, max(span.stop for span in spans)
-        )
+        for copies, rows in product((2, 1), heights):
+            bands = _bands(stage, rows)
+            buffers = self._buffers(index, bands, copies)
+            words = max(span.stop for spans in buffers.values() for span in spans)
+            if words <= design.activation_words:
+                return bands, buffers
+        raise limits.short_of(design, Memory.ACTIVATIONS, stage[0].layer, words)
 
     def _stage(self, index: int, stage: list[Pass]) -> Iterator[Instruction]:
-        band_rows, buffers = self._bands(index, stage)
-        height = stage[0].target.height
-        for band, top in enumerate(range(0, height, band_rows)):
-            rows = range(top, min(top + band_rows, height))
-            spare = {buffer: spans[band % len(spans)].start for buffer, spans in buffers.items()}
-            yield from self._band(stage, rows, spare)
+        bands, buffers = self._cut(index, stage)
+        tables = {t for step in stage for _, needed in self._residency.chunks[step] for t in needed}
+        turns = {buffer: cycle(spans) for buffer, spans in buffers.items()}
+        for band in bands:
+            yield from self._band(band, turns, set() if band is bands[-1] else tables)
 
     def _band(
-        self, stage: list[Pass], rows: range, spare: dict[Buffer, int]
+        self, band: Band, turns: dict[Buffer, Iterator[range]], wanted: set[Table]
     ) -> Iterator[Instruction]:
-        present: set[Buffer] = set()
-        chunks = [chunk for step in stage for chunk in self._residency.chunks[step]]
-        more = rows.stop < stage[0].target.height
-        wanted = {table for _, tables in chunks for table in tables if more}
+        located: dict[tuple[Buffer, range], Rows] = {}
 
         def locate(buffer: Buffer, rows: range) -> Rows:
             tensor, size = buffer[0], buffer[0].row_words
-            if buffer in spare:
-                origin = spare[buffer] - rows.start * size
+            if buffer in turns:
+                origin = next(turns[buffer]).start - rows.start * size
             else:
                 origin = self._placement.on_chip[tensor.storage].start
-            return Rows(origin, range(origin + rows.start * size, origin + rows.stop * size))
+            words = range(origin + rows.start * size, origin + rows.stop * size)
+            located[buffer, rows] = Rows(origin, words)
+            return located[buffer, rows]
 
-        def moves(opcode: Opcode, buffer: Buffer, rows: range) -> list[Transfer]:
-            tensor = buffer[0]
+        def moves(opcode: Opcode, tensor: Tensor, rows: range, place: Rows) -> list[Transfer]:
             if not rows or tensor.storage not in self._placement.off_chip:
                 return []
             size = tensor.beats // tensor.height
             beats = self.backing(tensor)[rows.start * size : rows.stop * size]
-            return [Transfer(opcode, Memory.ACTIVATIONS, locate(buffer, rows).words, beats)]
+            return [Transfer(opcode, Memory.ACTIVATIONS, place.words, beats)]
 
-        for step in stage:
-            reach = step.source_rows(rows)
-            needed = range(max(reach.start, 0), min(reach.stop, step.source.height))
-            sources = [(tensor, step.row_wise) for tensor in step.reads]
-            for buffer in sources:
-                if buffer not in present:
-                    present.add(buffer)
-                    yield from moves(Opcode.LOAD, buffer, needed)
-            present.add((step.target, True))
+        for step, rows in band.items():
+            needed = _rows_read(step, rows)
+            for tensor in step.reads:
+                if (buffer := (tensor, step.row_wise), needed) not in located:
+                    yield from moves(Opcode.LOAD, tensor, needed, locate(buffer, needed))
+            sources = tuple(located[(tensor, step.row_wise), needed] for tensor in step.reads)
             target = locate((step.target, True), rows) if step.writes else None
-            located = tuple(locate(buffer, needed) for buffer in sources)
             for tiles, tables in self._residency.chunks[step]:
                 places = {}
                 for table in tables:
                     places[table.memory], loads = self._tenancy.fetch(table, wanted)
                     yield from loads
-                yield Compute(step, rows, tiles, located, target, places)
-        for tensor in dict.fromkeys(step.target for step in stage if step.writes):
-            yield from moves(Opcode.STORE, (tensor, True), rows)
+                for piece in range(step.pieces):
+                    yield Compute(step, rows, tiles, sources, target, places, piece)
+            if target:
+                yield from moves(Opcode.STORE, step.target, rows, target)
