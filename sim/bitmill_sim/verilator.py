@@ -54,10 +54,19 @@ async def _install(prefix: Path) -> None:
         ["conda-forge"], [_REQUIREMENT], virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(packages, prefix, show_progress=False)
+    # The compiler's settings name its folder, and would split that at a space.
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        escaped = re.sub(r"([\s%|\\])", r"\\\1", str(prefix))
+        files.write(specs, specs.read_text().replace(str(prefix), escaped))
 
 
 @cache
 def environment() -> dict[str, str]:
     """For a process that runs Verilator. This Python must come before the one that conda brings."""
-    folders = [Path(sys.executable).parent, *([] if on_path() else [installed() / "bin"])]
-    return os.environ | {"PATH": os.pathsep.join([*map(str, folders), os.environ["PATH"]])}
+    folders, settings = [Path(sys.executable).parent], {}
+    if not on_path():
+        folders.append(installed() / "bin")
+        # Verilator's launcher gives a shell its own folder unquoted. Quoted, this is found on PATH.
+        settings["VERILATOR_BIN"] = "'verilator_bin'"
+    search = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
+    return os.environ | settings | {"PATH": search}

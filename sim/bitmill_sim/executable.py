@@ -1,0 +1,93 @@
+"""Verilog and a C++ main into an executable, cached by the hash of what goes into it."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import filelock
+
+from bitmill import files
+from bitmill.errors import BitmillError
+from bitmill_sim import verilator
+
+_LOG_LINES = 15
+_MAKE = (
+    "make", "-f", "Vtop.mk", "OPT_FAST=-O1", "OPT_GLOBAL=-O1",
+    # Verilator's headers take longer to parse than a design does to compile: parse them once.
+    "VM_PARALLEL_BUILDS=0",
+    # Make cannot cope with spaces, which a user's folders may have, so it sees no absolute path.
+    "CURDIR=.", "VERILATOR_ROOT=verilator",
+)  # fmt: skip
+
+
+def verilate(
+    top: str,
+    sources: Mapping[str, bytes],
+    options: Sequence[str] = (),
+    libraries: Path | None = None,
+    libraries_version: str = "",
+) -> Path:
+    """The model's class is ``Vtop``. `libraries` is linked into the build as ``libraries``.
+
+    Verilator is given every source but the headers, which are there to be included.
+    """
+    command = [
+        "verilator", "--cc", "--exe", "--prefix", "Vtop", "--top-module", top,
+        "-Mdir", ".", "-o", "simulator", "-Wno-fatal", "-Wno-lint", "-Wno-style", "-O3",
+        "--x-assign", "fast", "--no-timing", "--timescale", "1ns/1ns", "--no-MMD",
+        *options, *(name for name in sources if not name.endswith((".h", ".vh"))),
+    ]  # fmt: skip
+    digest = hashlib.sha256(repr([command, _MAKE, libraries_version]).encode())
+    for content in sources.values():
+        digest.update(content)
+    executable = files.cache_folder("simulators") / digest.hexdigest()[:24]
+
+    with filelock.FileLock(executable.with_suffix(".lock")):
+        if executable.exists():
+            return executable
+        with tempfile.TemporaryDirectory(prefix="bitmill-") as name:
+            folder = Path(name)
+            if libraries:
+                (folder / "libraries").symlink_to(libraries)
+            for file, content in sources.items():
+                (folder / file).write_bytes(content)
+            _run(command, folder)
+            _compile(folder)
+            with files.atomic(executable) as scratch:
+                shutil.copy(folder / "simulator", scratch)
+    return executable
+
+
+def _compile(folder: Path) -> None:
+    """Verilator's run-time library is most of the work, and is kept from one design to the next."""
+    root = _run(["verilator", "--getenv", "VERILATOR_ROOT"], folder).strip()
+    (folder / "verilator").symlink_to(root)
+    switches = re.findall(r"VM_(?:TRACE|VPI)\w* = \d", (folder / "Vtop_classes.mk").read_text())
+    kind = [root, _run(["verilator", "--version"], folder), _MAKE, switches]
+    kept = files.cache_folder("runtimes") / hashlib.sha256(repr(kind).encode()).hexdigest()[:24]
+    for library in kept.glob("verilated*.o"):
+        shutil.copyfile(library, folder / library.name)
+    _run([*_MAKE, f"-j{os.cpu_count()}"], folder)
+    for library in folder.glob("verilated*.o"):
+        if not (kept / library.name).exists():
+            files.write(kept / library.name, library.read_bytes())
+
+
+def _run(command: Sequence[str], folder: Path) -> str:
+    result = subprocess.run(
+        command,
+        cwd=folder,
+        env=verilator.environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    if result.returncode:
+        log = "\n".join(result.stdout.splitlines()[-_LOG_LINES:])
+        raise BitmillError(f"building the simulator failed in {command[0]}:\n{log}")
+    return result.stdout
