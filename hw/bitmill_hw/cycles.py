@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from bitmill_hw import isa, timing
 from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer
+from bitmill_hw.compiler.passes import Pass
 from bitmill_hw.design import Design
 from bitmill_hw.isa import Memory, Opcode
 
@@ -36,6 +37,12 @@ def compute_cycles(instruction: Compute) -> int:
     issuing += instruction.products + (step.taps if step.source.packed else instruction.lead)
     draining = design.drain * step.rounds + timing.drained(design) + timing.finished(design)
     return issuing + timing.FETCH + timing.sum_ready(design) + draining + instruction.planes
+
+
+def pass_cycles(step: Pass) -> int:
+    """If it ran in one band, with all its tables on chip."""
+    rows, runs = range(step.target.height), step.tile_runs(step.tiles)
+    return step.pieces * sum(compute_cycles(Compute(step, rows, run, (), None, {})) for run in runs)
 
 
 def transfer_cycles(design: Design, transfer: Transfer) -> int:

@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from bitmill.errors import BitmillError
-from bitmill.model import Model
-from bitmill_hw import area, cycles
+from bitmill.model import Conv, Model
+from bitmill_hw import area
 from bitmill_hw.compiler import limits
-from bitmill_hw.compiler.instructions import Compute
 from bitmill_hw.compiler.limits import DoesNotFit
-from bitmill_hw.compiler.lowering import lower, packable_reader
+from bitmill_hw.compiler.lowering import lowerings, packable_reader
 from bitmill_hw.compiler.passes import Pass
 from bitmill_hw.compiler.program import compile_model
-from bitmill_hw.compiler.residency import tile_runs
 from bitmill_hw.design import MAX_WORDS, Array, Backing, BusBits, Design, Family, Packer, ceil_div
 from bitmill_hw.isa import DEPTH_FIELDS, Memory
 
@@ -24,6 +22,9 @@ EXTERNAL_MEMORY_BYTES = 1 << 28
 
 _MOST_COMPARATORS = 3
 _MOST_PACKED_WORDS = 16
+_WIDER_CODES = (4, 8)
+"""A bare sum takes a pass for every `code_bits` of it, so more than the least can pay."""
+_LEAST_WORDS = 64
 _SHORTLIST = 3
 _WORTHWHILE = 1.05
 """A larger design must be this much faster than a smaller one to be chosen over it."""
@@ -44,13 +45,16 @@ class Budget:
     needs_backing: bool = False
     """Otherwise the backing store is left out of a design that can do without it."""
 
+    def usage(self, design: Design) -> area.Area:
+        return area.estimate(design, self.memory_kib)
+
     def excess(self, design: Design) -> str | None:
         """What the design needs too much of, if anything."""
-        used = area.estimate(design)
+        used = self.usage(design)
         for name, need, have in (
+            ("KiB of block RAM", used.memory_kib, self.memory_kib),
             ("LUTs", used.luts, self.luts),
             ("multipliers", used.multipliers, self.multipliers),
-            ("KiB of block RAM", used.memory_kib, self.memory_kib),
         ):
             if have is not None and need > have:
                 return f"about {need:,.0f} {name}, and the budget is {have:,.0f}"
@@ -85,16 +89,20 @@ def size_design(
             raise BitmillError("say what to generate: --for MODEL, --array RxCxL, or both.")
         return _general_purpose(array, budget)
     if budget.backing and budget.memory_kib is None:
-        budget = Budget(**vars(budget) | {"memory_kib": DEFAULT_MEMORY_KIB})
+        budget = replace(budget, memory_kib=DEFAULT_MEMORY_KIB)
+    for model in models:
+        _check_weights(model, budget)
 
     ranked = sorted(_candidates(models, array, budget), key=lambda entry: entry[0])
-    luts = {design: area.estimate(design).luts for _, design in ranked}
+    # No design is smaller than the same one with the shallowest memories.
+    shallow = dict.fromkeys(DEPTH_FIELDS.values(), _LEAST_WORDS)
+    least = {design: design.model_copy(update=shallow) for _, design in ranked}
+    luts = {design: area.logic_luts(least[design]) for design in least}
     ceiling = budget.luts or (math.inf if array else max(DEFAULT_LUTS, min(luts.values())))
-    logic = Budget(luts=budget.luts, multipliers=budget.multipliers)
-    affordable = [(t, d) for t, d in ranked if luts[d] <= ceiling and not logic.excess(d)]
+    affordable = [(t, d) for t, d in ranked if luts[d] <= ceiling and not budget.excess(least[d])]
     if not affordable:
         smallest = min(luts, key=lambda design: luts[design])
-        raise OverBudget(f"array {smallest.array} needs {logic.excess(smallest)}")
+        raise OverBudget(f"array {smallest.array} needs {budget.excess(least[smallest])}")
 
     fitted: dict[Design, float] = {}
     refusals = []
@@ -111,7 +119,23 @@ def size_design(
     if not fitted:
         raise min(refusals, key=lambda entry: entry[0])[1]
     good = [design for design in fitted if fitted[design] <= min(fitted.values()) * _WORTHWHILE]
-    return min(good, key=lambda design: area.estimate(design).luts)
+    return min(good, key=lambda design: budget.usage(design).luts)
+
+
+def _check_weights(model: Model, budget: Budget) -> None:
+    """Refuse without a search what no design can hold."""
+    if budget.memory_kib is None:
+        return
+    convolutions = [layer for layer in model.layers if isinstance(layer.gather, Conv)]
+    need = sum(
+        model.types[layer.name].channels * layer.gather.weights.terms * layer.gather.weights.encoding.bits
+        for layer in convolutions
+    ) / 8192
+    have = budget.memory_kib + (budget.backing.words * budget.bus_bits / 8192 if budget.backing else 0)
+    if need > have:
+        raise OverBudget(
+            f"the weights alone take {need:,.0f} KiB, and the budget is {have:,.0f} KiB of memory"
+        )
 
 
 def _unit_counts(columns: int) -> list[int]:
@@ -158,14 +182,19 @@ def _candidates(
     sizes = product((2, 4, 8, 16, 32, 64, 128), (16, 32, 64, 128))
     shapes = [array] if array else [Array(rows=1, columns=c, lanes=n) for c, n in sizes if c <= n]
     for shape in shapes:
-        roomy = _roomy(shape, 1, budget, _packer(shape, first_layers))
-        needs = [_needs(lower(model, roomy).passes) for model in models]
-        lean = roomy.replace(**{name: max(need[name] for need in needs) for name in needs[0]})
-        for units in _unit_counts(shape.columns):
-            design = lean.replace(units=units)
-            batch = sum(
-                _array_cycles(step) for model in models for step in lower(model, design).passes
-            )
+        packer = _packer(shape, first_layers)
+        # Bundles of narrow pixels widen the first window, and may use the lanes left over.
+        wide = packer and packer.model_copy(update={"taps": shape.lanes // packer.channels})
+        roomy = _roomy(shape, _unit_counts(shape.columns)[-1], budget, wide)
+        passes = [step for model in models for step in lowerings(model, roomy)[0].passes]
+        if packer:
+            taps = max((step.taps for step in passes if step.source.packed), default=1)
+            packer = packer.model_copy(update={"taps": ceil_div(taps, packer.words)})
+        lean = roomy.replace(**_needs(passes), packer=packer)
+        codes = [lean.code_bits, *(bits for bits in _WIDER_CODES if bits > lean.code_bits)]
+        for units, code_bits in product(_unit_counts(shape.columns), codes):
+            design = lean.replace(units=units, code_bits=code_bits)
+            batch = sum(lowerings(model, design)[0].array_cycles for model in models)
             for rows in [array.rows] if array else range(1, 7):
                 taller = Array(rows=rows, columns=shape.columns, lanes=shape.lanes)
                 yield batch / rows, design.replace(array=taller)
@@ -178,12 +207,6 @@ def _needs(passes: Sequence[Pass]) -> dict[str, int]:
     return {name: max(w[name] for w in widths) for name in widths[0]} | {"comparators": comparators}
 
 
-def _array_cycles(step: Pass) -> int:
-    rows = range(step.target.height)
-    runs = tile_runs(step, step.tiles)
-    return sum(cycles.compute_cycles(Compute(step, rows, tiles, (), None, {})) for tiles in runs)
-
-
 def _frame_cycles(models: Sequence[Model], design: Design) -> float:
     return sum(compile_model(model, design).frame_cycles for model in models)
 
@@ -193,16 +216,21 @@ def _with_memories(models: Sequence[Model], design: Design, budget: Budget) -> t
     block = area.FABRICS[design.family].block_shapes[0][0]
     programs = [compile_model(model, design) for model in models]
     used = {memory: max(program.words_used(memory) for program in programs) for memory in Memory}
-    snug = {DEPTH_FIELDS[memory]: ceil_div(used[memory], block) * block for memory in Memory}
-    # A retrained network may need twice the thresholds, if a PReLU's slope turns negative.
-    spare = {"parameter_words": ceil_div(2 * used[Memory.PARAMETERS], block) * block}
     backing = {"backing": budget.backing, "program_words": block}
     always = backing if budget.needs_backing else {}
-    for depths in snug | spare, snug:
-        whole = design.replace(**depths | always)
-        if not budget.excess(whole):
-            return whole, _frame_cycles(models, whole)
-    refusal = f"array {design.array} needs {budget.excess(whole)}"
+    options = {DEPTH_FIELDS[memory]: _depths(used[memory], block) for memory in Memory}
+    # A retrained network may need twice the thresholds, if a PReLU's slope turns negative.
+    spare = 2 * used[Memory.PARAMETERS]
+    options["parameter_words"] += _depths(spare, block)
+    wholes = [
+        design.model_copy(update=dict(zip(options, depths, strict=True)) | always)
+        for depths in product(*map(dict.fromkeys, options.values()))
+    ]
+    if fitting := [whole for whole in wholes if not budget.excess(whole)]:
+        best = min(fitting, key=lambda d: (d.parameter_words < spare, _memory_luts(d, budget)))
+        return best.replace(), _frame_cycles(models, best)
+    leanest = min(wholes, key=lambda whole: budget.usage(whole).memory_kib)
+    refusal, whole = f"array {design.array} needs {budget.excess(leanest)}", wholes[0]
     if budget.backing:
         whole = whole.replace(**backing)
         for tiled in _shares(whole, budget, block):
@@ -211,6 +239,18 @@ def _with_memories(models: Sequence[Model], design: Design, budget: Budget) -> t
             except DoesNotFit as error:
                 refusal = error.reason(f"array {design.array} within this budget").rstrip(".")
     raise OverBudget(refusal)
+
+
+def _depths(words: int, block: int) -> list[int]:
+    """Roomiest first. Only a power of two needs no multiplexer behind the blocks."""
+    step = block if words > block else area.LUT_RAM_WORDS
+    exact = max(_LEAST_WORDS, ceil_div(words, step) * step)
+    return [max(block, 1 << (words - 1).bit_length()), exact]
+
+
+def _memory_luts(design: Design, budget: Budget) -> int:
+    """Narrower addresses would save a few more, but room to spare is worth more than those."""
+    return budget.usage(design).luts - area.logic_luts(design)
 
 
 def _shares(whole: Design, budget: Budget, block: int) -> list[Design]:
@@ -238,24 +278,22 @@ def _shares(whole: Design, budget: Budget, block: int) -> list[Design]:
 def _general_purpose(array: Array, budget: Budget) -> Design:
     colour_stem = (min(3, array.word_lanes // 8) or 1, 8, 49)
     design = _roomy(array, _unit_counts(array.columns)[-1], budget, _packer(array, [colour_stem]))
-    bits = 8192 * (budget.memory_kib or DEFAULT_MEMORY_KIB)
-    widths = area.memory_shapes(design)
     block = area.FABRICS[design.family].block_shapes[0][0]
-    shares = {
-        Memory.ACTIVATIONS: 0.25,
-        Memory.WEIGHTS: 0.55,
-        Memory.PARAMETERS: 0.1,
-        Memory.PROGRAM: 0.02,
-    }
-    depths = {
-        DEPTH_FIELDS[memory]: min(
-            MAX_WORDS, block * max(1, int(bits * share / sum(widths[memory]) / block))
-        )
-        for memory, share in shares.items()
-    }
-    if budget.backing:
-        depths["program_words"] = block
-    design = design.replace(**depths, step_words=2 * block, backing=budget.backing)
+    depths = dict.fromkeys(DEPTH_FIELDS.values(), block) | {"step_words": 2 * block}
+    design = design.replace(**depths, backing=budget.backing)
     if excess := budget.excess(design):
         raise OverBudget(f"array {array} needs {excess}")
+    budget = replace(budget, memory_kib=budget.memory_kib or DEFAULT_MEMORY_KIB)
+    shares = {Memory.ACTIVATIONS: 25, Memory.WEIGHTS: 55, Memory.PARAMETERS: 10}
+    if not budget.backing:
+        shares[Memory.PROGRAM] = 2
+    while shares:
+        rams = area.rams(design)
+        memory = min(shares, key=lambda m: sum(r.depth * r.bits for r in rams[m]) / shares[m])
+        depth = 2 * rams[memory][0].depth
+        doubled = design.model_copy(update={DEPTH_FIELDS[memory]: depth})
+        if depth > MAX_WORDS or budget.excess(doubled):
+            del shares[memory]
+        else:
+            design = doubled.replace()
     return design

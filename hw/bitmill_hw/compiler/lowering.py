@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from bitmill.model import (
     Weights,
     unsigned,
 )  # fmt: skip
+from bitmill_hw import cycles
+from bitmill_hw.compiler.bundling import bundle_layer, bundle_sizes, tiles_exactly
 from bitmill_hw.compiler.passes import Pass, Window
 from bitmill_hw.compiler.tensors import Tensor
 from bitmill_hw.design import Design
@@ -38,13 +41,25 @@ class Lowered:
     tensors: dict[str, Tensor]
     """The input and the layers, by name."""
 
+    @cached_property
+    def array_cycles(self) -> int:
+        """For a batch, if nothing waited for a transfer."""
+        return sum(map(cycles.pass_cycles, self.passes))
 
-def lower(model: Model, design: Design) -> Lowered:
-    """The passes that compute `model`. Whether the design has their units is checked later."""
-    lowering = _Lowering(model, design)
-    for layer in model.layers:
-        lowering.add_layer(layer)
-    return Lowered(lowering.passes, lowering.tensors)
+
+def lowerings(model: Model, design: Design) -> list[Lowered]:
+    """The ways to compute `model`, fastest first. Whether the design has their units is not checked."""
+    packed = _packs(model, design)
+    choices = [dict.fromkeys(model.types, 1)]
+    if (sizes := bundle_sizes(model, design, packed)) not in choices:
+        choices.append(sizes)
+    ways = []
+    for sizes in choices:
+        lowering = _Lowering(design, Tensor.coded(design, INPUT, model.input.type, packed=packed))
+        for layer in model.layers:
+            lowering.add_layer(*bundle_layer(layer, model, sizes), sizes[layer.name])
+        ways.append(Lowered(lowering.passes, lowering.tensors))
+    return sorted(ways, key=lambda way: way.array_cycles)
 
 
 def packable_reader(model: Model) -> Conv | None:
@@ -87,11 +102,6 @@ def _copy(x: TensorType) -> Threshold | Affine:
     return Threshold(encoding=encoding, base=base, levels=levels, steps=np.ones_like(levels))
 
 
-def _tiles_exactly(pool: MaxPool) -> bool:
-    """Whether each sum falls in one window at most, so that pooling can follow it directly."""
-    return not any(pool.padding) and all(np.less_equal(pool.kernel, pool.stride))
-
-
 @dataclass(frozen=True)
 class _Sums:
     """Values on their way out of the array, before a finish stores them."""
@@ -104,15 +114,14 @@ class _Sums:
 
 
 class _Lowering:
-    def __init__(self, model: Model, design: Design) -> None:
+    def __init__(self, design: Design, given: Tensor) -> None:
         self.design = design
         self.passes: list[Pass] = []
-        packed = _packs(model, design)
-        self.tensors = {INPUT: Tensor.coded(design, INPUT, model.input.type, packed=packed)}
+        self.tensors = {INPUT: given}
 
-    def add_layer(self, layer: Layer) -> None:
-        self._layer = layer.name
-        sums = self._gather(self.tensors[layer.source], layer.gather)
+    def add_layer(self, layer: Layer, gathered: TensorType, bundle: int) -> None:
+        self._layer, self._bundle = layer.name, bundle
+        sums = self._gather(self.tensors[layer.source], layer.gather, gathered)
         steps: list[Any] = [op for op in (layer.affine, layer.add, layer.quantize) if op]
         if isinstance(layer.quantize, Ternarize):
             result = self._ternarize(sums.source, layer.affine, layer.quantize)
@@ -122,7 +131,7 @@ class _Lowering:
             pool = layer.pool
             # Pooling a stored tensor recomputes nothing, whatever its window.
             stored = not layer.gather or isinstance(layer.gather, Flatten)
-            fused = pool is not None and (_tiles_exactly(pool) or (stored and not layer.add))
+            fused = pool is not None and (tiles_exactly(pool) or (stored and not layer.add))
             for step in steps or [_copy(sums.type)]:
                 last = not steps or step is steps[-1]
                 if isinstance(step, Add):
@@ -133,18 +142,20 @@ class _Lowering:
                 result = self._pool(result, pool)
         self.tensors[layer.name] = result
 
-    def _gather(self, source: Tensor, op: Conv | SumPool | Flatten | None) -> _Sums:
+    def _gather(
+        self, source: Tensor, op: Conv | SumPool | Flatten | None, result: TensorType
+    ) -> _Sums:
         if op is None:
             return _Sums(source, source.type)
         if isinstance(op, Flatten):
             view = source.flattened(self._name())
             return _Sums(view, view.type)
         if isinstance(op, SumPool):
-            return _Sums(source, op.result(source.type), Window(op.kernel, op.stride, op.padding))
+            return _Sums(source, result, Window(op.kernel, op.stride, op.padding))
         if op.groups > 1 or any(op.padding):
             source = self._in_order(source)
         window = Window(op.kernel, op.stride, op.padding, op.dilation)
-        return _Sums(source, op.result(source.type), window, op)
+        return _Sums(source, result, window, op)
 
     def _add(self, x: Tensor, op: Add) -> tuple[_Sums, Affine]:
         other = self.tensors[op.other]
@@ -199,7 +210,9 @@ class _Lowering:
         if op.multiplier >> op.shift:
             # Δ is at least the whole sum, which no value exceeds. The Δ unit multiplies by less.
             affine, op = _identity(x.type.channels, WIDE, 0, 0), Ternarize(multiplier=0, shift=0)
-        target = Tensor.coded(self.design, self._name(), op.result(x.type), slots=x.slots)
+        target = Tensor.coded(
+            self.design, self._name(), op.result(x.type), slots=x.slots, bundle=self._bundle
+        )
         for finish in Finish.MEASURE, Finish.TERNARIZE:
             self.passes.append(Pass(self._layer, x, target, finish, affine=affine, ternarize=op))
         return target
@@ -209,7 +222,9 @@ class _Lowering:
         gain, x = first.arithmetic.gain, sums.type
         planes = max(1, (2 * (x.high - x.low) // gain).bit_length())
         slots = None if sums.conv else sums.source.slots
-        target = Tensor(self.design, self._name(), x, gain, x.low, planes, slots=slots)
+        target = Tensor(
+            self.design, self._name(), x, gain, x.low, planes, slots=slots, bundle=self._bundle
+        )
         self.passes.append(replace(first, target=target))
         return target
 
@@ -217,7 +232,11 @@ class _Lowering:
         result = op.result(sums.type)
         slots = None if sums.conv else sums.source.slots
         target = Tensor.coded(
-            self.design, self._name(), pool.result(result) if pool else result, slots=slots
+            self.design,
+            self._name(),
+            pool.result(result) if pool else result,
+            slots=slots,
+            bundle=self._bundle,
         )
         if isinstance(op, Threshold):
             self.passes.append(self._pass(sums, target, Finish.THRESHOLD, threshold=op, pool=pool))

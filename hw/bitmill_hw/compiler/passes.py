@@ -1,7 +1,7 @@
 """A pass: one trip through the array and the output units. Every layer is one or more."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -105,6 +105,19 @@ class Pass:
         return range(
             first * channels // array.word_lanes, ceil_div((last + 1) * channels, array.word_lanes)
         )
+
+    def tile_runs(self, most: int) -> Iterator[range]:
+        """Runs that one loop nest can walk: part of a word or whole words, with one source range."""
+        slices, start = self.design.array.slices, 0
+        while start < self.tiles:
+            stop, words = min(start + most, self.tiles), self.source_words(start)
+            if self.conv and self.conv.groups > 1:
+                stop = next((t for t in range(start, stop) if self.source_words(t) != words), stop)
+            word_end = (start // slices + 1) * slices
+            if stop > word_end:
+                stop = word_end if start % slices else stop - stop % slices
+            yield range(start, stop)
+            start = stop
 
     def terms(self, tile: int) -> int:
         """The words that a tile multiplies for each pair of planes."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from bitmill_hw.compiler.passes import Pass, reload_weights
 from bitmill_hw.compiler.tensors import Tensor
-from bitmill_hw.isa import Finish
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, product
@@ -12,7 +13,7 @@ from bitmill_hw import isa
 from bitmill_hw.compiler import instructions, limits, schedule
 from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer
 from bitmill_hw.compiler.limits import DoesNotFit
-from bitmill_hw.compiler.lowering import lower
+from bitmill_hw.compiler.lowering import Lowered, lowerings
 from bitmill_hw.compiler.placement import Job, Placement
 from bitmill_hw.compiler.residency import Residency, whole_words
 from bitmill_hw.compiler.tiling import Tiler, shuttle
@@ -151,9 +152,8 @@ class Program:
         return b"".join([*parts, instructions.end(design)])
 
 
-def job_for(model: Model, design: Design, layer: str | None = None) -> Job:
+def _job(model: Model, lowered: Lowered, layer: str | None) -> Job:
     """The whole model, or one layer between the tensors that it reads and its own."""
-    lowered = lower(model, design)
     tensors = lowered.tensors
     if layer is None:
         outputs = dict.fromkeys(tensors[output.layer] for output in model.outputs)
@@ -176,7 +176,7 @@ def _placements(job: Job, design: Design) -> Iterator[list[Placement]]:
         yield list({(way.prefetch_after, len(way.stages)): way for way in ways}.values())
 
 
-def compile_job(job: Job, design: Design) -> Program:
+def _compile(job: Job, design: Design) -> Program:
     for step in job.passes:
         limits.check_units(step)
     residency = Residency(design, job.passes)
@@ -197,4 +197,8 @@ def compile_job(job: Job, design: Design) -> Program:
 
 def compile_model(model: Model, design: Design, layer: str | None = None) -> Program:
     """Plan a model, or one of its layers, for a design. Raises `DoesNotFit` if it cannot run."""
-    return compile_job(job_for(model, design, layer), design)
+    *faster, last = lowerings(model, design)
+    for lowered in faster:
+        with suppress(DoesNotFit):
+            return _compile(_job(model, lowered, layer), design)
+    return _compile(_job(model, last, layer), design)

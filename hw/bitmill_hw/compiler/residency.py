@@ -1,6 +1,6 @@
 """Where the tables live: on chip for good if they all fit, or else loaded in turn."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 
 from bitmill_hw import isa
 from bitmill_hw.compiler import limits, tables
@@ -14,20 +14,6 @@ TABLE_MEMORIES = (Memory.WEIGHTS, Memory.PARAMETERS, Memory.STEPS)
 
 Chunk = tuple[range, list[Table]]
 """The tiles that one instruction covers, and the tables that it needs."""
-
-
-def tile_runs(step: Pass, most: int) -> Iterator[range]:
-    """Runs that one loop nest can walk: part of a word or whole words, with one source range."""
-    slices, start = step.design.array.slices, 0
-    while start < step.tiles:
-        stop, words = min(start + most, step.tiles), step.source_words(start)
-        if step.conv and step.conv.groups > 1:
-            stop = next((t for t in range(start, stop) if step.source_words(t) != words), stop)
-        word_end = (start // slices + 1) * slices
-        if stop > word_end:
-            stop = word_end if start % slices else stop - stop % slices
-        yield range(start, stop)
-        start = stop
 
 
 def _chunks(step: Pass, streamed: Sequence[Memory]) -> list[Chunk]:
@@ -46,7 +32,7 @@ def _chunks(step: Pass, streamed: Sequence[Memory]) -> list[Chunk]:
     steps = tables.step_table(step)
     return [
         (run, [tables.weight_table(step, run), tables.parameter_table(step, run), steps])
-        for run in tile_runs(step, most)
+        for run in step.tile_runs(most)
     ]
 
 

@@ -26,6 +26,8 @@ class Tensor:
     low: int
     planes: int
     packed: bool = False
+    bundle: int = 1
+    """The pixels of a row that each position holds. `type` counts them as its channels."""
     slots: NDArray[np.int64] | None = None
     """Where each channel lies, if not in order. The lanes between hold code 0."""
     viewed: "Tensor | None" = field(default=None, repr=False)
@@ -91,6 +93,7 @@ class Tensor:
         """The stream for NCHW values. The last batch is filled up with blank samples."""
         design, rows = self.design, self.design.array.rows
         codes = ((values - self.low) * 2 // self.halves).transpose(0, 2, 3, 1)
+        codes = codes.reshape(len(codes), self.height, self.width, -1)
         samples = ceil_div(len(codes), rows) * rows
         if self.packed:
             assert design.packer is not None
@@ -120,10 +123,13 @@ class Tensor:
         codes = np.zeros_like(planes[..., 0, :, :], np.int64)
         for plane in range(self.planes):
             codes |= planes[..., plane, :, :].astype(np.int64) << plane
-        grid = codes.transpose(0, 4, 3, 5, 1, 2).reshape(
-            -1, self.channel_words * lanes, *self.type.shape[1:]
+        grid = codes.transpose(0, 4, 1, 2, 3, 5).reshape(
+            -1, self.height, self.width, self.channel_words * lanes
         )
-        return (self.low + (grid[:, self.places] * self.halves >> 1)).astype(np.int32)
+        pixels = grid[..., self.places].reshape(
+            len(grid), self.height, self.width * self.bundle, -1
+        )
+        return (self.low + (pixels * self.halves >> 1)).astype(np.int32).transpose(0, 3, 1, 2)
 
 
 def _widen(bits: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
