@@ -22,6 +22,7 @@ from bitmill.zoo.resnet import Residual, ResNet
 BACKBONES = {"resnet18": resnet.RESNET18, "resnet20": resnet.RESNET20, "resnet34": resnet.RESNET34}
 
 _SSD_FINEST_STRIDE = 8
+_CELLS_FOR_TENTHS = 24
 _REGION_STRIDE = 16
 _REGION_CHANNELS = 256
 _FEWEST_CELLS = 4
@@ -64,8 +65,11 @@ class SSD(Detector):
 
         # At 300×300 on a ResNet-34, these are the paper's 8,732 boxes.
         grids = len(widths)
+        finest = min(_cells(shape[1:], self.strides[-self.read]))
+        # Boxes that are small for their grid leave gaps, and objects in those score low.
+        tenth = [0.1] * (finest >= _CELLS_FOR_TENTHS)
         layout = DefaultBoxes(
-            scales=(0.1, *np.linspace(0.2, 1.05, grids).tolist()),
+            scales=(*tenth, *np.linspace(0.2, 1.05, grids + 1 - len(tenth)).tolist()),
             ratios=tuple((2, 3) if 0 < level < grids - 2 else (2,) for level in range(grids)),
         )
         self.host = host = SingleShot(layout, classes, shape[1:])

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from bitmill.detection.boxes import Detections, Objects
 
 MIN_OVERLAP = 0.5
+# Three of these lie just above their tenth. Other evaluators' do too, and the figures must compare.
+_RECALLS = np.arange(11) * 0.1
 
 
 def average_precisions(images: Iterable[tuple[Detections, Objects]]) -> dict[int, float]:
@@ -54,6 +56,4 @@ def _overlaps(found: Detections, truth: Objects) -> NDArray[np.float64]:
 def _eleven_points(hits: NDArray[np.bool_], objects: int) -> float:
     right = hits.cumsum()
     precision = right / np.arange(1, len(hits) + 1)
-    # In integers, because 3 of 10 falls short of 3 × 0.1 in floating point.
-    best = [precision[10 * right >= tenths * objects].max(initial=0) for tenths in range(11)]
-    return float(np.mean(best))
+    return float(np.mean([precision[right / objects >= x].max(initial=0) for x in _RECALLS]))

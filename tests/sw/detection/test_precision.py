@@ -42,7 +42,8 @@ def image(found, objects, difficult=(), labels=None):
         ([image([(cell(0), 0.9), (cell(0), 0.8)], [cell(0), [0, 0, 11, 10]])], 6 / 11),
         ([image([([0, 0, 10, 5], 0.9)], [cell(0)])], 1),
         ([image([([0, 0, 10, 4.99], 0.9)], [cell(0)])], 0),
-        ([image([(cell(n), 0.9) for n in range(3)], [cell(n) for n in range(10)])], 4 / 11),
+        # As in mmeval, 3 of 10 falls short of 3 × 0.1.
+        ([image([(cell(n), 0.9) for n in range(3)], [cell(n) for n in range(10)])], 3 / 11),
     ],
 )
 def test_cases_worked_out_on_paper(images, expected):
