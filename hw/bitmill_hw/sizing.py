@@ -14,6 +14,7 @@ from bitmill_hw.compiler.lowering import lowerings, packable_reader
 from bitmill_hw.compiler.passes import Pass
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import MAX_WORDS, Array, Backing, BusBits, Design, Family, Packer, ceil_div
+from bitmill_hw.gateware.memory import tail_words
 from bitmill_hw.isa import DEPTH_FIELDS, Memory
 
 DEFAULT_LUTS = 20_000
@@ -127,11 +128,18 @@ def _check_weights(model: Model, budget: Budget) -> None:
     if budget.memory_kib is None:
         return
     convolutions = [layer for layer in model.layers if isinstance(layer.gather, Conv)]
-    need = sum(
-        model.types[layer.name].channels * layer.gather.weights.terms * layer.gather.weights.encoding.bits
-        for layer in convolutions
-    ) / 8192
-    have = budget.memory_kib + (budget.backing.words * budget.bus_bits / 8192 if budget.backing else 0)
+    need = (
+        sum(
+            model.types[layer.name].channels
+            * layer.gather.weights.terms
+            * layer.gather.weights.encoding.bits
+            for layer in convolutions
+        )
+        / 8192
+    )
+    have = budget.memory_kib + (
+        budget.backing.words * budget.bus_bits / 8192 if budget.backing else 0
+    )
     if need > have:
         raise OverBudget(
             f"the weights alone take {need:,.0f} KiB, and the budget is {have:,.0f} KiB of memory"
@@ -170,6 +178,19 @@ def _packer(array: Array, layers: Sequence[tuple[int, int, int]]) -> Packer | No
     return Packer(channels=channels, bits=bits, taps=ceil_div(taps, words), words=words)
 
 
+def _shapes(first_layers: Sequence[tuple[int, int, int]]) -> list[Array]:
+    """Powers of two, and lanes that just hold a first layer's window in one word or two."""
+    windows = (
+        channels * ceil_div(taps, words) for channels, _, taps in first_layers for words in (1, 2)
+    )
+    snug = {lanes + lanes % 2 for lanes in windows if 16 <= lanes <= 128}
+    return [
+        Array(rows=1, columns=columns, lanes=lanes)
+        for columns, lanes in product((2, 4, 8, 16, 32, 64, 128), sorted({16, 32, 64, 128} | snug))
+        if 5 * (lanes % columns) < lanes and columns <= lanes
+    ]
+
+
 def _candidates(
     models: Sequence[Model], array: Array | None, budget: Budget
 ) -> Iterator[tuple[float, Design]]:
@@ -179,9 +200,7 @@ def _candidates(
         for model in models
         if (conv := packable_reader(model))
     ]
-    sizes = product((2, 4, 8, 16, 32, 64, 128), (16, 32, 64, 128))
-    shapes = [array] if array else [Array(rows=1, columns=c, lanes=n) for c, n in sizes if c <= n]
-    for shape in shapes:
+    for shape in [array] if array else _shapes(first_layers):
         packer = _packer(shape, first_layers)
         # Bundles of narrow pixels widen the first window, and may use the lanes left over.
         wide = packer and packer.model_copy(update={"taps": shape.lanes // packer.channels})
@@ -213,15 +232,16 @@ def _frame_cycles(models: Sequence[Model], design: Design) -> float:
 
 def _with_memories(models: Sequence[Model], design: Design, budget: Budget) -> tuple[Design, float]:
     """Memories that hold everything if the budget allows, or else the best share of it."""
-    block = area.FABRICS[design.family].block_shapes[0][0]
+    fabric = area.FABRICS[design.family]
+    block = fabric.block_shapes[0][0]
     programs = [compile_model(model, design) for model in models]
     used = {memory: max(program.words_used(memory) for program in programs) for memory in Memory}
     backing = {"backing": budget.backing, "program_words": block}
     always = backing if budget.needs_backing else {}
-    options = {DEPTH_FIELDS[memory]: _depths(used[memory], block) for memory in Memory}
+    options = {DEPTH_FIELDS[memory]: _depths(used[memory], fabric) for memory in Memory}
     # A retrained network may need twice the thresholds, if a PReLU's slope turns negative.
     spare = 2 * used[Memory.PARAMETERS]
-    options["parameter_words"] += _depths(spare, block)
+    options["parameter_words"] += _depths(spare, fabric)
     wholes = [
         design.model_copy(update=dict(zip(options, depths, strict=True)) | always)
         for depths in product(*map(dict.fromkeys, options.values()))
@@ -233,7 +253,7 @@ def _with_memories(models: Sequence[Model], design: Design, budget: Budget) -> t
     refusal, whole = f"array {design.array} needs {budget.excess(leanest)}", wholes[0]
     if budget.backing:
         whole = whole.replace(**backing)
-        for tiled in _shares(whole, budget, block):
+        for tiled in _shares(whole, used[Memory.STEPS], budget):
             try:
                 return tiled, _frame_cycles(models, tiled)
             except DoesNotFit as error:
@@ -241,11 +261,13 @@ def _with_memories(models: Sequence[Model], design: Design, budget: Budget) -> t
     raise OverBudget(refusal)
 
 
-def _depths(words: int, block: int) -> list[int]:
+def _depths(words: int, fabric: area.Fabric) -> list[int]:
     """Roomiest first. Only a power of two needs no multiplexer behind the blocks."""
-    step = block if words > block else area.LUT_RAM_WORDS
-    exact = max(_LEAST_WORDS, ceil_div(words, step) * step)
-    return [max(block, 1 << (words - 1).bit_length()), exact]
+    block = fabric.block_shapes[0][0]
+    depths = [max(block, 1 << (words - 1).bit_length()), ceil_div(words, block) * block]
+    exact = max(_LEAST_WORDS, ceil_div(words, area.LUT_RAM_WORDS) * area.LUT_RAM_WORDS)
+    fits_luts = fabric.lut_ram_bits and (exact < block or tail_words(exact))
+    return [*depths, exact] if fits_luts else depths
 
 
 def _memory_luts(design: Design, budget: Budget) -> int:
@@ -253,26 +275,30 @@ def _memory_luts(design: Design, budget: Budget) -> int:
     return budget.usage(design).luts - area.logic_luts(design)
 
 
-def _shares(whole: Design, budget: Budget, block: int) -> list[Design]:
+def _shares(whole: Design, steps: int, budget: Budget) -> list[Design]:
     """Ways to cut the memories down to the budget, in which none could be doubled."""
+    fabric = area.FABRICS[whole.family]
+    block = fabric.block_shapes[0][0]
     names = ("activation_words", "weight_words", "parameter_words")
     options = [
-        [
-            min(block << n, getattr(whole, name))
-            for n in range(ceil_div(getattr(whole, name), block).bit_length() + 1)
-        ]
-        for name in names
+        {block << n for n in range((getattr(whole, name) // block).bit_length())} for name in names
     ]
+    # With a backing store the small memories are only windows, and may as well be in LUTs.
+    small: list[dict[str, int]] = [{}]
+    if fabric.lut_ram_bits:
+        options[-1].add(2 * _LEAST_WORDS)
+        small.append({"program_words": _LEAST_WORDS, "step_words": _depths(steps, fabric)[-1]})
 
-    def cut(depths: Sequence[int]) -> Design:
-        return whole.model_copy(update=dict(zip(names, depths, strict=True)))
-
-    fitting = [d for d in product(*map(set, options)) if not budget.excess(cut(d))]
+    fitting: dict[tuple[int, ...], Design] = {}
+    for depths, rest in product(product(*options), small):
+        cut = whole.model_copy(update=dict(zip(names, depths, strict=True)) | rest)
+        if depths not in fitting and not budget.excess(cut):
+            fitting[depths] = cut
     largest = [
         d for d in fitting if not any(e != d and all(map(int.__ge__, e, d)) for e in fitting)
     ]
     # Activations gain the most from staying on chip: tables load ahead of their use anyway.
-    return [cut(depths).replace() for depths in sorted(largest, reverse=True)[:_SHORTLIST]]
+    return [fitting[depths].replace() for depths in sorted(largest, reverse=True)[:_SHORTLIST]]
 
 
 def _general_purpose(array: Array, budget: Budget) -> Design:

@@ -34,13 +34,13 @@ def verilate(
 ) -> Path:
     """The model's class is ``Vtop``. `libraries` is linked into the build as ``libraries``.
 
-    Verilator is given every source but the headers, which are there to be included.
+    Verilator is given every source but headers and C files, which are there to be included.
     """
     command = [
         "verilator", "--cc", "--exe", "--prefix", "Vtop", "--top-module", top,
         "-Mdir", ".", "-o", "simulator", "-Wno-fatal", "-Wno-lint", "-Wno-style", "-O3",
         "--x-assign", "fast", "--no-timing", "--timescale", "1ns/1ns", "--no-MMD",
-        *options, *(name for name in sources if not name.endswith((".h", ".vh"))),
+        *options, *(name for name in sources if not name.endswith((".h", ".vh", ".c"))),
     ]  # fmt: skip
     digest = hashlib.sha256(repr([command, _MAKE, libraries_version]).encode())
     for content in sources.values():

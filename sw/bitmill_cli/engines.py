@@ -17,6 +17,7 @@ class BackEnd(StrEnum):
     CPU = "cpu"
     GOLDEN = "golden"
     SIM = "sim"
+    BOARD = "board"
 
 
 OnOption = Annotated[BackEnd, typer.Option("--on", help="The back end. All give the same results.")]
@@ -26,10 +27,26 @@ DesignOption = Annotated[
         "--design", metavar="DESIGN", help="A folder from `generate`. Default: one sized to fit."
     ),
 ]
+PortOption = Annotated[
+    str | None,
+    typer.Option("--port", metavar="PORT", help="The board's serial port, such as /dev/ttyUSB1."),
+]
 ThreadsOption = Annotated[int, typer.Option("--threads", min=1, help="Threads, with --on cpu.")]
 
 
-def open_engine(model: "Model", on: BackEnd, design: Path | None, threads: int) -> "Engine":
+def open_engine(
+    model: "Model", on: BackEnd, design: Path | None, port: str | None, threads: int
+) -> "Engine":
+    if on is BackEnd.BOARD:
+        if design is None:
+            raise BitmillError(
+                "--on board needs --design, the folder that the board was built from."
+            )
+        import bitmill_boards
+
+        return bitmill_boards.Engine(model, design, port)
+    if port is not None:
+        raise BitmillError(f"--port has no effect with --on {on}. Add --on board, or leave it out.")
     if on is BackEnd.SIM:
         import bitmill_sim
 

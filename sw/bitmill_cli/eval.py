@@ -7,7 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from bitmill_cli.common import JsonOption, ModelArgument, print_json, print_table
-from bitmill_cli.engines import BackEnd, DesignOption, OnOption, ThreadsOption, open_engine
+from bitmill_cli.engines import (
+    BackEnd,
+    DesignOption,
+    OnOption,
+    PortOption,
+    ThreadsOption,
+    open_engine,
+)
 from bitmill_cli.progress import progress_bar
 
 
@@ -33,6 +40,7 @@ def evaluate(
     ] = None,
     on: OnOption = BackEnd.CPU,
     design: DesignOption = None,
+    port: PortOption = None,
     threads: ThreadsOption = 1,
     as_json: JsonOption = False,
 ) -> None:
@@ -42,7 +50,10 @@ def evaluate(
     model = load(model_path)
     part: Any = None if split is Split.ALL else split.value
     measure = detection.evaluate if model.detector else evaluation.evaluate
-    with progress_bar("Scoring") as progress, open_engine(model, on, design, threads) as engine:
+    with (
+        progress_bar("Scoring") as progress,
+        open_engine(model, on, design, port, threads) as engine,
+    ):
         result: Any = measure(engine, data, split=part, samples=samples, progress=progress)
     if as_json:
         print_json(asdict(result))

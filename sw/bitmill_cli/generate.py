@@ -1,13 +1,16 @@
 """`bitmill generate` and `bitmill compile`."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from bitmill.errors import BitmillError
 from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json
+
+_GENERIC_MHZ = 100.0
 
 
 def generate(
@@ -15,7 +18,12 @@ def generate(
         Path, typer.Option("-o", "--output", metavar="DESIGN", help="The folder to write.")
     ],
     board: Annotated[
-        str, typer.Option(help="The board, or `generic` for the core alone.")
+        str,
+        typer.Option(
+            "--board",
+            metavar="BOARD",
+            help="A name from `bitmill boards`, a .toml file, or `generic` for the core alone.",
+        ),
     ] = "generic",
     models: Annotated[
         list[str] | None,
@@ -26,59 +34,100 @@ def generate(
     array: Annotated[
         str | None, typer.Option(metavar="RxCxL", help="Rows, columns and lanes, such as 2x16x64.")
     ] = None,
+    clock: Annotated[
+        float | None, typer.Option(metavar="MHZ", help="Instead of the board's usual clock.")
+    ] = None,
+    baud: Annotated[int | None, typer.Option(help="Instead of the board's usual rate.")] = None,
     family: Annotated[
-        Literal["ecp5", "ice40", "gowin", "xc7"], typer.Option(help="The FPGA family.")
-    ] = "ecp5",
-    luts: Annotated[int | None, typer.Option(min=1, help="The most LUTs to use.")] = None,
+        Literal["ecp5", "ice40", "gowin", "xc7"] | None,
+        typer.Option(help="For `generic`: the FPGA family. Default: ecp5."),
+    ] = None,
+    luts: Annotated[
+        int | None, typer.Option(min=1, help="For `generic`: the most LUTs to use.")
+    ] = None,
     memory_kib: Annotated[
-        int | None, typer.Option(min=1, help="The most block RAM to use.")
+        int | None, typer.Option(min=1, help="For `generic`: the most block RAM to use.")
     ] = None,
     external_memory: Annotated[
         bool,
         typer.Option(
-            "--external-memory", help="Add an AXI4 master, for what does not fit on chip."
+            "--external-memory", help="For `generic`: add an AXI4 master, for what does not fit."
         ),
     ] = False,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write an accelerator as Verilog, sized for some models or to a given array."""
+    """Write an accelerator as Verilog, sized for a board and some models, or to a given array."""
     import bitmill
+    import bitmill_boards
     import bitmill_hw
-    from bitmill_hw import area, sizing
+    from bitmill_boards import folder, plan
+    from bitmill_hw import sizing
     from bitmill_hw.design import VERILOG_FILE
 
-    if board != "generic":
-        raise BitmillError(f"there is no board '{board}'. Try: generic.")
     loaded = {path: bitmill.load(path) for path in models or ()}
-    backing = sizing.external_memory() if external_memory else None
-    budget = sizing.Budget(family, luts, memory_kib, backing=backing, needs_backing=external_memory)
-    design = bitmill_hw.generate(output, list(loaded.values()), array, budget, force)
-    used = area.estimate(design)
-    frames = {
-        path: bitmill_hw.compile_model(model, design).frame_cycles for path, model in loaded.items()
-    }
+    speeds: dict[str, dict[str, Any]] = {}
+    if board == "generic":
+        _refuse({"--clock": clock, "--baud": baud}, "needs a board: `bitmill boards` lists them")
+        backing = sizing.external_memory() if external_memory else None
+        budget = sizing.Budget(
+            family or "ecp5", luts, memory_kib, backing=backing, needs_backing=external_memory
+        )
+        design = bitmill_hw.generate(output, list(loaded.values()), array, budget, force)
+        folder.remove_board_files(output)
+        used, mhz, limit, step = budget.usage(design), _GENERIC_MHZ, "", ""
+        frames = {k: bitmill_hw.compile_model(m, design).frame_cycles for k, m in loaded.items()}
+    else:
+        limits = {"--family": family, "--luts": luts, "--memory-kib": memory_kib}
+        _refuse(limits | {"--external-memory": external_memory or None}, "is for --board generic")
+        made = bitmill_boards.generate(
+            output, board, list(loaded.values()), array, clock_mhz=clock, baud=baud, force=force
+        )
+        design, chosen = made.design, made.board
+        used, mhz, board = plan.modelled_area(chosen, design), chosen.clock_mhz, chosen.name
+        limit, step = f" of {chosen.luts:,}", f"bitmill build {shlex.quote(str(output))}"
+        if chosen.family == "xc7":
+            step = f"cd {shlex.quote(str(output))} && vivado -mode batch -source vivado.tcl"
+        rates = {path: plan.rates(chosen, design, model) for path, model in loaded.items()}
+        frames = {path: rate.cycles_per_frame for path, rate in rates.items()}
+        speeds = {
+            "modelled_frames_per_second": {k: r.frames_per_second for k, r in rates.items()},
+            "link_frames_per_second": {k: r.link_frames_per_second for k, r in rates.items()},
+        }
     if as_json:
         print_json(
             {
                 "design": output,
                 "verilog": output / VERILOG_FILE,
                 "hash": f"{design.hash:08x}",
+                "board": board,
                 "array": str(design.array),
-                "modelled_area": asdict(used),
+                "modelled_area": asdict(used) | {"in_luts": [m.name.lower() for m in used.in_luts]},
                 "modelled_cycles_per_frame": frames,
+                **({"clock_mhz": mhz} | speeds if speeds else {}),
             }
         )
         return
     print(f"Wrote {output / VERILOG_FILE}: a {design.array} array (rows × columns × lanes).")
     print(
-        f"Modelled on {family}: {used.luts:,} LUTs, {used.memory_kib:,.0f} KiB of block RAM, "
-        f"{used.multipliers} multipliers."
+        f"Modelled on {design.family}: {used.luts:,}{limit} LUTs, {used.memory_kib:,.0f} KiB of "
+        f"block RAM, {used.multipliers} multipliers."
     )
     for path, cycles in frames.items():
         print(
-            f"{path}: {cycles:,.0f} cycles a frame, or {1e8 / cycles:,.0f} frames/s at 100 MHz (modelled)."
+            f"{path}: {cycles:,.0f} cycles a frame, or {mhz * 1e6 / cycles:,.0f} frames/s at "
+            f"{mhz:g} MHz (modelled)."
         )
+        if speeds:
+            print(f"  The host link allows {speeds['link_frames_per_second'][path]:,.0f} frames/s.")
+    if step:
+        print(f"Next: {step}")
+
+
+def _refuse(options: dict[str, object], why: str) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise BitmillError(f"{name} {why}.")
 
 
 def compile_(

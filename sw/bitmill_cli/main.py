@@ -5,7 +5,19 @@ import sys
 import typer
 
 from bitmill.errors import BitmillError, MismatchError
-from bitmill_cli import demo, eval, export, generate, import_, inspect, run, simulate, train
+from bitmill_cli import (
+    boards,
+    demo,
+    doctor,
+    eval,
+    export,
+    generate,
+    import_,
+    inspect,
+    run,
+    simulate,
+    train,
+)
 
 app = typer.Typer(
     help="Low-bit convolutional networks, from PyTorch to an FPGA.",
@@ -24,6 +36,11 @@ app.command("eval")(eval.evaluate)
 app.command("generate")(generate.generate)
 app.command("compile")(generate.compile_)
 app.command("simulate")(simulate.simulate)
+app.command("boards")(boards.boards)
+app.command("build")(boards.build)
+app.command("deploy")(boards.deploy)
+app.command("virtual-board")(boards.virtual_board)
+app.command("doctor")(doctor.doctor)
 
 
 def main() -> None:

@@ -17,3 +17,19 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     ) as bar:
         task = bar.add_task(title, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextmanager
+def steps() -> Iterator[Callable[[str], None]]:
+    """Yield a function to call with the name of each long step, as it begins."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    if not console.is_terminal:
+        yield lambda step: console.out(f"{step}…")
+        return
+    with Progress(*columns, console=console, transient=True) as line:
+        task = line.add_task("", total=None)
+        yield lambda step: line.update(task, description=step)

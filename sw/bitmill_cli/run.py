@@ -7,7 +7,14 @@ import typer
 
 from bitmill.errors import BitmillError
 from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json, print_table
-from bitmill_cli.engines import BackEnd, DesignOption, OnOption, ThreadsOption, open_engine
+from bitmill_cli.engines import (
+    BackEnd,
+    DesignOption,
+    OnOption,
+    PortOption,
+    ThreadsOption,
+    open_engine,
+)
 from bitmill_cli.progress import progress_bar
 
 _ROWS_SHOWN = 1000
@@ -33,6 +40,7 @@ def run(
     ] = None,
     on: OnOption = BackEnd.CPU,
     design: DesignOption = None,
+    port: PortOption = None,
     threads: ThreadsOption = 1,
     force: ForceOption = False,
     as_json: JsonOption = False,
@@ -51,7 +59,10 @@ def run(
         files.refuse_overwrite(output, force=force)
     samples = Inputs(model, inputs)
     pictures = drawing.destinations(samples, draw, force) if draw else {}
-    with progress_bar("Running") as progress, open_engine(model, on, design, threads) as engine:
+    with (
+        progress_bar("Running") as progress,
+        open_engine(model, on, design, port, threads) as engine,
+    ):
         results = prediction.predict(
             engine, samples, progress, min_score=min_score, keep_outputs=bool(output)
         )

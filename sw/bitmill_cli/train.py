@@ -37,6 +37,7 @@ def train(
     recipe: Annotated[str | None, _option("FILE|NAME", "A TOML file, or a preset.")] = None,
     teacher: Annotated[Path | None, _option("RUN", "A finished run to distil from.")] = None,
     backbone: Annotated[str | None, _option("NAME|RUN", _BACKBONE)] = None,
+    board: Annotated[str | None, _option("BOARD", "Refuse what cannot fit on it.")] = None,
     device: Annotated[str, _option("NAME", "cpu, cuda or cuda:N; a GPU if there is one.")] = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier run.")] = False,
@@ -49,6 +50,11 @@ def train(
         "delta": delta,
     }
     extents = _numbers(size, r"[1-9]\d*[xX×][1-9]\d*", "--size", "32x48")
+    check = None
+    if board is not None:
+        from bitmill_boards import plan
+
+        check = plan.fit_check(board)
     from bitmill.train import fit
 
     result = fit(
@@ -66,6 +72,7 @@ def train(
         device=device,
         resume=resume,
         force=force,
+        before_training=check,
     )
     if os.environ.get("RANK", "0") != "0":
         return

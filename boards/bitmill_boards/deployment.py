@@ -1,0 +1,132 @@
+"""Putting a model on a board, and checking that it gives golden's integers there."""
+
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bitmill import golden
+from bitmill.errors import BitmillError, MismatchError
+from bitmill.model import INPUT, Model
+from bitmill_boards.bitstream import build
+from bitmill_boards.engine import Engine, OtherDesign
+from bitmill_boards.folder import BoardDesign
+from bitmill_boards.link import Silent
+from bitmill_hw.registers import Register
+
+LOADER = "openFPGALoader"
+LOADER_ADVICE = "Install it with `apt install openfpgaloader` or `brew install openfpgaloader`."
+
+_SELF_TEST_BATCHES = 2
+_REAPPEAR_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Deployment:
+    programmed: bool
+    """Whether the FPGA had to be given the bitstream."""
+    loaded: bool
+    """Whether it had to be given the model."""
+    samples: int
+    """Random inputs on which the outputs equalled golden's."""
+    retries: int
+    """Frames that the link sent again."""
+
+
+def deploy(
+    model: Model,
+    design: str | Path,
+    port: str | Path | None = None,
+    progress: Callable[[str], None] = lambda step: None,
+) -> Deployment:
+    """Program the FPGA unless it holds the design, load the model, and test it against golden.
+
+    The bitstream is built if need be. `progress` is told each step.
+    """
+    target = BoardDesign.load(design)
+    programmed = target.board.host == "pynq"
+    try:
+        engine = Engine(model, design, port)
+    except (Silent, OtherDesign) as absence:
+        if is_virtual(Path(port or "")):
+            raise BitmillError(
+                f"'{port}' is a pseudo-terminal with no virtual board for '{design}' behind it. "
+                "Start one with `bitmill virtual-board DESIGN`, and use the port that it prints."
+            ) from absence
+        program_fpga(target, progress)
+        engine, programmed = _reconnect(model, target, Path(port or "")), True
+    with engine:
+        loaded = engine.link.read(Register.MODEL) != engine.program.tag
+        if loaded:
+            progress(f"Loading {sum(map(len, engine.program.streams.values())):,} bytes")
+            engine.device.load(engine.program)
+        progress("Testing against the golden model")
+        samples = _self_test(engine)
+        return Deployment(programmed, loaded, samples, engine.link.retries)
+
+
+def is_virtual(port: Path) -> bool:
+    """Programming whatever is on USB cannot help a pseudo-terminal, and might do harm."""
+    return str(port.resolve()).startswith(("/dev/pts/", "/dev/ttys"))
+
+
+def program_fpga(target: BoardDesign, progress: Callable[[str], None] = lambda step: None) -> None:
+    """Send the design's bitstream to the board that is on USB."""
+    board = target.board
+    by_hand = f"Or program '{target.bitstream}' with another tool, and deploy again."
+    if board.loader is None:
+        raise BitmillError(f"board '{board.name}' names no `loader`. Add one. {by_hand}")
+    if not shutil.which(LOADER):
+        raise BitmillError(
+            f"the board does not hold this design, and {LOADER}, which would program it, is not "
+            f"on PATH. {LOADER_ADVICE} {by_hand}"
+        )
+    if board.family != "xc7" or not target.bitstream.is_file():
+        build(target.folder, progress)
+    progress("Programming the FPGA")
+    command = [LOADER, "--board", board.loader, str(target.bitstream.resolve())]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        said = "\n".join((result.stdout + result.stderr).strip().splitlines()[-5:])
+        raise BitmillError(
+            f"{LOADER} could not program board '{board.name}':\n{said}\nCheck that it is plugged "
+            f"in. On Linux, install {LOADER}'s udev rules, so that you may open the device."
+        )
+
+
+def _reconnect(model: Model, target: BoardDesign, port: Path) -> Engine:
+    """A bridge that also does the programming loses its port for a moment."""
+    deadline = time.monotonic() + _REAPPEAR_SECONDS
+    while port.is_absolute() and not port.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    try:
+        return Engine(model, target.folder, port)
+    except (Silent, OtherDesign):
+        raise BitmillError(
+            f"the FPGA was programmed, but the design does not answer on '{port}'. If the board "
+            "has two ports, the UART is usually the second. If the port is right, generate the "
+            "design with a lower --baud."
+        ) from None
+
+
+def _self_test(engine: Engine) -> int:
+    model, encoding = engine.model, engine.model.input.encoding
+    samples = _SELF_TEST_BATCHES * engine.program.design.array.rows
+    shape = (samples, *model.input.shape)
+    codes = np.random.default_rng(0).integers(encoding.count, size=shape, dtype=np.int32)
+    values = codes * encoding.step + encoding.low
+    names = [output.layer for output in model.outputs]
+    got = engine.device.run(engine.program, {INPUT: values}).tensors
+    for name, expected in golden.Engine(model).compute(values, names).items():
+        if not np.array_equal(got[name], expected):
+            engine.link.write(Register.MODEL, 0)
+            raise MismatchError(
+                f"the board's layer '{name}' differs from the golden model in "
+                f"{np.count_nonzero(got[name] != expected)} of {expected.size} values. Deploy "
+                "again to reload the model. If that fails, try a lower --clock."
+            )
+    return samples

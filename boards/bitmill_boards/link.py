@@ -1,0 +1,202 @@
+"""The host's end of the link: a transport for the driver, over a serial port."""
+
+import errno
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+import serial
+
+from bitmill.errors import BitmillError
+from bitmill_boards import frames
+from bitmill_boards.board import Board
+from bitmill_boards.frames import Kind
+from bitmill_hw.registers import Register
+
+_ATTEMPTS = 16
+_PROBES = 3
+_FIRST_WAIT_SECONDS = 0.5
+_LEAST_WAIT_SECONDS = 0.04
+_LATENCY_BYTES = 64
+"""A round trip takes about as long as its own bytes and this many more."""
+_READ_SECONDS = 0.01
+_TURNAROUND_SECONDS = 0.001
+"""Of a USB bridge, at best."""
+
+_PATIENCE = 4
+"""How many times its modelled cycles a job may go without progress before it counts as hung."""
+_GRACE_CYCLES = 100_000
+_POLLS_BETWEEN_CHECKS = 16
+
+
+class Silent(BitmillError):
+    """Nothing answers on a port."""
+
+
+def seconds_to_move(board: Board, sent: int, received: int) -> float:
+    """The link's modelled time for a stretch of a long run."""
+    trips = (sent + received) / board.frame_bytes
+    on_the_wire = (sent + received) * (1 + 2 / 256) + 2 * frames.OVERHEAD * trips
+    return 10 * on_the_wire / board.baud + trips * _TURNAROUND_SECONDS
+
+
+def open_port(port: str, baud: int) -> serial.Serial:
+    try:
+        opened = serial.Serial(port, baud, timeout=_READ_SECONDS, write_timeout=10, exclusive=True)
+    except (serial.SerialException, ValueError) as error:
+        raise BitmillError(_why_not(port, baud, error)) from None
+    # Linux otherwise lets an FTDI bridge sit on each reply for 16 ms. Other ports lack the setting.
+    with suppress(ValueError, AttributeError, NotImplementedError):
+        opened.set_low_latency_mode(True)
+    return opened
+
+
+def serial_ports() -> list[str]:
+    """The USB serial ports of this computer, each with its description."""
+    from serial.tools.list_ports import comports
+
+    return [f"{port.device} ({port.description})" for port in sorted(comports()) if port.vid]
+
+
+def _why_not(port: str, baud: int, error: Exception) -> str:
+    code = getattr(error, "errno", None)
+    if code == errno.EACCES:
+        return (
+            f"you may not open '{port}'. On Linux, join its group with "
+            "`sudo usermod -aG dialout $USER`, and log in again."
+        )
+    if code in (errno.EBUSY, errno.EAGAIN):
+        return f"another program is using '{port}'. Close it, and try again."
+    problem = f"'{port}' is not a serial port that can run at {baud:,} baud ({error})"
+    if code == errno.ENOENT:
+        problem = f"there is no serial port '{port}'"
+    if found := serial_ports():
+        return f"{problem}. This computer has: {', '.join(found)}."
+    return f"{problem}. Plug the board in, or start one with `bitmill virtual-board DESIGN`."
+
+
+class SerialLink:
+    """Sends one request at a time, and repeats it until its reply comes back whole.
+
+    The board obeys a request once, however often it arrives. Raises `Silent` if nothing answers.
+    """
+
+    def __init__(self, port: str, board: Board, bus_bits: int) -> None:
+        self.port = port
+        self.retries = 0
+        """Requests that had to be sent again."""
+        self._board, self._word_bytes = board, bus_bits // 8
+        self._tag, self._in_step, self._unread = 0, False, b""
+        self._pace: float | None = None
+        """Seconds a byte, as measured: a simulated board is thousands of times slower."""
+        self._serial = open_port(port, board.baud)
+        try:
+            self._resynchronize(_PROBES)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, register: Register) -> int:
+        return int.from_bytes(self._ask(Kind.READ, register)[1][:4], "little")
+
+    def write(self, register: Register, value: int) -> None:
+        self._ask(Kind.WRITE, register, value.to_bytes(self._word_bytes, "little"))
+
+    def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:
+        self.write(Register.COMMAND, command)
+        output, sent, holding = bytearray(), 0, False
+        idle_polls = idle_cycles = count = 0
+        try:
+            while len(output) <= reply_size:
+                payload = b"" if holding else data[sent : sent + self._board.frame_bytes]
+                sent += len(payload)
+                reply, part = self._ask(Kind.STREAM, payload=payload)
+                output += part
+                if reply.done:
+                    break
+                holding = reply.holding
+                idle_polls = 0 if payload or part else idle_polls + 1
+                # A hang is judged by the board's own clock, which a simulation slows down too.
+                if idle_polls == 0:
+                    idle_cycles = 0
+                elif idle_polls % _POLLS_BETWEEN_CHECKS == 0:
+                    before, count = count, self.read(Register.CYCLES)
+                    if idle_polls > _POLLS_BETWEEN_CHECKS:
+                        least = _POLLS_BETWEEN_CHECKS * self._board.frame_bytes
+                        idle_cycles += max(count - before, least)
+                    if idle_cycles > _PATIENCE * cycles + _GRACE_CYCLES:
+                        raise TimeoutError
+        except BaseException:
+            self._in_step = False
+            raise
+        self._in_step = not reply.holding
+        return bytes(output)
+
+    def close(self) -> None:
+        self._serial.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _resynchronize(self, attempts: int = _ATTEMPTS) -> None:
+        """The board may take the first request for a repeat of another host's, but not both."""
+        self._trip(Kind.CLEAR, 0, b"", attempts)
+        self._trip(Kind.CLEAR, 0, b"", _ATTEMPTS)
+
+    def _ask(self, kind: Kind, register: int = 0, payload: bytes = b"") -> tuple[Any, bytes]:
+        if not self._in_step:
+            self._resynchronize()
+        return self._trip(kind, register, payload, _ATTEMPTS)
+
+    def _trip(self, kind: Kind, register: int, payload: bytes, attempts: int) -> tuple[Any, bytes]:
+        self._in_step = False
+        self._tag = (self._tag + 1) % (1 << frames.TAG_BITS)
+        header = frames.REQUEST.const({"tag": self._tag, "kind": kind, "register": register >> 2})
+        request = frames.encode(bytes([header.as_bits(), *payload]), frames.REQUEST_SEED)
+        size = len(request) + _LATENCY_BYTES
+        wait = _FIRST_WAIT_SECONDS if self._pace is None else 3 * self._pace * size
+        wait += _LEAST_WAIT_SECONDS + 10 * size / self._board.baud
+        for attempt in range(attempts):
+            began = time.monotonic()
+            try:
+                self._serial.write(request)
+                body = self._await_reply(wait * 1.4**attempt)
+            except OSError as error:
+                raise BitmillError(
+                    f"lost the serial port '{self.port}' ({error}). Check the cable, and try again."
+                ) from None
+            if body:
+                if attempt == 0:
+                    pace = (time.monotonic() - began) / (size + len(body))
+                    self._pace = max(pace, 0.9 * (self._pace or 0) + 0.1 * pace)
+                self._in_step = True
+                return frames.REPLY.from_bits(body[0] % (1 << frames.REPLY.size)), body[1:]
+            self.retries += 1
+        if self._pace is None:
+            raise Silent(
+                f"nothing answers on '{self.port}' at {self._board.baud:,} baud. Program the board "
+                "with `bitmill deploy`. If it has two ports, the UART is usually the second."
+            )
+        raise Silent(
+            f"the board on '{self.port}' stopped answering. Check the cable and the power. If "
+            "this keeps happening, generate the design with a lower --baud."
+        )
+
+    def _await_reply(self, wait: float) -> bytes | None:
+        """Late replies to earlier requests are passed over, and so are damaged ones."""
+        deadline = time.monotonic() + wait
+        room = 4 * (self._board.frame_bytes + frames.OVERHEAD)
+        while time.monotonic() < deadline:
+            arrived = self._serial.read(max(1, self._serial.in_waiting))
+            # The board cannot listen while it talks. Another program's endless chatter gets no time.
+            if arrived and (room := room - len(arrived)) > 0:
+                deadline = max(deadline, time.monotonic() + wait)
+            *whole, self._unread = (self._unread + arrived).split(bytes([frames.FLAG]))
+            for frame in whole:
+                body = frames.decode(frame, frames.REPLY_SEED)
+                if body and body[0] % (1 << frames.TAG_BITS) == self._tag:
+                    return body
+        return None
