@@ -77,7 +77,7 @@ class Device:
             batches = ceil_div(min(step, samples - start), rows)
             data = _pack(program, inputs, slice(start, start + step), batches)
             replies.append(self._execute(program, None, batches, data, batches * sum(sizes)))
-            cycles += self.transport.read(Register.SPAN)
+            cycles += self.transport.read(Register.CYCLES)
         by_batch = np.frombuffer(b"".join(replies), np.uint8).reshape(-1, sum(sizes))
         parts = dict(zip(outputs, np.split(by_batch, np.cumsum(sizes)[:-1], axis=1), strict=True))
         tensors = {

@@ -20,9 +20,8 @@ class Register(IntEnum):
     STOP = 0x18
     BATCHES = 0x1C
     CYCLES = 0x20
-    SPAN = 0x24
-    POSITION = 0x28
-    MEMORY_BASE = 0x2C
+    POSITION = 0x24
+    MEMORY_BASE = 0x28
 
 
 COMMAND = data.StructLayout({"run": 1, "obey": 1, "acknowledge": 1, "reset": 1})

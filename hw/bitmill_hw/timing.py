@@ -66,14 +66,25 @@ def skew(design: Design) -> int:
     return design.array.rows - 1 + len(design.column_groups) - 1
 
 
+def head_start(design: Design) -> int:
+    """How long before its sums a drain begins, to fetch parameters. Skew gives that time for free."""
+    return max(0, WALK - skew(design))
+
+
+def handover(design: Design) -> int:
+    """From operands at the array's edge to the first cells' inputs."""
+    return 1 if frugal(design) else 2
+
+
 def sum_ready(design: Design) -> int:
     """From a tile's last operands at the array's edge to the first cycle of its drain."""
-    return 4 + len(counter_tree(design.array.lanes // 2, design.family))
+    stages = len(counter_tree(design.array.lanes // 2, design.family))
+    return handover(design) + stages + 2 - head_start(design)
 
 
 def drained(design: Design) -> int:
     """From selecting a column to its value leaving the array."""
-    return max(skew(design), 2) + 2
+    return head_start(design) + skew(design) + 2
 
 
 def finished(design: Design) -> int:

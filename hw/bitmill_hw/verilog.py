@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import amaranth
+from amaranth import Value
 from amaranth.back import verilog
 
 from bitmill import files
@@ -20,7 +21,7 @@ _SHAPING_FILES = ("design.py", "isa.py", "registers.py", "timing.py", "verilog.p
 def convert(component: Any, name: str) -> str:
     """Verilog for a component, with ports named as AXI tools expect: ``s_axi_awaddr``."""
     ports = [
-        ("_".join(map(str, path)), value, None)
+        ("_".join(map(str, path)), Value.cast(value), None)
         for path, _, value in component.signature.flatten(component)
     ]
     text = verilog.convert(component, name=name, ports=ports, emit_src=False)

@@ -107,7 +107,7 @@ class Accelerator(wiring.Component):
             storer.o.ready.eq(sink.tready),
             self.interrupt.eq(control.interrupt),
             control.took_input.eq(source.tvalid & source.tready),
-            control.gave_output.eq(sink.tvalid & sink.tready),
+            control.gave_last.eq(sink.tvalid & sink.tready & sink.tlast),
             storer.last_batch.eq(sequencer.last_batch),
             windows.pause.eq(storer.claim),
             sequencer.compute.done.eq(drain.done),

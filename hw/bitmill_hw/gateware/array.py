@@ -9,8 +9,8 @@ from amaranth.lib.wiring import In, Out
 
 from bitmill_hw import isa, timing
 from bitmill_hw.design import Design
-from bitmill_hw.gateware.memory import fill_layout, table
-from bitmill_hw.gateware.pipeline import delay, gate
+from bitmill_hw.gateware.memory import fill_layout, filled_ram
+from bitmill_hw.gateware.pipeline import delay, gate, wire
 from bitmill_hw.gateware.popcount import paired_products, popcount
 
 CONTROL = data.StructLayout({"valid": 1, "keep": 1, "double": 1, "last": 1})
@@ -78,35 +78,38 @@ class SystolicArray(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         design = self._design
-        skew, latest = timing.skew(design), timing.drained(design) - 1
+        skew, handover = timing.skew(design), timing.handover(design)
 
         def wavefront(value: Any) -> list[Any]:
             return list(accumulate(range(skew), lambda last, _: delay(m, last), initial=value))
 
-        controls = wavefront(delay(m, self.operands.control, 2 + self._stages))
+        controls = wavefront(delay(m, self.operands.control, handover + self._stages))
         corrections = wavefront(self.operands.correction)
         addresses = wavefront(self.operands.weight_address)
-        selects = wavefront(self.column)
+        selects = wavefront(delay(m, self.column, timing.head_start(design)))
 
         weights = []
         edges = list(accumulate(isa.weight_beats(design), initial=0))
         for index, group in enumerate(design.column_groups):
             beats = slice(edges[index], edges[index + 1])
-            name, memory = f"weights{index}", isa.Memory.WEIGHTS
-            weights.append(table(m, design, name, memory, self.fill, addresses[index], beats))
+            name, depth = f"weights{index}", design.weight_words
+            stored = filled_ram(m, name, depth, self.fill, addresses[index], beats)
+            weights.append(delay(m, stored, handover - 1, name="weights"))
 
         for row, word in enumerate(self.operands.activations):
             activations, term = self._head(m, delay(m, word, row), corrections[row], controls[row])
-            term = delay(m, term, latest - row)
+            term = delay(m, term, skew + 1 - row)
             for index, group in enumerate(design.column_groups):
                 lag = row + index
-                activations = delay(m, activations, name="activations")
+                activations = delay(
+                    m, activations, 1 if index else handover - 1, name="activations"
+                )
                 products = paired_products(m, activations, weights[index], len(group))
                 counts = popcount(m, products, design.family)
                 held = _accumulate(m, counts, controls[lag], design.accumulator_bits)
                 for first in range(0, len(group), design.drain):
                     chosen = Array(held[first : first + design.drain])[selects[lag]]
-                    total = Cat(0, delay(m, chosen, latest - lag)) + term
+                    total = Cat(0, delay(m, chosen, skew + 1 - lag)) + term
                     value = self.values[group[first] // design.drain][row]
                     m.d.comb += value.eq(delay(m, total[: len(value)], name="value"))
             weights = [delay(m, passed, name="weights") for passed in weights]
@@ -121,8 +124,10 @@ class SystolicArray(wiring.Component):
         recoded = delay(m, Cat(word[:pairs], word[:pairs] ^ word[pairs:]), name="recoded")
         a0, differ = recoded[:pairs], recoded[pairs:]
         ones, zeros = delay(m, correction != 2), delay(m, correction != 0)
-        shared = delay(m, ~differ & (gate(a0, ones) | gate(~a0, zeros)), name="shared")
+        shared = wire(m, ~differ & (gate(a0, ones) | gate(~a0, zeros)))
+        extra = timing.handover(self._design) - 1
+        shared = delay(m, shared, extra, name="shared")
         (count,) = popcount(m, list(shared), self._design.family)
-        count = Mux(delay(m, ones & zeros, 1 + self._stages), count, Cat(0, count))
+        count = Mux(delay(m, ones & zeros, extra + self._stages), count, Cat(0, count))
         (term,) = _accumulate(m, [count], control, self._design.accumulator_bits + 1)
         return recoded, term

@@ -1,4 +1,4 @@
-"""The AXI4-Lite registers, the interrupt and the cycle counters."""
+"""The AXI4-Lite registers, the interrupt and the cycle counter."""
 
 from typing import Any
 
@@ -41,8 +41,8 @@ class Control(wiring.Component):
 
     Members
     -------
-    took_input, gave_output : In
-        A beat moved on that stream.
+    took_input, gave_last : In
+        A beat came in; a run's last beat went out.
     abort : Out
         A pulse that resets everything but the registers and the memories.
     """
@@ -55,7 +55,7 @@ class Control(wiring.Component):
                 "interrupt": Out(1),
                 "job": Out(job_port(design)),
                 "took_input": In(1),
-                "gave_output": In(1),
+                "gave_last": In(1),
                 "abort": Out(1),
                 "memory_base": Out(32),
                 "bus_error": In(1),
@@ -66,7 +66,7 @@ class Control(wiring.Component):
         m = Module()
         bus, job = self.bus, self.job
         model, command = Signal(32), Signal(registers.COMMAND)
-        cycles, span = Signal(32), Signal(32)
+        cycles = Signal(32)
         writable = {
             Register.MODEL: model,
             Register.ENTRY: job.entry,
@@ -80,7 +80,6 @@ class Control(wiring.Component):
             Register.DESIGN: self._design.hash,
             Register.STATUS: Cat(job.busy, self.interrupt, job.failed),
             Register.CYCLES: cycles,
-            Register.SPAN: span,
             Register.POSITION: job.position,
         }
 
@@ -119,14 +118,13 @@ class Control(wiring.Component):
         m.d.sync += job.failed.eq(self.bus_error | job.failed & ~(job.run | job.obey | self.abort))
 
         # Counting starts again at a job's first input word, so waiting for the host is left out.
-        took, gave = delay_strobe(m, self.took_input), delay_strobe(m, self.gave_output)
-        awaiting_input = Signal()
-        with m.If((job.run | job.obey) & ~job.busy):
-            m.d.sync += [cycles.eq(0), span.eq(0), awaiting_input.eq(1)]
-        with m.Elif(took & awaiting_input):
-            m.d.sync += [cycles.eq(2), awaiting_input.eq(0)]
-        with m.Elif(job.busy):
+        took, gave = delay_strobe(m, self.took_input), delay_strobe(m, self.gave_last)
+        awaiting_input, counting = Signal(), Signal()
+        begins = (job.run | job.obey) & ~job.busy
+        m.d.sync += awaiting_input.eq(begins | awaiting_input & ~took)
+        m.d.sync += counting.eq(begins | counting & job.busy & ~gave)
+        with m.If(begins | took & awaiting_input):
+            m.d.sync += cycles.eq(~begins)
+        with m.Elif(counting & job.busy):
             m.d.sync += cycles.eq(cycles + 1)
-        with m.If(gave):
-            m.d.sync += span.eq(cycles)
         return m

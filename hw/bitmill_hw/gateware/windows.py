@@ -125,15 +125,16 @@ class Windows(wiring.Component):
 
         double = delay(m, fresh_step & ~fresh_tile, _ADDRESS) & step.double
         keep = ~delay(m, fresh_tile, _ADDRESS) & ~double
-        weight = delay(m, products.follow(isa.WEIGHT, instruction)) + step.weight_plane
         operands, late = self.operands, timing.FETCH - _ADDRESS
+        weight = products.follow(isa.WEIGHT, instruction, late=timing.FETCH - 1 - timing.WALK)
+        weight += delay(m, step.weight_plane, late - 1)
         m.d.comb += [
             operands.control.valid.eq(delay_strobe(m, multiplying, timing.FETCH)),
             operands.control.keep.eq(delay(m, keep, late)),
             operands.control.double.eq(delay(m, double, late)),
             operands.control.last.eq(self.tile.ends),
             operands.correction.eq(delay(m, step.correction, late)),
-            operands.weight_address.eq(delay(m, weight, late)),
+            operands.weight_address.eq(delay(m, weight)),
             self.tile.ends.eq(delay_strobe(m, tile_ends, timing.FETCH)),
             self.tile.final.eq(delay(m, final, timing.FETCH)),
             self.tile.outside.eq(delay(m, outside, 2)),
