@@ -33,12 +33,15 @@ def fastest_steps(architecture, worker, precision, rounds):
             worker.device, memory_format=torch.channels_last
         )
         trainers[method] = Trainer(network, Classification(recipe), recipe, worker, seed=0)
+    # One thread's own time is not thrown off by other programs.
+    alone = worker.device.type == "cpu" and torch.get_num_threads() == 1
+    clock = time.process_time if alone else time.perf_counter
     best = dict.fromkeys(METHODS, float("inf"))
     for _ in range(rounds):
         for method, trainer in trainers.items():
-            start = time.perf_counter()
+            start = clock()
             trainer.step(images, labels, 0.1)["loss"].item()
-            best[method] = min(best[method], time.perf_counter() - start)
+            best[method] = min(best[method], clock() - start)
     return best
 
 

@@ -41,6 +41,7 @@ def fit(
     grey: bool = False,
     preprocessing: Preprocessing | None = None,
     teacher: nn.Module | str | Path | None = None,
+    start: str | Path | None = None,
     backbone: str | Path | None = None,
     device: str = "auto",
     resume: bool = False,
@@ -53,7 +54,8 @@ def fit(
     `network` is an architecture's name, built with `method` (TBN by default), or one's own module,
     which is trained in place and left on the CPU in eval mode. `data`, `size` and `grey` are as
     `bitmill.data.load` takes them. `recipe` is a preset's name, a TOML file or a mapping; `epochs`
-    and `method` override it. `teacher` is a network or a finished run to distil from.
+    and `method` override it. `teacher` is a network or a finished run to distil from. `start` is a
+    run, finished or not, whose weights are the starting point wherever their names and shapes fit.
 
     A classifier gives a `Result`. A detector takes a folder in VOC layout and a `backbone`, which
     is a ResNet's name or its finished run, and gives a `DetectorResult`.
@@ -67,6 +69,8 @@ def fit(
     if not 0 <= seed < 1 << 63:
         raise BitmillError(f"a seed is from 0 to 2^63 - 1, not {seed}.")
     settings = read(recipe) | ({} if epochs is None else {"epochs": epochs})
+    if start is not None:
+        settings.setdefault("pretrain", 0)
     job = _job(network, backbone)
     chosen = choose_method(network, method, settings.pop("method", job.method))
     architecture = network if isinstance(network, str) else None
@@ -88,6 +92,8 @@ def fit(
         torch.manual_seed(seed)
         if isinstance(network, str):
             network = job.build(plan)
+        if start is not None and worker.first:
+            folder.start_from(start, network)
         stack.callback(_hand_back, network)
         train, test = (job.feed(x, preprocessing, worker.device) for x in (data.train, data.test))
         task = job.task(plan, network, teacher, train.images(sample(data.train, 2)))
@@ -97,6 +103,7 @@ def fit(
 
         trainer = Trainer(network, task, steps, worker, seed)
         identity = plan.settings(teacher is not None) | job.identity
+        identity["start"] = start and Path(start).resolve().name
         if run:
             stack.enter_context(run.locked())
             # Another process may have finished a run there while the data loaded.

@@ -153,6 +153,23 @@ def load_network(run: str | Path, network: nn.Module | None = None) -> nn.Module
     return network.eval()
 
 
+def start_from(run: str | Path, network: nn.Module) -> None:
+    """Copy from a run each tensor whose name and shape the network shares."""
+    # The checkpoint comes first: Bi-Real Net's final weights are bare signs, which hardly flip.
+    checkpoint = RunFolder(run).checkpoint
+    saved = (load(checkpoint) if checkpoint.is_file() else finished(run))["network"]
+    own = network.state_dict()
+    shared = {name: x for name, x in saved.items() if name in own and own[name].shape == x.shape}
+    layers = [name for name, x in own.items() if x.dim() > 1]
+    fitting = sum(name in shared for name in layers)
+    if 2 * fitting < len(layers):
+        raise BitmillError(
+            f"'{run}' has weights for only {fitting} of this network's {len(layers)} layers. "
+            "Start from a run of the same architecture."
+        )
+    network.load_state_dict(shared, strict=False)
+
+
 def restore_weights(network: nn.Module, weights: Mapping[str, Any], run: str | Path) -> None:
     try:
         network.load_state_dict(weights)

@@ -170,6 +170,14 @@ def test_a_student_learns_from_its_teacher_alone(tmp_path, teacher):
         quick(teacher=teacher, size=(9, 9))
 
 
+def test_a_run_starts_from_anothers_weights_with_a_new_method(teacher):
+    frozen = {"learning_rate": 1e-9, "other_learning_rate": 1e-9}
+    assert quick(method="twn", epochs=1, recipe=frozen, start=teacher).accuracy > 0.8
+    assert quick(method="twn", epochs=1, recipe=frozen).accuracy < 0.4
+    with pytest.raises(BitmillError, match="only 0 of this network's 4 layers"):
+        quick(network="lenet5", start=teacher)
+
+
 def test_ones_own_network_is_trained_in_place(tmp_path):
     torch.manual_seed(0)
     network = quantize(Own(), "tbn")
