@@ -4,7 +4,8 @@ from bitmill import lazy
 from bitmill.cpu.engine import Engine
 from bitmill.cpu.exporting import TARGETS, export
 from bitmill.cpu.native import supported
+from bitmill.cpu.products import matmul
 
-__all__ = ["TARGETS", "Engine", "export", "supported"]
+__all__ = ["TARGETS", "Engine", "export", "matmul", "supported"]
 
 __getattr__ = lazy.attributes(__name__, {})

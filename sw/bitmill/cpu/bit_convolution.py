@@ -16,17 +16,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.cpu.convolution import Convolution, Pass, Sums, Trip
-from bitmill.cpu.ir import I32, Function, Type, Value
+from bitmill.cpu.ir import Function
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Bits, Pixel, exponents
 from bitmill.cpu.memory import Buffer, Offset, Pointer
 from bitmill.cpu.pairs import PairedActivations, Pairing
 from bitmill.cpu.stages import blocked
 from bitmill.cpu.sweep import tile_runs
+from bitmill.cpu.values import I32, Type, Value
 from bitmill.model import TERNARY, Conv, Encoding, Weights
 
 _STEPS_IN_A_BYTE = 255 // 8
 _MAX_BORDER_VARIANTS = 4
+_SMALL_IMAGE = 100
 
 
 def cycles(op: Conv, x: Encoding, isa: InstructionSet) -> float:
@@ -60,9 +62,8 @@ class BitConvolution(Convolution):
         weight_exponents = exponents(op.weights.encoding)
         # Sums can start from the activations' term if they are never doubled on the way. The
         # term's odd half then picks from twice the constants, which a small image would not repay.
-        self._seeded = (
-            not any(tensor.exponents + weight_exponents) and self.shape[1] * self.shape[2] > 100
-        )
+        large = self.shape[1] * self.shape[2] > _SMALL_IMAGE
+        self._seeded = large and not any(tensor.exponents + weight_exponents)
         self._halves = self._seeded and op.weights.encoding.step == 2
         set_bytes = self.kinds * 4 * self.lanes if self._halves else 0
         self._pairs = pairs = PairedActivations(op, tensor, isa, set_bytes)
@@ -121,11 +122,9 @@ class BitConvolution(Convolution):
         return self._pairs.buffer.at(self.position(pixel) * self._pairs.pixel_bytes)
 
     def start(self, code: Function, pixel: Pixel) -> Value:
-        if self._seeded:
-            return code.load(I32, self._pairs.terms.at(self.position(pixel) * 4)).splat(
-                self.isa.lanes
-            )
-        return super().start(code, pixel)
+        if not self._seeded:
+            return super().start(code, pixel)
+        return code.load(I32, self._pairs.terms.at(self.position(pixel) * 4)).splat(self.isa.lanes)
 
     def finish(self, code: Function, total: Value, pixel: Pixel) -> tuple[Value, Offset]:
         at = self.position(pixel) * 4

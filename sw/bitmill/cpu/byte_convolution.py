@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.cpu.convolution import Convolution, Pass, Sums, Trip
-from bitmill.cpu.ir import I32, Function
+from bitmill.cpu.ir import Function
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Pixel, Plain
 from bitmill.cpu.memory import Buffer, Offset, Pointer, require_addressable
 from bitmill.cpu.tails import Tails, tail_bytes
+from bitmill.cpu.values import I32
 from bitmill.model import Conv
 
 

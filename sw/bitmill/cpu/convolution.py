@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import Function, Lookup, Type, Value, Variable, concatenate
+from bitmill.cpu.ir import Function, Lookup
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Layout, Pixel
-from bitmill.cpu.memory import Buffer, Offset, Pointer
+from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer
 from bitmill.cpu.stages import PerChannel
 from bitmill.cpu.sweep import Source
+from bitmill.cpu.values import Type, Value, Variable, concatenate
 from bitmill.cpu.windows import origin, real_taps
 from bitmill.model import Conv
+
+_TILES_THAT_HIDE_A_MISS = 32
 
 Sums = list[list[Variable]]
 """By pixel, then by register."""
@@ -67,6 +70,8 @@ class Convolution(Source):
         self.register = Type(32, isa.lanes)
         self.tile = sums // self.registers
         self._gain = np.ones(1, np.int64)
+        self._ahead: Variable | None = None
+        self._pace = 0
         self.taps = [real_taps(op, tensor.type, axis) for axis in (0, 1)]
         self._kinds = [np.unique(taps, axis=0, return_inverse=True) for taps in self.taps]
 
@@ -113,20 +118,16 @@ class Convolution(Source):
     def prefetch(self, code: Function) -> None:
         """Ask for a step's share of the next block's weights."""
         if self._ahead:
-            code.prefetch(self.weights.at(code.index(self._ahead.value)))
-            for line in range(64, self._pace, 64):
+            for line in range(0, self._pace, ALIGNMENT):
                 code.prefetch(self.weights.at(code.index(self._ahead.value) + line))
             self._ahead.value += self._pace
 
     def begin(self, code: Function, block: Offset) -> None:
         tiles = self.shape[1] * -(-self.shape[2] // self.tile)
-        self._pace = -(-self.step_bytes // tiles)
-        size = self.weights.size // -(-self.shape[0] // self.lanes)
-        self._ahead = (
-            Variable(code.scalar((block + 1) * size))
-            if self.isa.prefetches and 1 < tiles < 32
-            else None
-        )
+        if self.isa.prefetches and 1 < tiles < _TILES_THAT_HIDE_A_MISS:
+            size = self.weights.size // -(-self.shape[0] // self.lanes)
+            self._ahead = Variable(code.scalar((block + 1) * size))
+            self._pace = -(-self.step_bytes // tiles)
 
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterator[Value]:
         rows, per_row = self.op.kernel[0], len(self.row_steps)

@@ -1,13 +1,12 @@
 """Passes that only move or measure a tensor: flatten, transpose, TBN's Δ, and the outputs."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
-from bitmill.cpu.ir import F32, I32, Function, Type, Value, Variable
+from bitmill.cpu.ir import Function
 from bitmill.cpu.layout import Pixel, Plain
 from bitmill.cpu.memory import Buffer, Offset, Pointer
 from bitmill.cpu.stages import PerChannel
+from bitmill.cpu.values import I32, Type, Value, Variable
 from bitmill.model import WIDE, Output, Ternarize
 
 
@@ -16,23 +15,16 @@ def _element(code: Function, tensor: Plain, channel: Offset, pixel: Pixel) -> Po
     return tensor.at(block, pixel) + (block * -tensor.block + channel) * (tensor.bits // 8)
 
 
-def _elements(code: Function, tensor: Plain) -> Iterator[tuple[Offset, Pixel, Value]]:
-    """Each channel and pixel in torch's order, with its stored element."""
+def flatten(code: Function, tensor: Plain, flat: Plain) -> None:
     channels, height, width = tensor.type.shape
     for sample in code.loop(0, tensor.samples):
         for channel in code.loop(0, channels):
-            first = _element(code, tensor, channel, Pixel(sample, 0, 0))
             for y in code.loop(0, height):
                 for x in code.loop(0, width):
-                    pointer = first + (y * tensor.pitch + x) * tensor.pixel_bytes
-                    yield channel, Pixel(sample, y, x), code.load(Type(tensor.bits), pointer)
-
-
-def flatten(code: Function, tensor: Plain, flat: Plain) -> None:
-    _, height, width = tensor.type.shape
-    for channel, pixel, element in _elements(code, tensor):
-        index = (channel * height + pixel.y) * width + pixel.x
-        code.store(element, _element(code, flat, index, Pixel(pixel.sample, 0, 0)))
+                    source = _element(code, tensor, channel, Pixel(sample, y, x))
+                    index = (channel * height + y) * width + x
+                    target = _element(code, flat, index, Pixel(sample, 0, 0))
+                    code.store(code.load(Type(tensor.bits), source), target)
 
 
 def transpose(
@@ -70,17 +62,47 @@ def measure_delta(code: Function, op: Ternarize, tensor: Plain, deltas: Buffer, 
         code.store(delta.intrinsic("smin", WIDE.high).resize(16), deltas.at(sample * 4 + 2))
 
 
-def write_output(code: Function, tensor: Plain, target: Buffer, edge: Output | None) -> None:
+def _transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors, turned by zipping its two halves log2(n) times."""
+    size = len(rows)
+    order = [lane + side for lane in range(size) for side in (0, size)]
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
+        rows = [a.shuffle(order[at : at + size], b) for a, b in pairs for at in (0, size)]
+    return rows
+
+
+def write_output(
+    code: Function, tensor: Plain, target: Buffer, edge: Output | None, lanes: int
+) -> None:
     """Give the caller a tensor: scaled by `edge`, or else as NCHW int32."""
     channels, height, width = tensor.type.shape
-    if edge:
-        scale, bias = Buffer.holding(edge.scale), Buffer.holding(edge.bias)
-    for channel, pixel, element in _elements(code, tensor):
-        value = tensor.decode(element).resize(32)
-        position = pixel.y * width + pixel.x
-        index = channel * (height * width) + position
-        if edge:
-            value = value.cast("sitofp", F32) * code.load(F32, scale.at(channel * 4))
-            value += code.load(F32, bias.at(channel * 4))
-            index = position * channels + channel if edge.channels_last else index
-        code.store(value, target.at((pixel.sample * tensor.type.size + index) * 4))
+    turns = height * width > 1 and not (edge and edge.channels_last)
+    size = min(lanes, tensor.block, 1 << width.bit_length() - 1 if turns else lanes)
+    factors = [PerChannel(v, size, np.float32) for v in ((edge.scale, edge.bias) if edge else ())]
+
+    def read(group: Offset, pixel: Pixel) -> Value:
+        elements = code.load(Type(tensor.bits, size), _element(code, tensor, group * size, pixel))
+        values = tensor.decode(elements).resize(32)
+        if not factors:
+            return values
+        scale, bias = (factor.load(code, group) for factor in factors)
+        return values.cast("sitofp", scale.type) * scale + bias
+
+    def write(group: Offset, count: int, sample: Offset, y: Offset) -> None:
+        for x in code.tiles(width, size if turns else 1):
+            start = target.at(sample * (4 * tensor.type.size))
+            if turns:
+                rows = _transposed([read(group, Pixel(sample, y, x + k)) for k in range(size)])
+                for k in range(count):
+                    code.store(rows[k], start + (((group * size + k) * height + y) * width + x) * 4)
+            else:
+                values = read(group, Pixel(sample, y, x)).shuffle(range(count))
+                code.store(values, start + ((y * width + x) * channels + group * size) * 4)
+
+    whole, rest = divmod(channels, size)
+    for first, stop, count in (0, whole, size), (whole, whole + bool(rest), rest):
+        for sample in code.loop(0, tensor.samples):
+            for group in code.loop(first, stop):
+                for y in code.loop(0, height):
+                    write(group, count, sample, y)

@@ -3,19 +3,39 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bitmill.cpu.ir import F32, I32, Function, Type, Value, Variable
+from bitmill.cpu.ir import Function
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Bits, Layout, Pixel, Plain, planes_of
 from bitmill.cpu.memory import Buffer, Offset
 from bitmill.cpu.stages import PerChannel
 from bitmill.cpu.sweep import Source
+from bitmill.cpu.values import F32, I32, Type, Value, Variable
 from bitmill.model import Input
 
 _ROUNDER = 1.5 * 2**23
 """Adding it rounds a small float to an integer, ties to even, and leaves that in the low bits."""
+_MANY_LEVELS = 31
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
+
+
+def _fit_line(levels: NDArray[np.float32]) -> NDArray[np.float32] | None:
+    """Each channel's slope and intercept, if they put every level k at k, as `_round` rounds."""
+    count = levels.shape[1]
+    with np.errstate(all="ignore"):
+        slope = np.float32(count - 1) / (levels[:, -1:] - levels[:, :1])
+        intercept = -levels[:, :1] * slope
+        errors = levels * slope + intercept - np.arange(count)
+    return np.hstack([slope, intercept]) if (np.abs(errors) < 0.45).all() else None
+
+
+def _round(x: Value, low: int, high: int) -> Value:
+    """The nearest integer from `low` to `high`, less `low`. NaN counts as `low`."""
+    x = x.compare("gt", low).select(x, low)
+    x = x.compare("lt", high).select(x, high)
+    return (x + _ROUNDER).view(32) - (int(np.float32(_ROUNDER).view(np.int32)) + low)
 
 
 class Quantizer:
@@ -25,43 +45,46 @@ class Quantizer:
     """
 
     def __init__(self, code: Function, edge: Input, lanes: int, width: int) -> None:
-        self._code, self._edge, self._lanes = code, edge, lanes
+        self._code, self._edge, self._lanes, self._width = code, edge, lanes, width
         self._largest = Variable(code.literal(Type(32, width), 0))
+        self._line = None
         if edge.multiplier is not None:
             self._table = PerChannel(edge.multiplier, lanes, np.float32)
-        else:
-            assert edge.levels is not None
-            bits = edge.levels.view(np.int32)
-            self._table = PerChannel(np.where(bits < 0, -(bits & _MAGNITUDE), bits), lanes)
+            return
+        assert edge.levels is not None
+        # Levels are compared as integers, because ARMv7's vector unit takes tiny floats for zero.
+        bits = edge.levels.view(np.int32)
+        self._table = PerChannel(np.where(bits < 0, -(bits & _MAGNITUDE), bits), lanes)
+        if self._table.columns > _MANY_LEVELS and (line := _fit_line(edge.levels)) is not None:
+            self._line = PerChannel(line, lanes, np.float32)
 
-    def _constant(self, block: Offset, column: Offset, width: int) -> Value:
-        constant = self._table.load(self._code, block, column)
-        return constant.shuffle([0] * width) if self._lanes == 1 else constant
+    def _constant(self, table: PerChannel, block: Offset, column: Offset) -> Value:
+        constant = table.load(self._code, block, column)
+        return constant.shuffle([0] * self._width) if self._lanes == 1 else constant
 
     def __call__(self, x: Value, block: Offset) -> Value:
-        code, encoding, width = self._code, self._edge.encoding, x.type.lanes
-        bits = x.view(32)
+        code, table, bits = self._code, self._table, x.view(32)
         magnitude = bits & _MAGNITUDE
         self._largest.value = self._largest.value.intrinsic("smax", magnitude)
         if self._edge.multiplier is not None:
-            scaled = x * self._constant(block, 0, width)
-            scaled = scaled.compare("gt", encoding.low).select(scaled, encoding.low)
-            scaled = scaled.compare("lt", encoding.high).select(scaled, encoding.high)
-            return (scaled + _ROUNDER).view(32) - (bits.like(0) + _rounder_bits() + encoding.low)
-        # Compared as integers, because ARMv7's vector unit takes tiny floats for zero.
+            encoding = self._edge.encoding
+            return _round(x * self._constant(table, block, 0), encoding.low, encoding.high)
         key = bits.compare("lt", 0).select(bits.like(0) - magnitude, bits)
+        if self._line:
+            # Evenly spaced levels: only the nearest one needs a comparison.
+            slope, intercept = (self._constant(self._line, block, k) for k in (0, 1))
+            nearest = _round(x * slope + intercept, 0, table.columns - 1)
+            lanes = code.constant(32, [lane % self._lanes for lane in range(self._width)])
+            level = code.gather(32, table.at(block), (nearest * self._lanes + lanes) * 4)
+            return nearest - key.compare("ge", level).resize(32)
         total = Variable(bits.like(0))
-        for k in code.loop(0, self._table.columns, unroll=15):
-            total.value -= key.compare("ge", self._constant(block, k, width)).resize(32)
+        for k in code.loop(0, table.columns, unroll=15):
+            total.value -= key.compare("ge", self._constant(table, block, k)).resize(32)
         return total.value
 
     def report(self, status: Buffer) -> None:
         with self._code.when(self._largest.value.reduce("smax").compare("ge", _INFINITY)):
             self._code.store(self._code.literal(I32, 1), status.at())
-
-
-def _rounder_bits() -> int:
-    return int(np.float32(_ROUNDER).view(np.int32))
 
 
 class Features(Source):

@@ -54,7 +54,7 @@ def export(model: Model, target: str, path: str | Path, force: bool = False) -> 
     path = Path(path)
     if path.is_dir() or path.suffix.lower() == ".h":
         raise BitmillError(
-            f"'{path}' cannot be the object file. Name one such as net.o; net.h is written beside it."
+            f"'{path}' cannot be the object file. Name one such as net.o; net.h goes beside it."
         )
     header = path.with_suffix(".h")
     files.refuse_overwrite(path, header, force=force)
@@ -112,7 +112,7 @@ def _header(model: Model, program: Program, name: str, target: str) -> str:
         )
         lines += [
             "",
-            "/* An input is (pixel * PIXEL_SCALE - MEAN[colour]) / STD[colour], computed in double.",
+            "/* An input is (pixel * PIXEL_SCALE - MEAN[colour]) / STD[colour], in double.",
             "   A list of one holds for every colour. */",
             f"#define {prefix}_PIXEL_SCALE {pixels.pixel_scale!r}",
             f"#define {prefix}_MEAN {{{mean}}}",

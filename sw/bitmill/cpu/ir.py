@@ -1,152 +1,20 @@
-"""Writing LLVM IR: typed vectors with operators, linear addresses and structured loops.
+"""Writing a function in LLVM IR, with linear addresses and structured loops.
 
 Equal pure expressions are written once, and address arithmetic moves out of the loops that it does
-not depend on. So LLVM needs no optimizer but register promotion, which keeps compilation short.
+not depend on. So LLVM needs only its cheapest passes, which keeps compilation short.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bitmill.cpu.memory import Buffer, Index, Offset, Pointer
-
-
-class Type(NamedTuple):
-    bits: int
-    lanes: int = 0
-    """0 for a scalar."""
-    real: bool = False
-
-    def __str__(self) -> str:
-        element = {32: "float", 64: "double"}[self.bits] if self.real else f"i{self.bits}"
-        return f"<{self.lanes} x {element}>" if self.lanes else element
-
-    @property
-    def suffix(self) -> str:
-        """How the names of overloaded intrinsics spell it."""
-        return f"v{self.lanes}" * bool(self.lanes) + f"{'f' if self.real else 'i'}{self.bits}"
-
-
-I32 = Type(32)
-F32 = Type(32, real=True)
-
-
-def _operator(integer: str, real: str = "") -> Any:
-    def apply(self: Value, other: Value | float) -> Value:
-        name = real if self.type.real else integer
-        return self.code.pure(self.type, f"{name} {self}, {self.like(other).name}")
-
-    return apply
-
-
-@dataclass(eq=False)
-class Value:
-    """A register. Integers are signed, and wrap."""
-
-    code: Function
-    type: Type
-    name: str
-
-    __add__ = _operator("add", "fadd")
-    __sub__ = _operator("sub", "fsub")
-    __mul__ = _operator("mul", "fmul")
-    __truediv__ = _operator("sdiv", "fdiv")
-    __mod__ = _operator("urem")
-    __and__ = _operator("and")
-    __or__ = _operator("or")
-    __xor__ = _operator("xor")
-    __lshift__ = _operator("shl")
-    __rshift__ = _operator("ashr")
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    def like(self, other: Value | float) -> Value:
-        """A number as a constant of this type."""
-        return other if isinstance(other, Value) else self.code.literal(self.type, other)
-
-    def compare(self, relation: str, other: Value | float) -> Value:
-        """A mask. `relation` is eq, ne, lt, le, gt or ge."""
-        prefix = "fcmp o" if self.type.real else "icmp " if relation in ("eq", "ne") else "icmp s"
-        text = f"{prefix}{relation} {self}, {self.like(other).name}"
-        return self.code.pure(Type(1, self.type.lanes), text)
-
-    def select(self, yes: Value, no: Value | float) -> Value:
-        return self.code.pure(yes.type, f"select {self}, {yes}, {yes.like(no)}")
-
-    def intrinsic(self, name: str, *others: Value | float) -> Value:
-        """One of LLVM's overloaded intrinsics, whose operands and result share a type."""
-        operands = map(self.like, others)
-        return self.code.call(f"llvm.{name}.{self.type.suffix}", self.type, self, *operands)
-
-    def reduce(self, operation: str) -> Value:
-        name = f"llvm.vector.reduce.{operation}.{self.type.suffix}"
-        return self.code.call(name, Type(self.type.bits), self)
-
-    def cast(self, instruction: str, type_: Type) -> Value:
-        if type_ == self.type:
-            return self
-        return self.code.pure(type_, f"{instruction} {self} to {type_}")
-
-    def resize(self, bits: int, signed: bool = True) -> Value:
-        """Truncate or extend each lane."""
-        instruction = "trunc" if bits < self.type.bits else "sext" if signed else "zext"
-        return self.cast(instruction, Type(bits, self.type.lanes))
-
-    def view(self, bits: int) -> Value:
-        """The same bits, as integer lanes of another size."""
-        return self.cast("bitcast", Type(bits, self.type.bits * max(self.type.lanes, 1) // bits))
-
-    def shuffle(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
-        """Pick lanes of this vector followed by `other`. None leaves a lane undefined."""
-        picks = ", ".join(f"i32 {'undef' if lane is None else lane}" for lane in lanes)
-        text = f"shufflevector {self}, {other or self}, <{len(lanes)} x i32> <{picks}>"
-        return self.code.pure(self.type._replace(lanes=len(lanes)), text)
-
-    def lane(self, lane: int) -> Value:
-        return self.code.pure(self.type._replace(lanes=0), f"extractelement {self}, i32 {lane}")
-
-    def pinned(self, constraint: str) -> Value:
-        """The same value, finished at this point: LLVM's own order would spill a tile's sums."""
-        return self.code.emit(
-            self.type, f'call {self.type} asm sideeffect "", "={constraint},0"({self})'
-        )
-
-    def splat(self, lanes: int) -> Value:
-        return self.cast("bitcast", self.type._replace(lanes=1)).shuffle([0] * lanes)
-
-
-def concatenate(vectors: Sequence[Value]) -> Value:
-    """Join a power of two of equal vectors."""
-    if len(vectors) == 1:
-        return vectors[0]
-    half = len(vectors) // 2
-    first, second = concatenate(vectors[:half]), concatenate(vectors[half:])
-    return first.shuffle(range(2 * first.type.lanes), second)
-
-
-class Variable:
-    """A value that changes in loops and branches."""
-
-    def __init__(self, initial: Value) -> None:
-        self._code, self._type = initial.code, initial.type
-        self._slot = self._code.slot(initial.type)
-        self.value = initial
-
-    @property
-    def value(self) -> Value:
-        return self._code.emit(self._type, f"load {self._type}, ptr {self._slot}")
-
-    @value.setter
-    def value(self, value: Value) -> None:
-        self._code.write(f"store {value}, ptr {self._slot}")
+from bitmill.cpu.values import I32, Type, Value, Variable
 
 
 @dataclass
@@ -203,9 +71,13 @@ class Function:
     def pure(self, type_: Type, text: str) -> Value:
         return Value(self, type_, self._once(text, len(self._scopes) - 1))
 
-    def _hoisted(self, text: str) -> str:
-        depths = (self._depths.get(name, 0) for name in re.findall(r"%v\d+", text))
-        return self._once(text, max(depths, default=0))
+    def _advanced(self, total: str, terms: Mapping[str, int], operation: str) -> str:
+        """Add terms from the outermost in, each in the loop where it changes and no deeper."""
+        for name in sorted(terms, key=lambda name: self._depths.get(name, 0)):
+            depth = self._depths.get(name, 0)
+            term = self._once(f"mul {self.word} {name}, {terms[name]}", depth)
+            total = self._once(operation.format(total, term), depth)
+        return total
 
     def literal(self, type_: Type, number: float) -> Value:
         if type_.real:
@@ -228,10 +100,7 @@ class Function:
 
     def scalar(self, offset: Offset) -> Value:
         index = Index() + offset
-        total = str(index.constant)
-        for name, factor in index.terms.items():
-            term = self._hoisted(f"mul {self.word} {name}, {factor}")
-            total = self._hoisted(f"add {self.word} {term}, {total}")
+        total = self._advanced(str(index.constant), index.terms, f"add {self.word} {{}}, {{}}")
         return Value(self, self.word, total)
 
     def clamp(
@@ -248,18 +117,33 @@ class Function:
 
     def address(self, pointer: Pointer) -> str:
         name = self.arguments.setdefault(pointer.buffer, f"%a{len(self.arguments)}")
-        terms = pointer.offset.terms
-        for term in sorted(terms, key=lambda term: self._depths.get(term, 0)):
-            step = self._hoisted(f"mul {self.word} {term}, {terms[term]}")
-            name = self._hoisted(f"getelementptr i8, ptr {name}, {self.word} {step}")
-        text = f"getelementptr i8, ptr {name}, {self.word} {pointer.offset.constant}"
-        return self._once(text, len(self._scopes) - 1)
+        operation = f"getelementptr i8, ptr {{}}, {self.word} {{}}"
+        name = self._advanced(name, pointer.offset.terms, operation)
+        return self._once(operation.format(name, pointer.offset.constant), len(self._scopes) - 1)
 
     def load(self, type_: Type, pointer: Pointer, settled: bool = False) -> Value:
         """`settled` promises that this function no longer writes there, so loads can be shared."""
         text = f"load {type_}, ptr {self.address(pointer)}, align {pointer.alignment(type_.bits)}"
         settled = settled or pointer.buffer.content is not None
         return self.pure(type_, text) if settled else self.emit(type_, text)
+
+    def gather(self, bits: int, pointer: Pointer, offsets: Value) -> Value:
+        """Each lane from its own byte offset."""
+        lanes = offsets.type.lanes
+        result, places, mask = (
+            Type(bits, lanes),
+            f"<{lanes} x ptr>",
+            self.literal(Type(1, lanes), 1),
+        )
+        name = f"@llvm.masked.gather.{result.suffix}.v{lanes}p0"
+        self.declarations.add(f"declare {result} {name}({places}, i32, {mask.type}, {result})")
+        at = self.emit(result, f"getelementptr i8, ptr {self.address(pointer)}, {offsets}").name
+        operands = f"{places} {at}, i32 {pointer.alignment(bits)}, {mask}, {result} undef"
+        return self.emit(result, f"call {result} {name}({operands})")
+
+    def constant(self, bits: int, numbers: Sequence[int]) -> Value:
+        lanes = ", ".join(f"i{bits} {number}" for number in numbers)
+        return Value(self, Type(bits, len(numbers)), f"<{lanes}>")
 
     def load_four(self, type_: Type, pointer: Pointer) -> list[Value]:
         """Four consecutive registers, by one AArch64 instruction."""

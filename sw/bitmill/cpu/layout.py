@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from bitmill.cpu.ir import Function, Type, Value
+from bitmill.cpu.ir import Function
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer
+from bitmill.cpu.values import Type, Value
 from bitmill.model import TERNARY, Encoding, TensorType
 from bitmill.model.ops import Padding
 
@@ -106,8 +107,8 @@ def pack(mask: Value, isa: InstructionSet) -> Value:
     lanes = mask.type.lanes
     if isa.packs_masks:
         return mask.cast("bitcast", Type(lanes))
-    powers = ", ".join(f"i{lanes} {1 << lane}" for lane in range(lanes))
-    return mask.select(Value(mask.code, Type(lanes, lanes), f"<{powers}>"), 0).reduce("add")
+    powers = mask.code.constant(lanes, [1 << lane for lane in range(lanes)])
+    return mask.select(powers, 0).reduce("add")
 
 
 class Plain(Layout):

@@ -3,12 +3,14 @@
 import ctypes
 import hashlib
 import threading
+import uuid
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+import numpy as np
 
 from bitmill import files
 from bitmill.cpu import memory
@@ -21,26 +23,20 @@ _compiling = threading.Lock()
 
 
 @cache
-def _start_llvm() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-
-
-@cache
 def supported() -> tuple[str, ...]:
     """The instruction sets that this processor runs, fastest first."""
     machine = llvm.get_process_triple().replace("arm64", "aarch64")
-    try:
+    if machine.startswith("x86_64"):
         features = llvm.get_host_cpu_features()
-    except RuntimeError:
-        features = {}
-    # macOS lists no features; every AArch64 has NEON, and Apple's have dot products.
-    given = {"neon": "aarch64" in machine, "dotprod": machine.startswith("aarch64-apple")}
+    else:
+        # On Arm, LLVM lists few features or none.
+        extensions = np.show_config(mode="dicts")["SIMD Extensions"]
+        found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+        features = {"neon": "NEON" in found, "dotprod": "ASIMDDP" in found}
     return tuple(
         name
         for name, isa in INSTRUCTION_SETS.items()
-        if machine.startswith(isa.machine)
-        and all(features.get(feature, given.get(feature)) for feature in isa.features)
+        if machine.startswith(isa.machine) and all(map(features.get, isa.features))
     )
 
 
@@ -53,11 +49,25 @@ def instruction_set(name: str | None) -> InstructionSet:
     return INSTRUCTION_SETS[name or supported()[0]]
 
 
-def _machine(isa: InstructionSet, triple: str, jit: bool = False) -> Any:
-    _start_llvm()
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    # JITLink puts code beside its constants. The older linker maps them apart, and aborts if a
+    # crowded address space leaves them out of each other's reach.
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _machine(isa: InstructionSet, triple: str) -> Any:
+    # Each back end that starts brings megabytes of LLVM into memory.
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in isa.features)
     return llvm.Target.from_triple(triple).create_target_machine(
-        features=features, opt=2, reloc="pic", codemodel="small", jit=jit
+        features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 
@@ -102,13 +112,10 @@ class Executable:
         self.program = program
         code = _cached_object(program)
         with _compiling:
-            machine = _machine(program.isa, llvm.get_process_triple(), jit=True)
-            self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-            self._loader.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._loader.finalize_object()
-            address = self._loader.get_function_address(ENTRY)
+            library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
+            self._library = library.link(_linker(), uuid.uuid4().hex)
         pointers = [ctypes.c_void_p] * (3 + program.arguments)
-        self._function = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(address)
+        self._function = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(self._library[ENTRY])
         self._constants = program.constants.ctypes.data
         self._idle_arenas: list[tuple[int, object]] = []
 

@@ -6,10 +6,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import I32, Function, Type, Value, Variable
+from bitmill.cpu.ir import Function
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import Bits, Pixel
 from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer, round_up
+from bitmill.cpu.values import I32, Type, Value, Variable
 from bitmill.cpu.windows import origin
 from bitmill.model import Conv
 

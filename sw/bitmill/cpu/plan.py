@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bitmill.cpu import bit_convolution, byte_convolution, copies, edges
+from bitmill.cpu import bit_convolution, byte_convolution, copies, edges, rewrites
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import NO_MARGINS, Bits, Layout, Plain
 from bitmill.cpu.memory import Buffer
@@ -16,11 +16,9 @@ from bitmill.cpu.stages import (
     AddStage,
     AffineStage,
     Stage,
-    TernarizeStage,
-    ThresholdStage,
-    lane_bits,
 )
 from bitmill.cpu.sweep import Result, Source, sweep
+from bitmill.cpu.thresholds import TernarizeStage, ThresholdStage
 from bitmill.cpu.windows import Stored, WindowSum
 from bitmill.model import (
     INPUT,
@@ -36,7 +34,6 @@ from bitmill.model import (
     TensorType,
     Ternarize,
     Threshold,
-    Weights,
 )
 from bitmill.model.ops import Padding
 
@@ -63,65 +60,16 @@ def generate(
     return plan.linker.link(plan.write(softmax), timed)
 
 
-def cycles(op: Conv, x: TensorType, isa: InstructionSet) -> tuple[float, float]:
+def cycles(op: Conv, x: TensorType, isa: InstructionSet, samples: int = 1) -> tuple[float, float]:
     """Rough costs of a sample on the popcount kernel and on the int8 kernel."""
     filters, height, width = op.result(x).shape
     registers = -(-filters // isa.lanes) * height * width
-    loading = filters * op.weights.terms / _CACHE_BYTES_PER_CYCLE
+    loading = filters * op.weights.terms / _CACHE_BYTES_PER_CYCLE / samples
     bits = bit_convolution.cycles(op, x.encoding, isa) * registers
     return (
         max(bits, loading * op.weights.encoding.bits / 8) if op.groups == 1 else np.inf,
         max(byte_convolution.cycles(op, isa) * registers, loading),
     )
-
-
-def _flat_input(edge: Input, layers: list[Layer]) -> tuple[Input, list[Layer]]:
-    """If only dense layers read the input, see it as one pixel: then any shape fills the lanes."""
-    channels, height, width = edge.shape
-    changed = {}
-    for layer in layers:
-        op = layer.gather
-        if INPUT not in layer.reads:
-            continue
-        if height * width == 1 or (layer.add and layer.add.other == INPUT):
-            return edge, layers
-        if isinstance(op, Conv) and op.kernel == (height, width) and op.groups == 1:
-            if op.padding != NO_MARGINS:
-                return edge, layers
-            shape = (op.weights.shape[0], edge.type.size, 1, 1)
-            weights = op.weights.model_copy(update={"shape": shape})
-            if channels > 1:
-                weights = Weights.pack(op.weights.values().reshape(shape), weights.encoding)
-            changed[layer.name] = layer.model_copy(update={"gather": Conv(weights=weights)})
-        elif not isinstance(op, Flatten):
-            return edge, layers
-    table = "levels" if edge.multiplier is None else "multiplier"
-    repeated = np.repeat(getattr(edge, table), height * width, axis=0)
-    flat = edge.model_copy(update={"shape": (edge.type.size, 1, 1), table: repeated})
-    return flat, [changed.get(layer.name, layer) for layer in layers]
-
-
-def _split_ternarize(layers: Sequence[Layer]) -> list[Layer]:
-    """Δ needs a whole tensor, so an affine before it becomes a layer of its own."""
-    taken, split = {layer.name for layer in layers}, []
-    for layer in layers:
-        if isinstance(layer.quantize, Ternarize) and layer.affine:
-            name = f"{layer.name} (affine)"
-            while name in taken:
-                name += "'"
-            taken.add(name)
-            split.append(Layer(name=name, source=layer.source, affine=layer.affine))
-            layer = Layer(name=layer.name, source=name, quantize=layer.quantize)
-        split.append(layer)
-    return split
-
-
-def _needed(layers: Sequence[Layer], names: Sequence[str]) -> list[Layer]:
-    wanted = set(names)
-    for layer in reversed(layers):
-        if layer.name in wanted:
-            wanted.update(layer.reads)
-    return [layer for layer in layers if layer.name in wanted]
 
 
 @dataclass
@@ -149,7 +97,8 @@ class _Plan:
     ) -> None:
         self.isa, self.samples, self.results, self.linker = isa, samples, results, Linker(isa)
         self.names = [result if isinstance(result, str) else result.layer for result in results]
-        self.edge, layers = _flat_input(edge, _split_ternarize(_needed(model.layers, self.names)))
+        layers = rewrites.split_ternarize(rewrites.needed(model.layers, self.names))
+        self.edge, layers = rewrites.flat_input(edge, layers)
         self.tensors = {INPUT: _Tensor(self.edge.type, -1)}
         self.types = {INPUT: self.edge.type}
         self.heads: list[Layer] = []
@@ -188,7 +137,7 @@ class _Plan:
         return op.weights.shape[:2] == (op.groups, 1) and op.groups > 1
 
     def _on_bits(self, op: Conv, x: TensorType) -> bool:
-        on_bits, on_bytes = cycles(op, x, self.isa)
+        on_bits, on_bytes = cycles(op, x, self.isa, self.samples)
         return on_bits <= on_bytes
 
     def _layouts(self, name: str) -> dict[_Kind, Layout]:
@@ -221,7 +170,7 @@ class _Plan:
             arguments.append(Buffer(4 * self.samples * self.types[name].size))
             with self.linker.kernel(f"{name} (output)") as code:
                 edge = None if isinstance(wanted, str) else wanted
-                copies.write_output(code, self._plain(name), arguments[-1], edge)
+                copies.write_output(code, self._plain(name), arguments[-1], edge, self.isa.lanes)
                 if softmax and edge and edge.activation != "none":
                     activate(code, edge, arguments[-1])
         return arguments
@@ -275,7 +224,7 @@ class _Plan:
                 case Add():
                     stages.append(AddStage(op, self._plain(op.other)))
                 case Threshold():
-                    stages.append(ThresholdStage(op, x.low, x.high, lane_bits(x), lanes))
+                    stages.append(ThresholdStage(op, x, self.isa))
                 case Ternarize():
                     deltas = Buffer(4 * self.samples)
                     with self.linker.kernel(f"{layer.name} (Δ)") as code:

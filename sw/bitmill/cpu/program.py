@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.cpu import memory
-from bitmill.cpu.ir import Function, Type
+from bitmill.cpu.ir import Function
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.memory import Buffer
+from bitmill.cpu.values import Type
 
 ENTRY = "run"
 
@@ -35,21 +36,28 @@ class Linker:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
         self.status = Buffer(0)
-        self._kernels: list[tuple[str, Function]] = []
+        self._calls: list[tuple[str, str, list[Buffer]]] = []
+        self._bodies: dict[str, str] = {}
+        self._declarations: set[str] = set()
 
     @contextmanager
     def kernel(self, name: str) -> Iterator[Function]:
         """Add a kernel, which runs after those before it. Its name stays out of the module."""
         code = Function(self.isa.pointer_bits)
         yield code
-        self._kernels.append((name, code))
+        self._calls.append((name, self._define(code), list(code.arguments)))
+
+    def _define(self, code: Function) -> str:
+        """The function's symbol. Layers of one shape share their code."""
+        self._declarations |= code.declarations
+        return self._bodies.setdefault(code.text(), f"@kernel{len(self._bodies)}")
 
     def link(self, arguments: Sequence[Buffer], timed: bool = False) -> Program:
         """If `timed`, one more argument gathers each kernel's clock ticks, as int64."""
         clock = Buffer(0)
         arguments = [*arguments, clock] if timed else arguments
         given = {self.status, *arguments}
-        uses = [[b for b in code.arguments if b not in given] for _, code in self._kernels]
+        uses = [[b for b in buffers if b not in given] for _, _, buffers in self._calls]
         offsets, arena_bytes = memory.place(
             [[b for b in used if b.content is None] for used in uses]
         )
@@ -59,27 +67,23 @@ class Linker:
         block, arena, passes = Buffer(0), Buffer(0), Buffer(0)
         for buffer in (block, arena, passes, self.status, *arguments):
             entry.arguments[buffer] = f"%a{len(entry.arguments)}"
-        bodies: dict[str, str] = {}
         for number in entry.loop(0, entry.index(entry.load(entry.word, passes.at()))):
             pointers = {buffer: buffer.at(number * buffer.size) for buffer in given}
             pointers |= {buffer: block.at(offset) for buffer, offset in fixed.items()}
             pointers |= {buffer: arena.at(offset) for buffer, offset in offsets.items()}
-            for k, (_, code) in enumerate(self._kernels):
-                # Layers of one shape share their code.
-                name = bodies.setdefault(code.text(), f"@kernel{len(bodies)}")
-                operands = ", ".join(f"ptr {entry.address(pointers[b])}" for b in code.arguments)
+            for k, (_, symbol, buffers) in enumerate(self._calls):
+                operands = ", ".join(f"ptr {entry.address(pointers[b])}" for b in buffers)
                 with _timing(entry, clock.at(8 * k) if timed else None):
-                    entry.write(f"call void {name}({operands})")
-        bodies[entry.text()] = "@passes"
+                    entry.write(f"call void {symbol}({operands})")
+        symbol = self._define(entry)
 
-        declarations = entry.declarations.union(*(code.declarations for _, code in self._kernels))
         text = "\n".join([
-            *sorted(declarations),
-            *(f"define internal void {name}{body}" for body, name in bodies.items()),
-            _entry_point(entry.word, len(arguments)),
+            *sorted(self._declarations),
+            *(f"define internal void {name}{body}" for body, name in self._bodies.items()),
+            _entry_point(symbol, entry.word, len(arguments)),
             'attributes #0 = { noinline nounwind "no-builtins" }',
         ])  # fmt: skip
-        names = tuple(name for name, _ in self._kernels)
+        names = tuple(name for name, _, _ in self._calls)
         return Program(text, self.isa, constants, arena_bytes, len(arguments), names)
 
 
@@ -108,14 +112,14 @@ def _timing(code: Function, total: memory.Pointer | None) -> Iterator[None]:
     code.store(code.emit(ticks, read) - start + code.load(ticks, total), total)
 
 
-def _entry_point(word: Type, count: int) -> str:
+def _entry_point(symbol: str, word: Type, count: int) -> str:
     rest = "".join(f", ptr %a{k}" for k in range(count))
     return f"""define i32 @{ENTRY}(ptr %constants, ptr %arena, {word} %count{rest}) #0 {{
 %passes = alloca {word}
 %status = alloca i32
 store {word} %count, ptr %passes
 store i32 0, ptr %status
-call void @passes(ptr %constants, ptr %arena, ptr %passes, ptr %status{rest})
+call void {symbol}(ptr %constants, ptr %arena, ptr %passes, ptr %status{rest})
 %result = load i32, ptr %status
 ret i32 %result
 }}"""

@@ -1,0 +1,58 @@
+"""Changes to a model's layers that keep their integers and suit the kernels better."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bitmill.cpu.layout import NO_MARGINS
+from bitmill.model import INPUT, Conv, Flatten, Input, Layer, Ternarize, Weights
+
+
+def flat_input(edge: Input, layers: list[Layer]) -> tuple[Input, list[Layer]]:
+    """If only dense layers read the input, see it as one pixel: then any shape fills the lanes."""
+    channels, height, width = edge.shape
+    changed = {}
+    for layer in layers:
+        op = layer.gather
+        if INPUT not in layer.reads:
+            continue
+        if height * width == 1 or (layer.add and layer.add.other == INPUT):
+            return edge, layers
+        if isinstance(op, Conv) and op.kernel == (height, width) and op.groups == 1:
+            if op.padding != NO_MARGINS:
+                return edge, layers
+            shape = (op.weights.shape[0], edge.type.size, 1, 1)
+            weights = op.weights.model_copy(update={"shape": shape})
+            if channels > 1:
+                weights = Weights.pack(op.weights.values().reshape(shape), weights.encoding)
+            changed[layer.name] = layer.model_copy(update={"gather": Conv(weights=weights)})
+        elif not isinstance(op, Flatten):
+            return edge, layers
+    table = "levels" if edge.multiplier is None else "multiplier"
+    repeated = np.repeat(getattr(edge, table), height * width, axis=0)
+    flat = edge.model_copy(update={"shape": (edge.type.size, 1, 1), table: repeated})
+    return flat, [changed.get(layer.name, layer) for layer in layers]
+
+
+def split_ternarize(layers: Sequence[Layer]) -> list[Layer]:
+    """Δ needs a whole tensor, so an affine before it becomes a layer of its own."""
+    taken, split = {layer.name for layer in layers}, []
+    for layer in layers:
+        if isinstance(layer.quantize, Ternarize) and layer.affine:
+            name = f"{layer.name} (affine)"
+            while name in taken:
+                name += "'"
+            taken.add(name)
+            split.append(Layer(name=name, source=layer.source, affine=layer.affine))
+            layer = Layer(name=layer.name, source=name, quantize=layer.quantize)
+        split.append(layer)
+    return split
+
+
+def needed(layers: Sequence[Layer], names: Sequence[str]) -> list[Layer]:
+    """The named layers, and those that they depend on."""
+    wanted = set(names)
+    for layer in reversed(layers):
+        if layer.name in wanted:
+            wanted.update(layer.reads)
+    return [layer for layer in layers if layer.name in wanted]
