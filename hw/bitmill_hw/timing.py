@@ -20,9 +20,9 @@ Level = tuple[tuple[int, ...], ...]
 
 @cache
 def counter_tree(bits: int, family: Family) -> tuple[tuple[Level, ...], ...]:
-    """The levels that add `bits` single bits up, grouped into pipeline stages."""
+    """The levels that add up all but one of `bits` single bits, grouped into pipeline stages."""
     widest = 6 if family == "xc7" else 3
-    heights = [bits] + [0] * bits.bit_length()
+    heights = [bits - 1] + [0] * max(1, (bits - 1).bit_length())
     levels = []
     while max(heights) > 1:
         level = []

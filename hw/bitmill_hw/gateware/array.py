@@ -33,14 +33,17 @@ def values_layout(design: Design, width: int) -> data.ArrayLayout:
     return data.ArrayLayout(data.ArrayLayout(width, design.array.rows), design.units)
 
 
-def _accumulate(m: Module, counts: list[Value], control: Any, width: int) -> list[Signal]:
+def _accumulate(
+    m: Module, counts: list[tuple[Value, Value]], control: Any, width: int
+) -> list[Signal]:
     """Sum counts by Horner's rule. Each total is held while the next tile is summed."""
     sums = [Signal(width, reset_less=True, name="sum") for _ in counts]
     held = [Signal(width, reset_less=True, name="held") for _ in counts]
     keep, double = control.keep, control.double
     with m.If(control.valid):
-        for total, count in zip(sums, counts, strict=True):
-            m.d.sync += total.eq((gate(total, keep) | gate(Cat(0, total[:-1]), double)) + count)
+        for total, (count, carry) in zip(sums, counts, strict=True):
+            so_far = gate(total, keep) | gate(Cat(0, total[:-1]), double)
+            m.d.sync += total.eq((Cat(1, so_far) + Cat(carry, count))[1:])
     with m.If(delay(m, control.last)):
         m.d.sync += [shadow.eq(total) for shadow, total in zip(held, sums, strict=True)]
     return held
@@ -127,7 +130,7 @@ class SystolicArray(wiring.Component):
         shared = wire(m, ~differ & (gate(a0, ones) | gate(~a0, zeros)))
         extra = timing.handover(self._design) - 1
         shared = delay(m, shared, extra, name="shared")
-        (count,) = popcount(m, list(shared), self._design.family)
-        count = Mux(delay(m, ones & zeros, extra + self._stages), count, Cat(0, count))
-        (term,) = _accumulate(m, [count], control, self._design.accumulator_bits + 1)
+        ((count, carry),) = popcount(m, list(shared), self._design.family)
+        count = Mux(delay(m, ones & zeros, extra + self._stages), count, Cat(carry, count))
+        (term,) = _accumulate(m, [(count, carry)], control, self._design.accumulator_bits + 1)
         return recoded, term

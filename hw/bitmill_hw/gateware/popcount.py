@@ -73,10 +73,15 @@ def _counter(m: Module, bits: Sequence[Value]) -> list[Value]:
     return list(counter.total)
 
 
-def popcount(m: Module, bits: Sequence[Value], family: Family) -> list[Value]:
-    """Each column's count of `bits`, one cycle later for each stage of the counter tree."""
-    columns, width = len(bits[0]), len(bits).bit_length()
-    heaps: list[list[Value]] = [list(bits)] + [[] for _ in range(width - 1)]
+def popcount(m: Module, bits: Sequence[Value], family: Family) -> list[tuple[Value, Value]]:
+    """Each column's count of `bits`, one cycle later for each stage of the counter tree.
+
+    A count comes as a number and one more bit, for the carry input of the adder that follows:
+    31 bits need only full adders, and 32 would need five half adders more.
+    """
+    spare, *counted = bits
+    columns, width = len(spare), max(1, len(counted).bit_length())
+    heaps: list[list[Value]] = [counted] + [[] for _ in range(width - 1)]
     for stage in timing.counter_tree(len(bits), family):
         for level in stage:
             results: list[list[Value]] = [[] for _ in range(width + 2)]
@@ -87,5 +92,6 @@ def popcount(m: Module, bits: Sequence[Value], family: Family) -> list[Value]:
                     del heap[:size]
             heaps = [heap + new for heap, new in zip(heaps, results, strict=False)]
         heaps = [[delay(m, bit, name="partial") for bit in heap] for heap in heaps]
+        spare = delay(m, spare, name="spare")
     digits = [heap[0] if heap else Const(0, columns) for heap in heaps]
-    return [Cat(digit[column] for digit in digits) for column in range(columns)]
+    return [(Cat(digit[column] for digit in digits), spare[column]) for column in range(columns)]

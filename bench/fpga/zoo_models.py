@@ -1,0 +1,37 @@
+"""Integer models of the zoo's networks, with real images to run them on. Cached."""
+
+import numpy as np
+
+import bitmill
+from bitmill import files
+
+_CALIBRATION = 8
+
+
+def images(data, shape, count):
+    """Test images of the size: MNIST, CIFAR-10, or else photographs."""
+    sets = {(1, 28, 28): "mnist.npz", (3, 32, 32): "cifar10.npz"}
+    if shape in sets:
+        return np.load(data / sets[shape])["x_test"][:count].reshape(count, *shape[1:], shape[0])
+    from PIL import Image
+
+    photos = sorted((data / "photos").iterdir())[:count]
+    size = shape[:0:-1]
+    return np.stack([np.asarray(Image.open(path).convert("RGB").resize(size)) for path in photos])
+
+
+def model(data, architecture, method, shape=None):
+    """Untrained weights, with batch norm calibrated on real images. TBN has the paper's Δ."""
+    path = files.cache_folder("bench") / f"{architecture}-{method}-{shape}.bml"
+    if not path.exists():
+        import torch
+
+        torch.manual_seed(0)
+        shape = shape or bitmill.zoo.ARCHITECTURES[architecture].shape
+        settings = {"delta": "sample"} if method == "tbn" else {}
+        classes = 1000 if shape[1] > 64 else 10
+        net = bitmill.zoo.build(architecture, method, classes=classes, shape=shape, **settings)
+        x = torch.from_numpy(images(data, shape, _CALIBRATION)).permute(0, 3, 1, 2) / 255
+        torch.optim.swa_utils.update_bn([x], net)
+        bitmill.convert(net, x, preprocessing=bitmill.Preprocessing()).save(path)
+    return bitmill.load(path)
