@@ -119,7 +119,7 @@ class Design(Record):
     delta_bits: int = Field(ge=0, le=48)
     """The width of the sum behind an input-dependent Δ, or 0 to leave that unit out."""
     packer: Packer | None
-    extent_bits: int = Field(ge=1, le=17)
+    extent_bits: int = Field(ge=1, le=29)
     """Of an image's coordinates, and of the loops over them."""
     pool_bits: int = Field(default=8, ge=0, le=16)
     """Of the loops over a max pool's window."""

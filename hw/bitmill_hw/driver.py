@@ -19,6 +19,7 @@ from bitmill_hw.registers import Register
 _CYCLES_AT_ONCE = 1 << 30
 """Keeps a run within the hardware's cycle counter."""
 _BYTES_AT_ONCE = 1 << 26
+_RESET_POLLS = 10_000
 
 
 class Transport(Protocol):
@@ -51,7 +52,8 @@ class Device:
             raise BitmillError("the device does not answer as a bitmill accelerator.")
         self._check_design(design)
         # Someone else's job may have been cut short.
-        transport.write(Register.COMMAND, registers.command("reset"))
+        if not self._reset():
+            raise BitmillError("the accelerator is stuck on its memory bus. Reset the board.")
 
     def load(self, program: Program) -> None:
         transport = self.transport
@@ -102,6 +104,12 @@ class Device:
                 tensors[name] = tensor.unpack(reply)[:samples]
             yield Run(tensors, cycles)
 
+    def _reset(self) -> bool:
+        """A reset waits for any bursts in external memory to end; returns whether it happened."""
+        self.transport.write(Register.COMMAND, registers.command("reset"))
+        statuses = (self.transport.read(Register.STATUS) for _ in range(_RESET_POLLS))
+        return any(not registers.STATUS.from_bits(status).busy for status in statuses)
+
     def _check_design(self, design: Design) -> None:
         held = self.transport.read(Register.DESIGN)
         if held != design.hash:
@@ -146,7 +154,7 @@ class Device:
         return reply
 
     def _hang(self, where: str) -> MismatchError:
-        self.transport.write(Register.COMMAND, registers.command("reset"))
+        self._reset()
         self.transport.write(Register.MODEL, 0)
         return MismatchError(f"the accelerator timed out {where}.")
 

@@ -1,16 +1,17 @@
 """Instruction and memory layouts, declared once for gateware, compiler and driver."""
 
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 
 from amaranth import signed
-from amaranth.lib import data, enum
+from amaranth.lib import data
 
 from bitmill.model.ops import MAX_PRE_SHIFT, MAX_SHIFT
 from bitmill_hw.design import Design, ceil_div, index_bits
 
 
-class Opcode(enum.Enum, shape=2):
+class Opcode(Enum):
     END = 0
     """Ends a sequence that comes from the input stream."""
     COMPUTE = 1
@@ -18,7 +19,7 @@ class Opcode(enum.Enum, shape=2):
     STORE = 3
 
 
-class When(enum.Enum, shape=2):
+class When(Enum):
     """The batches of a run in which a transfer happens."""
 
     ALWAYS = 0
@@ -26,7 +27,7 @@ class When(enum.Enum, shape=2):
     NOT_LAST = 2
 
 
-class Memory(enum.Enum, shape=3):
+class Memory(Enum):
     ACTIVATIONS = 0
     WEIGHTS = 1
     PARAMETERS = 2
@@ -44,7 +45,7 @@ DEPTH_FIELDS = {
 """The design parameter that sizes each memory."""
 
 
-class Finish(enum.Enum, shape=3):
+class Finish(Enum):
     """What the output units do with a sum."""
 
     THRESHOLD = 0

@@ -48,7 +48,7 @@ def counter_tree(bits: int, family: Family) -> tuple[tuple[Level, ...], ...]:
 
 
 def frugal(design: Design) -> bool:
-    """Whether to spare registers: iCE40 parts are small, and a lone flip-flop takes a whole cell."""
+    """Whether to spare registers: on the small iCE40 parts a lone flip-flop takes a whole cell."""
     return design.family == "ice40"
 
 
@@ -67,7 +67,7 @@ def skew(design: Design) -> int:
 
 
 def head_start(design: Design) -> int:
-    """How long before its sums a drain begins, to fetch parameters. Skew gives that time for free."""
+    """How early a drain begins, so as to fetch its parameters. Skew gives that time for free."""
     return max(0, WALK - skew(design))
 
 

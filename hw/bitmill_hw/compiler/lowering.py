@@ -48,7 +48,7 @@ class Lowered:
 
 
 def lowerings(model: Model, design: Design) -> list[Lowered]:
-    """The ways to compute `model`, fastest first. Whether the design has their units is not checked."""
+    """The ways to compute `model`, fastest first, whether or not the design has their units."""
     packed = _packs(model, design)
     choices = [dict.fromkeys(model.types, 1)]
     if (sizes := bundle_sizes(model, design, packed)) not in choices:

@@ -107,7 +107,7 @@ class Pass:
         )
 
     def tile_runs(self, most: int) -> Iterator[range]:
-        """Runs that one loop nest can walk: part of a word or whole words, with one source range."""
+        """Runs that one nest can walk: part of a word or whole words, with one source range."""
         slices, start = self.design.array.slices, 0
         while start < self.tiles:
             stop, words = min(start + most, self.tiles), self.source_words(start)

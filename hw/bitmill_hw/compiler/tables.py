@@ -100,7 +100,9 @@ def _weight_words(design: Design, codes: NDArray[np.uint16], planes: int) -> byt
     """Words run over ``[tile][term][plane]``, and a column group's bits over ``[lane][column]``."""
     array = design.array
     tiled = codes.reshape(-1, array.columns, *codes.shape[1:]).transpose(0, 2, 3, 1)
-    bits = np.stack([(tiled >> plane & 1).astype(np.uint8) for plane in range(planes)], axis=2)
+    bits: NDArray[Any] = np.stack(
+        [(tiled >> plane & 1).astype(np.uint8) for plane in range(planes)], axis=2
+    )
     w0, w1 = np.split(bits.reshape(-1, array.lanes, array.columns), 2, axis=1)
     recoded = np.concatenate([w1, w0 ^ w1 ^ 1], axis=1)
     groups = (recoded[:, :, group.start : group.stop] for group in design.column_groups)

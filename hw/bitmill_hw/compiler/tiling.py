@@ -1,7 +1,7 @@
 """From placed tensors to instructions, in an order that is right but overlaps nothing yet."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle, product
 
@@ -121,7 +121,7 @@ class Tiler:
             raise limits.short_of(self._design, Memory.ACTIVATIONS, step.layer, words)
 
     def _buffers(self, index: int, bands: list[Band], copies: int) -> dict[Buffer, list[range]]:
-        """Room for the bands. What moves on or off chip has `copies`, so that it moves meanwhile."""
+        """Room for the bands. What moves on or off chip has `copies`, to move meanwhile."""
         sizes: dict[Buffer, int] = defaultdict(int)
         for step, rows in (entry for band in bands for entry in band.items()):
             uses = {(tensor, step.row_wise): _rows_read(step, rows) for tensor in step.reads}
@@ -165,7 +165,7 @@ class Tiler:
             yield from self._band(band, turns, set() if band is bands[-1] else tables)
 
     def _band(
-        self, band: Band, turns: dict[Buffer, Iterator[range]], wanted: set[Table]
+        self, band: Band, turns: Mapping[Buffer, Iterator[range]], wanted: set[Table]
     ) -> Iterator[Instruction]:
         located: dict[tuple[Buffer, range], Rows] = {}
 

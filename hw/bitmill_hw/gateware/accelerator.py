@@ -80,7 +80,7 @@ class Accelerator(wiring.Component):
             if isinstance(backing, AxiBacking):
                 wiring.connect(m, backing.bus, wiring.flipped(self.m_axi))
                 m.d.comb += backing.base.eq(control.memory_base)
-                m.d.comb += control.bus_error.eq(backing.error)
+                m.d.comb += [control.bus_error.eq(backing.error), control.active.eq(backing.active)]
         for name, part in parts.items():
             m.submodules[name] = ResetInserter(control.abort)(part)
 

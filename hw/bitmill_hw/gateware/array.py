@@ -1,6 +1,6 @@
 """The systolic array: weights move down the rows, and activations along them."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from amaranth import Array, Cat, Module, Mux, Signal, Value
@@ -93,8 +93,8 @@ class SystolicArray(wiring.Component):
 
         weights = []
         edges = list(accumulate(isa.weight_beats(design), initial=0))
-        for index, group in enumerate(design.column_groups):
-            beats = slice(edges[index], edges[index + 1])
+        for index, (first, stop) in enumerate(pairwise(edges)):
+            beats = slice(first, stop)
             name, depth = f"weights{index}", design.weight_words
             stored = filled_ram(m, name, depth, self.fill, addresses[index], beats)
             weights.append(delay(m, stored, handover - 1, name="weights"))

@@ -18,7 +18,7 @@ _BUFFERABLE_AND_MODIFIABLE = 0b0011
 
 
 def backing_port(design: Design, flow: wiring.Flow) -> wiring.Signature:
-    """After `start`, the beats of a steady range move through `data`. `busy` follows a cycle later."""
+    """After `start`, a steady range of beats moves through `data`. `busy` lags by a cycle."""
     return wiring.Signature(
         {
             "start": Out(1),
@@ -42,7 +42,7 @@ def axi_master(design: Design) -> wiring.Signature:
         "ar": (Out, request),
         "r": (In, {"id": 1, "data": design.bus_bits, "resp": 2, "last": 1}),
     }
-    members = {}
+    members: dict[str, Any] = {}
     for channel, (flow, fields) in channels.items():
         members |= {channel + name: flow(width) for name, width in fields.items()}
         members |= {f"{channel}valid": flow(1), f"{channel}ready": flow.flip()(1)}
@@ -68,13 +68,14 @@ class AxiBacking(wiring.Component):
         The store's byte address, a multiple of 4 KiB.
     error : Out
         Pulses with a response that is not OKAY.
+    active : Out
+        A range is under way, and a reset would leave the slave with half a burst.
     """
 
     def __init__(self, design: Design) -> None:
         self._design = design
-        super().__init__(
-            _ports(design) | {"bus": Out(axi_master(design)), "base": In(32), "error": Out(1)}
-        )
+        status = {"error": Out(1), "active": Out(1)}
+        super().__init__(_ports(design) | status | {"bus": Out(axi_master(design)), "base": In(32)})
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -83,7 +84,8 @@ class AxiBacking(wiring.Component):
         requesting = self._request(m, "aw", write)
 
         sent = wire(m, bus.wvalid & bus.wready, name="sent")
-        address, _ = _follow(m, write, sent)
+        address, sending = _follow(m, write, sent)
+        _, receiving = _follow(m, read, bus.rvalid & bus.rready)
         unanswered = Signal(len(address) - _BURST_BITS + 1)
         m.d.sync += [
             unanswered.eq(unanswered + (bus.awvalid & bus.awready) - bus.bvalid),
@@ -99,6 +101,7 @@ class AxiBacking(wiring.Component):
             bus.wvalid.eq(write.data.valid),
             write.data.ready.eq(bus.wready),
             bus.bready.eq(1),
+            self.active.eq(receiving | sending | write.busy),
             write.busy.eq(requesting | (unanswered != 0)),
         ]
         return m
@@ -154,9 +157,10 @@ class InternalBacking(wiring.Component):
             reads.eq(unread & free & ~write.data.valid),
             write.data.ready.eq(free),
         ]
+        address = Mux(writes, write_address, read_address)
         instantiate(
             m, "bitmill_single_port_ram", "store", design.program_limit, p_WIDTH=design.bus_bits,
-            i_enable=reads | writes, i_write=writes, i_address=Mux(writes, write_address, read_address),
+            i_enable=reads | writes, i_write=writes, i_address=address,
             i_write_data=write.data.payload, o_read_data=read.data.payload,
         )  # fmt: skip
         return m

@@ -44,7 +44,8 @@ class Control(wiring.Component):
     took_input, gave_last : In
         A beat came in; a run's last beat went out.
     abort : Out
-        A pulse that resets everything but the registers and the memories.
+        A pulse that resets everything but the registers and the memories. It waits until the AXI4
+        master is not `active`.
     """
 
     def __init__(self, design: Design) -> None:
@@ -59,6 +60,7 @@ class Control(wiring.Component):
                 "abort": Out(1),
                 "memory_base": Out(32),
                 "bus_error": In(1),
+                "active": In(1),
             }
         )
 
@@ -66,7 +68,8 @@ class Control(wiring.Component):
         m = Module()
         bus, job = self.bus, self.job
         model, command = Signal(32), Signal(registers.COMMAND)
-        cycles = Signal(32)
+        cycles, aborting = Signal(32), Signal()
+        busy = job.busy | aborting | self.abort if self._design.has_axi_master else job.busy
         writable = {
             Register.MODEL: model,
             Register.ENTRY: job.entry,
@@ -78,7 +81,7 @@ class Control(wiring.Component):
         readable = writable | {
             Register.IDENTITY: registers.IDENTITY,
             Register.DESIGN: self._design.hash,
-            Register.STATUS: Cat(job.busy, self.interrupt, job.failed),
+            Register.STATUS: Cat(busy, self.interrupt, job.failed),
             Register.CYCLES: cycles,
             Register.POSITION: job.position,
         }
@@ -108,7 +111,11 @@ class Control(wiring.Component):
                         m.d.sync += bus.rdata.eq(value)
 
         m.d.comb += [job.run.eq(command.run), job.obey.eq(command.obey)]
-        m.d.comb += self.abort.eq(command.reset)
+        if self._design.has_axi_master:
+            m.d.sync += aborting.eq(command.reset | aborting & self.active)
+            m.d.sync += self.abort.eq(aborting & ~self.active)
+        else:
+            m.d.comb += self.abort.eq(command.reset)
         was_busy = delay_strobe(m, job.busy & ~self.abort)
         with m.If(command.as_value().any()):
             m.d.sync += self.interrupt.eq(0)

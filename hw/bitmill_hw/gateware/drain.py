@@ -73,7 +73,7 @@ class Drain(wiring.Component):
         if design.affine:
             measure = event.valid & (instruction.finish == isa.Finish.MEASURE)
             lines = self._affines(m, parameters, delay_strobe(m, measure, drained + finished - 1))
-            by_affine = delay(m, instruction.finish.as_value() >= isa.Finish.AFFINE.value)
+            by_affine = delay(m, instruction.finish >= isa.Finish.AFFINE)
             early = delay(m, codes, finished - timing.THRESHOLD - 1)
             codes = delay(m, Mux(by_affine, lines, early), name="codes")
 

@@ -23,7 +23,7 @@ class WindowPacker(wiring.Component):
     padding : In
         Stands in for a pixel that is `outside`.
     lanes : Out
-        A plane of a word of the held window, a cycle after `word` and `plane`. Zero unless `active`.
+        A plane of a word of the held window, a cycle after they are named. Zero unless `active`.
     """
 
     def __init__(self, design: Design) -> None:
