@@ -1,6 +1,7 @@
 """The cycle model: when each instruction starts and ends, given a host that never stalls."""
 
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 from bitmill_hw import isa, timing
 from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer
@@ -58,11 +59,26 @@ def transfer_cycles(design: Design, transfer: Transfer) -> int:
     return cycles
 
 
+_durations: WeakKeyDictionary[Instruction, int] = WeakKeyDictionary()
+
+
+def duration(design: Design, instruction: Instruction) -> int:
+    """If it ran alone. Scheduling asks many times over."""
+    if instruction not in _durations:
+        _durations[instruction] = (
+            compute_cycles(instruction)
+            if isinstance(instruction, Compute)
+            else transfer_cycles(design, instruction)
+        )
+    return _durations[instruction]
+
+
 class Clock:
     """Follows the sequencer through a program. `now` is when it turns to the next instruction."""
 
     def __init__(self, design: Design) -> None:
         self._design = design
+        self._words = {opcode: isa.instruction_words(design, opcode) for opcode in isa.ENGINES}
         self.now = 0
         self.idle_at = dict.fromkeys(isa.ENGINES, 0)
         self._running: dict[Opcode, Instruction] = {}
@@ -80,17 +96,14 @@ class Clock:
         self, instruction: Instruction, wait: Iterable[Opcode], skipped: bool = False
     ) -> None:
         design, opcode = self._design, instruction.opcode
-        words = isa.instruction_words(design, opcode)
+        words = self._words[opcode]
         if design.backing:
             self._turn_page()
             self._page_used += words
         self.now = self.earliest(opcode, wait) + words - 1 + _HAND_OVER
         if skipped:
             return
-        if isinstance(instruction, Compute):
-            self.idle_at[opcode] = self.now + compute_cycles(instruction)
-        else:
-            self.idle_at[opcode] = self.now + transfer_cycles(design, instruction)
+        self.idle_at[opcode] = self.now + duration(design, instruction)
         self._running[opcode] = instruction
         if opcode != Opcode.LOAD:
             self._share_read_port()
@@ -101,7 +114,7 @@ class Clock:
 
     def _turn_page(self) -> None:
         design = self._design
-        if self._page_used > design.program_words - isa.instruction_words(design, Opcode.COMPUTE):
+        if self._page_used > design.program_words - self._words[Opcode.COMPUTE]:
             words = range(design.program_words)
             page = Transfer(Opcode.LOAD, Memory.PROGRAM, words, words)
             start = max(self.now + 1, self.idle_at[Opcode.LOAD]) + 1
@@ -120,7 +133,7 @@ class Clock:
                 share = float(period == compute.step.taps)
             else:
                 share = compute.products / period
-            rate = len(store.words) / transfer_cycles(self._design, store)
+            rate = len(store.words) / duration(self._design, store)
             longer = overlap * rate * share
             if self.idle_at[Opcode.COMPUTE] < self.idle_at[Opcode.STORE]:
                 room = self.idle_at[Opcode.STORE] - self.idle_at[Opcode.COMPUTE]

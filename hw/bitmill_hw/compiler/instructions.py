@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from amaranth.lib import data
@@ -13,10 +13,12 @@ from bitmill_hw.compiler.passes import Pass
 from bitmill_hw.design import Design
 from bitmill_hw.isa import Finish, Memory, Opcode, When
 
-BACKING, STREAMS = "backing", "streams"
+BACKING = "backing"
 
-Region = tuple[Memory | str, range]
-"""Addresses in a memory, in the backing store, or the one slot that keeps streams in order."""
+Places = dict[Any, tuple[int, int, "Places"]]
+"""Each field's offset, width and inner fields."""
+Region = tuple[Memory | Opcode | str, range]
+"""Addresses in a memory, in the backing store, or the one slot that orders an engine's stream."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class Transfer:
 
     @cached_property
     def writes(self) -> list[Region]:
-        stream: list[Region] = [] if self.backing else [(f"{STREAMS} {self.opcode}", range(1))]
+        stream: list[Region] = [] if self.backing else [(self.opcode, range(1))]
         if self.opcode == Opcode.LOAD:
             return [(self.memory, self.words), *stream]
         return [(BACKING, self.backing)] if self.backing else stream
@@ -102,22 +104,22 @@ class Compute:
             "column": design.drain,
         }
 
-    @property
+    @cached_property
     def planes(self) -> int:
         bits = self.step.design.code_bits
         return min(bits, self.step.planes - self.piece * bits)
 
-    @property
+    @cached_property
     def products(self) -> int:
         """The array's cycles for one tile."""
         return self.counts["term"] * self.counts["step"]
 
-    @property
+    @cached_property
     def pool_gap(self) -> int:
         """Idle cycles after a tile inside a pool window, so that the drain keeps up."""
         return max(0, self.step.design.drain * self.step.rounds - self.products)
 
-    @property
+    @cached_property
     def gap(self) -> int:
         """Idle cycles after a tile that is written, so that the writer keeps up too."""
         step = self.step
@@ -237,7 +239,8 @@ class Compute:
             if count > 1:
                 jumps[loop] = stride - inside
             inside += (count - 1) * stride
-        mask = (1 << isa.compute(self.step.design)[walk.name].shape["start"].width) - 1
+        _, _, fields = _places(self.step.design, self.opcode)[walk.name]
+        mask = (1 << fields["start"][1]) - 1
         shared = [
             next((jumps[loop] for loop in loops.split() if loop in jumps), 0)
             for loops in walk.jumps
@@ -255,25 +258,42 @@ Instruction = Transfer | Compute
 
 def conflict(a: Instruction, b: Instruction) -> bool:
     """Whether one writes something that the other touches."""
-    return any(
-        space == other_space and ours.start < theirs.stop and theirs.start < ours.stop
-        for writer, other in ((a, b), (b, a))
-        for space, ours in writer.writes
-        for other_space, theirs in (*other.reads, *other.writes)
-    )
+    for written, touched in (a.writes, b.reads), (a.writes, b.writes), (b.writes, a.reads):
+        for space, ours in written:
+            for other_space, theirs in touched:
+                if space is other_space and ours.start < theirs.stop and theirs.start < ours.stop:
+                    return True
+    return False
 
 
-def _pack(layout: data.Layout, fields: Mapping[Any, Any]) -> int:
+@cache
+def _places(design: Design, opcode: Opcode | None) -> Places:
+    """Of an instruction's operands, or of the header. A layout works its widths out on each use."""
+
+    def walk(layout: Any) -> Places:
+        return {
+            name: (
+                field.offset,
+                field.width,
+                walk(field.shape) if isinstance(field.shape, data.Layout) else {},
+            )
+            for name, field in layout
+        }
+
+    return walk(isa.operands(design, opcode) if opcode else isa.HEADER)
+
+
+def _pack(places: Places, fields: Mapping[Any, Any]) -> int:
     """Amaranth's own constants would be slow, and would truncate what does not fit."""
     bits = 0
     for name, value in fields.items():
-        place = layout[name]
-        if isinstance(value, Mapping):
-            value = _pack(place.shape, value)
+        offset, width, inner = places[name]
+        if inner:
+            value = _pack(inner, value)
         elif isinstance(value, Enum):
             value = value.value
-        assert value >> place.width in (0, -1), f"{name} = {value} does not fit its field"
-        bits |= (int(value) & (1 << place.width) - 1) << place.offset
+        assert value >> width in (0, -1), f"{name} = {value} does not fit its field"
+        bits |= (int(value) & (1 << width) - 1) << offset
     return bits
 
 
@@ -283,11 +303,15 @@ def encode(
     """An instruction's words. It starts only when the engines in `wait` are idle."""
     opcode = instruction.opcode
     mask = sum(1 << index for index, engine in enumerate(isa.ENGINES) if engine in wait)
-    header = _pack(isa.HEADER, {"opcode": opcode, "when": instruction.when, "wait": mask})
-    operands = _pack(isa.operands(design, opcode), instruction.fields())
+    header = _pack(
+        _places(design, None), {"opcode": opcode, "when": instruction.when, "wait": mask}
+    )
+    operands = _pack(_places(design, opcode), instruction.fields())
     size = isa.instruction_words(design, opcode) * design.bus_bits // 8
     return (operands << design.bus_bits | header).to_bytes(size, "little")
 
 
 def end(design: Design) -> bytes:
-    return _pack(isa.HEADER, {"opcode": Opcode.END}).to_bytes(design.bus_bits // 8, "little")
+    return _pack(_places(design, None), {"opcode": Opcode.END}).to_bytes(
+        design.bus_bits // 8, "little"
+    )

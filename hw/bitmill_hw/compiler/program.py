@@ -79,10 +79,10 @@ class Program:
         part = segment.instructions if segment else range(len(self.issued))
         return schedule.cycles(self.design, self.issued[part.start : part.stop], batches)
 
-    @property
+    @cached_property
     def frame_cycles(self) -> float:
         """Modelled, for each sample of a long run."""
-        return (self.cycles(4) - self.cycles(3)) / self.design.array.rows
+        return schedule.steady_cycles(self.design, self.issued) / self.design.array.rows
 
     @cached_property
     def segments(self) -> list[Segment]:

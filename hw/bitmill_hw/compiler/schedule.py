@@ -1,7 +1,8 @@
 """Ordering instructions so that transfers hide behind the array's work, and making them wait."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from bitmill_hw.compiler.instructions import Instruction, Transfer, conflict
 from bitmill_hw.cycles import Clock
@@ -75,16 +76,28 @@ def schedule(
     return with_waits(order), ends
 
 
-def cycles(design: Design, program: Sequence[Issued], batches: int = 1) -> int:
-    """The cycle model's count for a run. Batches after the second take as long as the second."""
-    clock, played = Clock(design), min(batches, 3)
-    marks = []
-    for batch in range(played):
-        skip = {When.FIRST: batch > 0, When.NOT_LAST: batch == played - 1, When.ALWAYS: False}
+def _play(design: Design, program: Sequence[Issued], batches: int) -> Iterator[Clock]:
+    """The clock, once each batch of a run has been issued."""
+    clock = Clock(design)
+    for batch in range(batches):
+        skip = {When.FIRST: batch > 0, When.NOT_LAST: batch == batches - 1, When.ALWAYS: False}
         for instruction, wait in program:
             clock.issue(instruction, wait, skip[instruction.when])
-        marks.append(clock.now)
-        if batch < played - 1:
-            clock.now += 2
-            clock.rewind()
-    return clock.end + 1 + (batches - played) * (marks[1] - marks[0] if played > 1 else 0)
+        yield clock
+        clock.now += 2
+        clock.rewind()
+
+
+def steady_cycles(design: Design, program: Sequence[Issued]) -> int:
+    """For each batch in the middle of a long run."""
+    first, second = (clock.now for clock in islice(_play(design, program, 3), 2))
+    return second - first
+
+
+def cycles(design: Design, program: Sequence[Issued], batches: int = 1) -> int:
+    """The cycle model's count for a run."""
+    played = min(batches, 3)
+    *_, end = (clock.end for clock in _play(design, program, played))
+    return (
+        end + 1 + (steady_cycles(design, program) * (batches - played) if batches > played else 0)
+    )
