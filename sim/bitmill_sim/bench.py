@@ -9,11 +9,10 @@ from typing import Any
 
 import cocotb
 from cocotb.clock import Clock
-from cocotb.simtime import get_sim_time
 from cocotb.triggers import ClockCycles, FallingEdge, First, RisingEdge, Timer
 
 _PERIOD_NS = 10
-_REPORT_CYCLES = 20_000
+_REPORT_PERIODS = 500
 _BUS_CYCLES = 100
 
 
@@ -26,7 +25,8 @@ class _Bench:
     async def reset(self, stall: int, seed: int, memory_latency: int) -> None:
         dut = self._dut
         dut.stall.value, dut.seed.value, dut.memory_latency.value = stall, seed, memory_latency
-        for idle in dut.streaming, dut.s_axi_awvalid, dut.s_axi_wvalid, dut.s_axi_arvalid:
+        valids = dut.s_axi_awvalid, dut.s_axi_wvalid, dut.s_axi_arvalid
+        for idle in dut.streaming, dut.hurry, *valids:
             idle.value = 0
         for level in 1, 0:
             dut.rst.value = level
@@ -51,13 +51,15 @@ class _Bench:
         dut.streaming.value = 1
         await self.write(address, command)
         await FallingEdge(dut.clk)
+        dut.hurry.value = 1
         while limit > 0 and not dut.interrupt.value:
-            cycles, began = min(limit, _REPORT_CYCLES), get_sim_time("ns")
-            await First(RisingEdge(dut.interrupt), Timer(cycles * _PERIOD_NS, "ns"))
+            began = int(dut.cycles.value)
+            await First(RisingEdge(dut.interrupt), Timer(_REPORT_PERIODS * _PERIOD_NS, "ns"))
+            cycles = (int(dut.cycles.value) - began) % 2**32
             limit -= cycles
-            self._host.send(("progress", round((get_sim_time("ns") - began) / _PERIOD_NS)))
+            self._host.send(("progress", cycles))
         await FallingEdge(dut.clk)
-        dut.streaming.value = 0
+        dut.streaming.value = dut.hurry.value = 0
         await ClockCycles(dut.clk, 2, FallingEdge)
         return bool(dut.interrupt.value)
 

@@ -2,7 +2,8 @@
 // a file, a sink that writes one, and AXI4 memory. Each stalls at random, `stall` times in 256.
 module harness #(
     parameter int BUS_BITS = 64,
-    parameter int MEMORY_WORDS = 1
+    parameter int MEMORY_WORDS = 1,
+    parameter int BURST = 1
 ) (
     input logic clk,
     input logic rst,
@@ -10,6 +11,8 @@ module harness #(
     input logic [31:0] seed,
     input logic [15:0] memory_latency,
     input logic streaming,  // a rising edge opens the files, and a falling edge closes them
+    input logic hurry,  // run BURST cycles for each cycle of clk
+    output logic [31:0] cycles,
     output logic interrupt,
 
     input logic [5:0] s_axi_awaddr, s_axi_araddr,
@@ -18,8 +21,20 @@ module harness #(
     output logic s_axi_awready, s_axi_wready, s_axi_arready, s_axi_bvalid, s_axi_rvalid,
     output logic [31:0] s_axi_rdata
 );
+  // An edge from the bench costs more than a cycle of most designs. These edges take no time.
+  logic core_clk;
+  if (BURST == 1) assign core_clk = clk;
+  else begin : burst
+    int phase = 0;
+    assign core_clk = clk & ~phase[0];
+    always @(edge core_clk)
+      if (!clk) phase <= 0;
+      else if (hurry && phase < 2 * BURST - 2) phase <= phase + 1;
+  end
+  always_ff @(posedge core_clk) cycles <= rst ? 0 : cycles + 1;
+
   logic [63:0] noise;
-  always_ff @(posedge clk)
+  always_ff @(posedge core_clk)
     noise <= rst ? 64'(seed) : noise * 64'd6364136223846793005 + 64'd1442695040888963407;
   function automatic logic goes(int channel);
     return noise[63 - 7 * channel -: 8] >= stall;
@@ -28,7 +43,7 @@ module harness #(
   logic [BUS_BITS-1:0] s_axis_tdata, m_axis_tdata, beat;
   logic s_axis_tvalid, s_axis_tready, m_axis_tvalid, m_axis_tready, open = 0;
   int source, sink;
-  always @(posedge clk) begin
+  always @(posedge core_clk) begin
     open <= streaming;
     m_axis_tready <= goes(0);
     if (!open) begin
@@ -73,7 +88,7 @@ module harness #(
     return unsigned'(burst.word + burst.beats) > MEMORY_WORDS ? 2'd3 : 2'd0;
   endfunction
 
-  always @(posedge clk) begin
+  always @(posedge core_clk) begin
     now++;
     if (m_axi_arvalid && m_axi_arready)
       reads.push_back('{now + memory_latency - 1, m_axi_araddr / BYTES, m_axi_arlen + 1});
@@ -128,7 +143,7 @@ module harness #(
       .m_axi_araddr, .m_axi_arlen, .m_axi_arvalid, .m_axi_arready,
       .m_axi_rid(1'b0), .m_axi_rdata, .m_axi_rresp, .m_axi_rlast, .m_axi_rvalid, .m_axi_rready,
 `endif
-      .clk, .rst, .interrupt,
+      .clk(core_clk), .rst, .interrupt,
       .s_axi_awaddr, .s_axi_awvalid, .s_axi_awready,
       .s_axi_wdata, .s_axi_wstrb(4'hf), .s_axi_wvalid, .s_axi_wready,
       .s_axi_bvalid, .s_axi_bready(1'b1), .s_axi_araddr, .s_axi_arvalid, .s_axi_arready,

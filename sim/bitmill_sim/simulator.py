@@ -21,15 +21,23 @@ _PATIENCE = 4
 """How many times its modelled cycles a job may take before it counts as hung."""
 _GRACE_CYCLES = 5_000
 _WAVES_FILE = "waves.vcd"
+_BURST = 32
+"""Cycles for each of the bench's. Verilator allows 100 edges at one instant; a trace shows one."""
+
+
+def in_harness(design: Design, verilog: bytes) -> tuple[str, dict[str, bytes], list[str]]:
+    """The top module, sources and Verilator options of a design between its bus models."""
+    harness = resources.files("bitmill_sim").joinpath("harness.sv").read_bytes()
+    options = [f"-GBUS_BITS={design.bus_bits}"]
+    if design.has_axi_master:
+        options += ["-DEXTERNAL_MEMORY", f"-GMEMORY_WORDS={design.program_limit}"]
+    return _TOP, {"harness.sv": harness, VERILOG_FILE: verilog}, options
 
 
 def build_simulator(design: Design, verilog: bytes, waves: bool = False) -> Path:
     """The executable for a design's Verilog. It is built once, and then comes from the cache."""
-    harness = resources.files("bitmill_sim").joinpath("harness.sv").read_bytes()
-    options = [f"-GBUS_BITS={design.bus_bits}", *(["--trace"] if waves else [])]
-    if design.has_axi_master:
-        options += ["-DEXTERNAL_MEMORY", f"-GMEMORY_WORDS={design.program_limit}"]
-    return build(_TOP, {"harness.sv": harness, VERILOG_FILE: verilog}, options)
+    top, sources, options = in_harness(design, verilog)
+    return build(top, sources, [*options, "--trace" if waves else f"-GBURST={_BURST}"])
 
 
 class Simulator:
