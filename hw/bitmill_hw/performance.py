@@ -1,12 +1,16 @@
-"""What the cycle model predicts for a compiled model, layer by layer."""
+"""What a compiled model costs in cycles and memory, layer by layer, with no simulation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from bitmill.model import Conv, Model
-from bitmill_hw import cycles
-from bitmill_hw.compiler.instructions import Compute
+from bitmill_hw import cycles, isa
+from bitmill_hw.compiler.instructions import BACKING, Compute, Instruction
+from bitmill_hw.compiler.limits import MEMORY_NAMES
 from bitmill_hw.compiler.program import Program, Segment
 from bitmill_hw.design import Design
+from bitmill_hw.folder import compile_for_folder
 from bitmill_hw.isa import Memory, Opcode
 
 
@@ -33,12 +37,16 @@ def utilization(model: Model, design: Design, layers: tuple[str, ...], cycle_cou
     return useful / (cycle_count * design.array.columns * design.array.lanes)
 
 
+def _instructions(program: Program, segment: Segment) -> list[Instruction]:
+    return [program.issued[index][0] for index in segment.instructions]
+
+
 def _bottleneck(program: Program, segment: Segment) -> str:
     """What takes most of a segment's time."""
     busy = dict.fromkeys(
         ("array", "drain", "packer", "weight loads", "activation loads", "stores"), 0
     )
-    for instruction, _ in program.issued[segment.instructions.start : segment.instructions.stop]:
+    for instruction in _instructions(program, segment):
         if isinstance(instruction, Compute):
             part = (
                 "drain" if cycles.tile_cycles(instruction) > 1.1 * instruction.products else "array"
@@ -65,3 +73,70 @@ def predict(model: Model, program: Program) -> list[LayerCost]:
         costs.append(LayerCost(first, count, share, _bottleneck(program, segment)))
         costs += [LayerCost(name, 0, 0.0, f"fused with {first}") for name in fused]
     return costs
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What `simulate` would count, in a run long enough for its first batch not to matter."""
+
+    array: str
+    batch: int
+    cycles_per_frame: float
+    latency_cycles: int
+    layers: list[LayerCost]
+
+
+def forecast(model: Model, folder: str | Path) -> Forecast:
+    """A model's cycles on the design in a folder from `generate`."""
+    program = compile_for_folder(model, Design.load(folder), folder)
+    array, layers = program.design.array, predict(model, program)
+    return Forecast(str(array), array.rows, program.frame_cycles, program.cycles(), layers)
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """One memory's words, and those that each layer touches. Fused layers count as the first."""
+
+    name: str
+    depth: int
+    used: int
+    reads: dict[str, list[range]]
+    writes: dict[str, list[range]]
+
+
+def memory_map(program: Program) -> list[MemoryUse]:
+    """The memories that layers work in. Of a backing store, the part that the model takes."""
+    design = program.design
+    sizes: dict[Memory | str, tuple[str, int, int]] = {
+        memory: (f"{name} memory", isa.depth(design, memory), program.words_used(memory))
+        for memory, name in MEMORY_NAMES.items()
+        if memory != Memory.PROGRAM
+    }
+    if design.backing:
+        sizes[BACKING] = "backing store", program.backing_beats, program.addresses[0]
+
+    def touched(space: Memory | str, access: str) -> dict[str, list[range]]:
+        return {
+            segment.layers[0]: _merged(
+                span
+                for instruction in _instructions(program, segment)
+                for where, span in getattr(instruction, access)
+                if where == space
+            )
+            for segment in program.segments[1:-1]
+        }
+
+    return [
+        MemoryUse(*size, touched(space, "reads"), touched(space, "writes"))
+        for space, size in sizes.items()
+    ]
+
+
+def _merged(spans: Iterable[range]) -> list[range]:
+    merged: list[range] = []
+    for span in sorted(filter(None, spans), key=lambda span: span.start):
+        if merged and span.start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
+        else:
+            merged.append(span)
+    return merged

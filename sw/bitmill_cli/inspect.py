@@ -2,22 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from bitmill_cli.common import JsonOption, ModelArgument, print_json, print_table
+
+if TYPE_CHECKING:
+    from bitmill_hw.performance import Forecast
 
 _CLASSES_SHOWN = 10
 
 
-def inspect(model_path: ModelArgument, as_json: JsonOption = False) -> None:
+def inspect(
+    model_path: ModelArgument,
+    design: Annotated[
+        Path | None,
+        typer.Option(
+            "--design", metavar="DESIGN", help="Also model each layer's cycles on this design."
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
     """Show a model's layers, bit widths, sizes and operation counts."""
     from rich.filesize import decimal
 
     from bitmill import load
     from bitmill.summary import summarize
 
-    summary = summarize(load(model_path))
+    model = load(model_path)
+    summary, costs = summarize(model), None
+    if design:
+        from bitmill_hw.performance import forecast
+
+        costs = forecast(model, design)
     if as_json:
-        print_json(asdict(summary))
+        print_json(asdict(summary) | ({"modelled": asdict(costs)} if costs else {}))
         return
     print_table(
         ("layer", "ops", "shape", "bits", "output", ">bytes", ">products"),
@@ -53,6 +74,29 @@ def inspect(model_path: ModelArgument, as_json: JsonOption = False) -> None:
                 f"          The region head runs on the host, in float32: {host.weights:,} more "
                 f"weights and {host.products:,} more products."
             )
+    if costs:
+        _print_costs(costs)
+
+
+def _print_costs(costs: "Forecast") -> None:
+    print()
+    print_table(
+        ("layer", ">cycles", ">array use", "bottleneck"),
+        (
+            (
+                layer.name,
+                f"{layer.cycles:,}" if layer.cycles else "",
+                f"{layer.utilization:.0%}" if layer.utilization else "",
+                layer.bottleneck,
+            )
+            for layer in costs.layers
+        ),
+    )
+    print(f"\nLayer cycles are for a batch of {costs.batch}.")
+    print(
+        f"Array {costs.array}, modelled: {costs.cycles_per_frame:,.0f} cycles a frame, "
+        f"{costs.latency_cycles:,} cycles of latency."
+    )
 
 
 def _shape(shape: Sequence[int]) -> str:
