@@ -229,7 +229,7 @@ class Design(Record):
             design = cls.model_validate(stored)
         except pydantic.ValidationError as error:
             raise BitmillError(f"'{path}' is damaged: {first_problem(error)}. {again}") from None
-        except (ValueError, TypeError, KeyError) as error:
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise BitmillError(f"'{path}' is not a design description ({error}). {again}") from None
         if stated_hash != f"{design.hash:08x}":
             raise BitmillError(f"'{path}' was edited, and no longer describes its Verilog. {again}")
