@@ -35,7 +35,7 @@ def boards() -> dict[str, Board]:
         ),
         Board(
             name="tang-primer-20k", family="gowin", device="GW2A-LV18PG256C8/I7",
-            package="GW2A-18C", luts=20736, block_rams=46, multipliers=48,
+            package="GW2A-18C", luts=20736, block_rams=46, multipliers=48, fill=0.45,
             clock_mhz=54, baud=2_000_000, frame_bytes=256, loader="tangprimer20k",
             **_wiring(TangPrimer20kPlatform),
         ),

@@ -23,7 +23,7 @@ REPORT = "report.json"
 _LOG_LINES = 8
 _RAM_NAMES = {
     Memory.ACTIVATIONS: "activations.words",
-    Memory.WEIGHTS: "weights*",
+    Memory.WEIGHTS: "weights",
     Memory.PARAMETERS: "parameters",
     Memory.STEPS: "steps",
     Memory.PROGRAM: "program",
@@ -91,12 +91,13 @@ def synthesis_script(
     in_luts = [_RAM_NAMES[memory] for memory in plan.budget(board).usage(design).in_luts]
     in_luts += ["frames"] * plan.buffers_in_luts(board)
     in_luts += ["*_tail"] * bool(FABRICS[board.family].lut_ram_bits)
+    # Amaranth may add a number to an instance's name.
     mapping = "map_memory" if board.family == "xc7" else "map_ram"
     return "\n".join(
         [
             f"read_verilog {' '.join(verilog)}",
             f"{synthesize} -run :{mapping}",
-            *(f'setattr -set ram_style "distributed" t:$mem_v2 c:*.{x}.words %i' for x in in_luts),
+            *(f'setattr -set ram_style "distributed" t:$mem_v2 c:*.{x}*.words %i' for x in in_luts),
             f"{synthesize} -run {mapping}:\n",
         ]
     )
@@ -122,7 +123,7 @@ def run(command: Sequence[str], folder: Path, watch: Callable[[str], None] | Non
         _prepare(tool, launch)
     lines = []
     with (
-        (folder / "build.log").open("a") as log,
+        (folder / "build.log").open("a", buffering=1) as log,
         subprocess.Popen(
             [*launch, *arguments], cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT, text=True, errors="replace",
@@ -143,6 +144,6 @@ def run(command: Sequence[str], folder: Path, watch: Callable[[str], None] | Non
 
 
 def _prepare(tool: str, launch: Sequence[str]) -> None:
-    """YoWASP compiles a tool on first use into a cache that two processes must not write at once."""
+    """YoWASP compiles a tool on first use, into a cache that is not safe for two processes."""
     with filelock.FileLock(files.cache_folder("tools") / f"{tool}.lock"):
         subprocess.run([*launch, "-h"], stdin=subprocess.DEVNULL, capture_output=True, check=False)

@@ -11,6 +11,7 @@ from bitmill.errors import BitmillError
 from bitmill_boards import frames
 from bitmill_boards.board import Board
 from bitmill_boards.frames import Kind
+from bitmill_hw import registers
 from bitmill_hw.registers import Register
 
 _ATTEMPTS = 16
@@ -87,6 +88,7 @@ class SerialLink:
         """Requests that had to be sent again."""
         self._board, self._word_bytes = board, bus_bits // 8
         self._tag, self._in_step, self._unread = 0, False, b""
+        self._job_open = False
         self._pace: float | None = None
         """Seconds a byte, as measured: a simulated board is thousands of times slower."""
         self._serial = open_port(port, board.baud)
@@ -103,6 +105,10 @@ class SerialLink:
         self._ask(Kind.WRITE, register, value.to_bytes(self._word_bytes, "little"))
 
     def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:
+        if self._job_open:
+            # An interrupted job would take this one's input, and answer with its own output.
+            self.write(Register.COMMAND, registers.command("reset"))
+        self._job_open = True
         self.write(Register.COMMAND, command)
         output, sent, holding = bytearray(), 0, False
         idle_polls = idle_cycles = count = 0
@@ -129,7 +135,7 @@ class SerialLink:
         except BaseException:
             self._in_step = False
             raise
-        self._in_step = not reply.holding
+        self._in_step, self._job_open = not reply.holding, not reply.done
         return bytes(output)
 
     def close(self) -> None:
@@ -191,7 +197,7 @@ class SerialLink:
         room = 4 * (self._board.frame_bytes + frames.OVERHEAD)
         while time.monotonic() < deadline:
             arrived = self._serial.read(max(1, self._serial.in_waiting))
-            # The board cannot listen while it talks. Another program's endless chatter gets no time.
+            # The board cannot listen while it talks. Endless chatter earns no more time.
             if arrived and (room := room - len(arrived)) > 0:
                 deadline = max(deadline, time.monotonic() + wait)
             *whole, self._unread = (self._unread + arrived).split(bytes([frames.FLAG]))

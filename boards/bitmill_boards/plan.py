@@ -17,7 +17,7 @@ from bitmill_hw.sizing import Budget, OverBudget
 PYNQ_MEMORY_BYTES = 1 << 26
 """Half of the contiguous memory that PYNQ's image sets aside."""
 
-_LINK_LUTS = 350
+_LINK_LUTS = 420
 _PYNQ_SHELL = area.Area(luts=5_000, multipliers=0, blocks=8, memory_kib=16)
 """An allowance for Vivado's DMA engine and interconnects."""
 _PYNQ_BYTES_A_CYCLE = 8

@@ -54,7 +54,8 @@ def _ecp5(board: Board) -> Iterator[_Setting]:
         if 3.125 <= phase <= 400 and 400 <= mhz * output <= 800 and output <= 128:
             parameters = {
                 "CLKI_DIV": reference, "CLKFB_DIV": feedback, "CLKOP_DIV": output,
-                "CLKOP_CPHASE": (output - 1) // 2, "CLKOP_ENABLE": '"ENABLED"', "FEEDBK_PATH": '"CLKOP"',
+                "CLKOP_CPHASE": (output - 1) // 2, "CLKOP_ENABLE": '"ENABLED"',
+                "FEEDBK_PATH": '"CLKOP"',
             }  # fmt: skip
             loop_filter = (
                 f'(* FREQUENCY_PIN_CLKI="{board.oscillator_mhz:g}", FREQUENCY_PIN_CLKOP="{mhz:g}", '

@@ -65,11 +65,12 @@ class PynqLink:
         ):
             source[: len(data)] = np.frombuffer(data, np.uint8)
             sent = 0
+            self._end_job()
             try:
                 if reply_size:
                     receiver.transfer(sink)
                 self.write(Register.COMMAND, command)
-                while not (status := registers.STATUS.from_bits(self.read(Register.STATUS))).done:
+                while not (status := self._status()).done:
                     if sent < len(data) and (sent == 0 or sender.idle):
                         size = min(_LONGEST_TRANSFER, len(data) - sent)
                         sender.transfer(source, sent, size)
@@ -91,7 +92,7 @@ class PynqLink:
                 receiver.start()
 
     def close(self) -> None:
-        self.write(Register.COMMAND, registers.command("reset"))
+        self._end_job()
         self.write(Register.MODEL, 0)
         if self._memory is not None:
             self._memory.freebuffer()
@@ -102,6 +103,17 @@ class PynqLink:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _end_job(self) -> None:
+        """One that was interrupted must take no more input, and write to no more memory."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        if self._status().busy:
+            self.write(Register.COMMAND, registers.command("reset"))
+        while self._status().busy:
+            self._check(deadline)
+
+    def _status(self) -> Any:
+        return registers.STATUS.from_bits(self.read(Register.STATUS))
 
     @staticmethod
     def _check(deadline: float) -> None:

@@ -30,7 +30,7 @@ class Fabric:
     array_share: float
     """Its LUTs for each LUT4 that the array takes on ECP5."""
     logic_share: float
-    """The same for everything else. An iCE40 cell also counts when only its flip-flop is used."""
+    """The same for everything else, against what that takes on iCE40."""
     lut_ram_bits: float
     """What a LUT holds as RAM, counting its share of the multiplexers. 0 if it cannot."""
     block_bits: int
@@ -58,10 +58,10 @@ class Fabric:
 
 _BLOCK_18K = ((512, 36), (1024, 18), (2048, 9), (4096, 4), (8192, 2), (16384, 1))
 FABRICS: dict[Family, Fabric] = {
-    "ecp5": Fabric(1.0, 1.0, 7, 16384, _BLOCK_18K),
-    "gowin": Fabric(1.0, 1.0, 7, 16384, _BLOCK_18K),
-    "ice40": Fabric(1.0, 1.2, 0, 4096, ((256, 16), (512, 8), (1024, 4), (2048, 2))),
-    "xc7": Fabric(0.68, 0.68, 40, 16384, _BLOCK_18K),
+    "ecp5": Fabric(1.0, 1.15, 7, 16384, _BLOCK_18K),
+    "gowin": Fabric(1.0, 1.2, 7, 16384, _BLOCK_18K),
+    "ice40": Fabric(1.0, 1.0, 0, 4096, ((256, 16), (512, 8), (1024, 4), (2048, 2))),
+    "xc7": Fabric(0.68, 0.85, 40, 16384, _BLOCK_18K),
 }
 
 
@@ -106,13 +106,27 @@ def logic_luts(design: Design) -> int:
     unit = (2 + design.comparators) * bits + 5 * design.code_bits + 400 * design.affine
     row = 1.5 * array.lanes + 2 * bits + 0.6 * design.code_bits * array.columns
     row += design.units * unit
-    if design.packer:
-        row += 1.3 * design.packer.taps * design.packer.pixel_bits
+    row += 1.1 * _window_bits(design)
     if design.delta_bits:
         row += 4 * design.delta_bits + 70 * design.units
     control = 400 + 2.2 * isa.operands(design, Opcode.COMPUTE).size
     control += 600 if design.has_axi_master else 150 if design.backing else 0
-    return round(fabric.array_share * cells + fabric.logic_share * (control + array.rows * row))
+    luts = fabric.array_share * cells + fabric.logic_share * (control + array.rows * row)
+    return round(luts + (_lone_flip_flops(design) if design.family == "ice40" else 0))
+
+
+def _window_bits(design: Design) -> int:
+    packer = design.packer
+    return packer.words * packer.taps * packer.pixel_bits if packer else 0
+
+
+def _lone_flip_flops(design: Design) -> float:
+    """Those that no LUT feeds. On iCE40 each takes a logic cell all the same."""
+    array = design.array
+    row = array.columns * (0.4 * array.lanes + design.accumulator_bits) + 3 * array.lanes
+    row += 2 * _window_bits(design) + 200 * design.affine * design.units
+    registers = isa.operands(design, Opcode.COMPUTE).size + design.units * isa.parameter(design).size
+    return 270 + 100 * bool(design.backing) + registers + array.rows * row
 
 
 def estimate(design: Design, memory_kib: float | None = None) -> Area:

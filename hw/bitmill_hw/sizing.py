@@ -157,7 +157,8 @@ def _roomy(array: Array, units: int, budget: Budget, packer: Packer | None) -> D
     return Design(
         array=array, family=budget.family, bus_bits=budget.bus_bits, units=units,
         accumulator_bits=28, code_bits=16, comparators=_MOST_COMPARATORS, affine=True,
-        delta_bits=40, packer=packer, extent_bits=10, **dict.fromkeys(DEPTH_FIELDS.values(), MAX_WORDS),
+        delta_bits=40, packer=packer, extent_bits=10,
+        **dict.fromkeys(DEPTH_FIELDS.values(), MAX_WORDS),
     )  # fmt: skip
 
 
@@ -211,8 +212,9 @@ def _candidates(
             packer = packer.model_copy(update={"taps": ceil_div(taps, packer.words)})
         lean = roomy.replace(**_needs(passes), packer=packer)
         codes = [lean.code_bits, *(bits for bits in _WIDER_CODES if bits > lean.code_bits)]
-        for units, code_bits in product(_unit_counts(shape.columns), codes):
-            design = lean.replace(units=units, code_bits=code_bits)
+        choices = product(_unit_counts(shape.columns), codes, {1, lean.comparators})
+        for units, code_bits, comparators in choices:
+            design = lean.replace(units=units, code_bits=code_bits, comparators=comparators)
             batch = sum(lowerings(model, design)[0].array_cycles for model in models)
             for rows in [array.rows] if array else range(1, 7):
                 taller = Array(rows=rows, columns=shape.columns, lanes=shape.lanes)

@@ -189,7 +189,7 @@ class Link(wiring.Component):
             with m.State("choose"):
                 with m.If(~crc.busy):
                     m.d.sync += [sent.eq(sent + 1), crc.byte.eq(buffer.read_data)]
-                    # A payload is whole words, so the low bits of `sent` also count the CRC's bytes.
+                    # A payload is whole words, so the low bits of `sent` count the CRC's bytes.
                     with m.If(crc.emitting | (sent == gathered)):
                         m.d.sync += [crc.emitting.eq(1), crc.byte.eq(~crc.value)]
                     m.next = "escape"

@@ -11,7 +11,7 @@ from bitmill_hw.design import Design, index_bits
 from bitmill_hw.gateware.pipeline import delay, gate
 
 VERILOG = Path(__file__).with_suffix(".v")
-"""The RAM modules. Amaranth's own memories spell out every bit, which takes minutes at this size."""
+"""The RAM modules. Amaranth's own memories spell out every bit, which takes minutes."""
 
 
 def instantiate(m: Module, module: str, name: str, depth: int, **connections: Any) -> None:

@@ -1,0 +1,54 @@
+"""The open tools on small designs: a real bitstream, and netlists against golden."""
+
+import json
+
+import numpy as np
+import pytest
+
+import bitmill_boards
+import bitmill_sim
+from bitmill import golden
+from bitmill_boards import plan
+from bitmill_boards.folder import write_design
+from bitmill_hw import Array, isa
+from support import boards
+
+ICE40_PREAMBLE = bytes.fromhex("7eaa997e")
+
+
+def test_a_bitstream_is_built_once(command, icebreaker):
+    first, again = (json.loads(command("build", icebreaker.folder, "--json").out) for _ in range(2))
+    assert first["fmax_mhz"] >= first["clock_mhz"] == 24
+    assert again == first | {"cached": True}
+    assert first["bitstream"] == str(icebreaker.bitstream)
+    assert ICE40_PREAMBLE in icebreaker.bitstream.read_bytes()[:64]
+    modelled = plan.modelled_area(icebreaker.board, icebreaker.design)
+    assert modelled.luts == pytest.approx(first["resources"]["luts"]["used"], rel=0.15)
+    assert modelled.blocks >= first["resources"]["block_rams"]["used"]
+
+
+def test_missed_timing_leaves_no_bitstream(command, tmp_path):
+    target = boards.generate(tmp_path, clock_mhz=120)
+    target.bitstream.write_bytes(b"from an earlier build")
+    result = command("build", target.folder)
+    assert result.code == 2
+    assert "does not meet timing" in result.err
+    assert not target.bitstream.exists()
+    advised = float(result.err.split("--clock ")[1].split(",")[0])
+    assert boards.generate(tmp_path, clock_mhz=advised, force=True).board.clock_mhz < 120
+
+
+@pytest.mark.parametrize(("name", "clock_mhz"), [("icebreaker", 24), ("ulx3s-85f", 25)])
+def test_the_synthesized_netlist_is_exact(tmp_path, name, clock_mhz):
+    model, x = boards.two_layers()
+    board = bitmill_boards.find_board(name)
+    board = board.replace(clock_mhz=clock_mhz, baud=clock_mhz * 250_000, frame_bytes=64)
+    design = plan.size_for(board, [model], Array.parse(boards.ARRAY))
+    shallow = dict.fromkeys(isa.DEPTH_FIELDS.values(), 128)
+    design = design.replace(**shallow, backing=plan.budget(board).backing)
+    folder = write_design(tmp_path, board, design).folder
+    with (
+        bitmill_sim.VirtualBoard(folder, netlist=True) as virtual,
+        bitmill_boards.Engine(model, folder, virtual.port) as engine,
+    ):
+        np.testing.assert_array_equal(engine(x[:3]), golden.Engine(model)(x[:3]))

@@ -1,0 +1,108 @@
+"""The C header: against the Python driver's packing, and driving the Verilated core."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bitmill_boards
+import bitmill_hw
+from bitmill import golden
+from bitmill.model import INPUT, Input, unsigned
+from bitmill_hw.header import c_header
+from bitmill_sim.executable import verilate
+from support import boards, designs
+from support.random_models import Builder, graph, threshold_network
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "soc"
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+
+# Reads samples and an output stream; writes the input stream, the results, and the class names.
+PROGRAM = """
+#include <stdio.h>
+#include "model.h"
+enum { BATCHES = (COUNT + BITMILL_ROWS - 1) / BITMILL_ROWS };
+static float samples[COUNT * BITMILL_INPUT_SIZE], results[COUNT * BITMILL_OUTPUT_SIZE];
+static bitmill_word input[BATCHES * BITMILL_INPUT_WORDS], output[BATCHES * BITMILL_OUTPUT_WORDS];
+int main(void) {
+  if (!fread(samples, sizeof samples, 1, stdin)) return 1;
+  if (!fread(output, sizeof output, 1, stdin)) return 1;
+  bitmill_pack(samples, COUNT, input);
+  bitmill_unpack(output, COUNT, results);
+  fwrite(input, sizeof input, 1, stdout);
+  fwrite(results, sizeof results, 1, stdout);
+#if BITMILL_CLASSES
+  for (unsigned k = 0; k < BITMILL_CLASSES; k++) fputs(bitmill_classes[k], stdout);
+#endif
+  return 0;
+}
+"""
+
+
+def through_c(model, x, design, folder):
+    """C's results for golden's integers, and what it prints after them. Checks its packing."""
+    program, engine = bitmill_hw.compile_model(model, design), golden.Engine(model)
+    (folder / "model.h").write_text(c_header(model, program))
+    (folder / "main.c").write_text(PROGRAM)
+    strict = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"
+    subprocess.run(["cc", *strict, f"-DCOUNT={len(x)}", "main.c", "-lm"], cwd=folder, check=True)
+    layers, batches = engine.trace(x), -(-len(x) // design.array.rows)
+    names = {tensor: name for name, tensor in program.job.layers.items()}
+    parts = [tensor.pack(layers[names[tensor]]) for tensor in program.job.outputs]
+    stream = np.hstack([np.frombuffer(part, np.uint8).reshape(batches, -1) for part in parts])
+    reply = subprocess.check_output([folder / "a.out"], input=x.tobytes() + stream.tobytes())
+    packed = program.job.inputs[INPUT].pack(engine.quantize(x))
+    assert reply[: len(packed)] == packed
+    expected = engine(x)
+    flat = np.hstack(
+        [y.reshape(len(x), -1) for y in (expected if model.outputs[1:] else [expected])]
+    )
+    results = np.frombuffer(reply, np.float32, flat.size, len(packed)).reshape(flat.shape)
+    return results, flat, reply[len(packed) + flat.nbytes :]
+
+
+@needs_cc
+@pytest.mark.parametrize("seed", range(12))
+def test_c_packs_and_scales_as_python_does(tmp_path, seed):
+    model, x = (graph if seed % 2 else threshold_network)(seed, channels=20, size=6)
+    x += np.random.default_rng(seed).choice([-0.5, 0, 0.3, 0.5, 900], x.shape).astype(np.float32)
+    design = list(designs.GENERAL.values())[seed % 3]
+    results, expected, _ = through_c(model, x, design, tmp_path)
+    np.testing.assert_array_equal(results, expected)
+
+
+@needs_cc
+@pytest.mark.parametrize("activation", ["softmax", "log_softmax"])
+def test_channels_last_a_softmax_and_awkward_class_names(tmp_path, activation):
+    builder = Builder(0, (2, 4, 5), unsigned(3))
+    builder.layer(builder.conv(3, (2, 2), unsigned(1)))
+    model = builder.model()
+    channels, height, width = model.outputs[0].source_shape
+    last = {"channels_last": True, "source_shape": (height, width, channels)}
+    levels = np.tile([-np.inf, 1, 2, 2, 4.5, 6, np.inf], (2, 1))
+    classes = ('"}; */ \\', "café??/\n7", "@tables %s")
+    model = model.replace(
+        input=Input(
+            source_shape=(4, 5, 2), channels_last=True, shape=(2, 4, 5), encoding=unsigned(3),
+            levels=levels,
+        ),
+        outputs=[model.outputs[0].model_copy(update=last | {"activation": activation})],
+        classes=classes,
+    )  # fmt: skip
+    x = np.ascontiguousarray(np.moveaxis(builder.x, 1, -1))
+    results, expected, names = through_c(model, x, designs.ROOMY, tmp_path)
+    np.testing.assert_allclose(results, expected, rtol=1e-4, atol=1e-5)
+    assert names.decode() == "".join(classes)
+
+
+def test_a_c_program_drives_the_verilated_core(tmp_path):
+    model, x = boards.two_layers()
+    folder = bitmill_boards.generate(tmp_path, "ulx3s-85f", [model], "2x2x16").folder
+    bitmill_hw.compile_to(model, folder, folder)
+    generated = folder / "bitmill_accelerator.v", folder / "bitmill_model.h"
+    example = (EXAMPLE / name for name in ("peripheral.v", "firmware.c", "processor.cpp"))
+    soc = verilate("bitmill_peripheral", {p.name: p.read_bytes() for p in (*generated, *example)})
+    results = subprocess.check_output([soc], input=x.tobytes(), timeout=60)
+    assert results == golden.Engine(model)(x).tobytes()
