@@ -8,6 +8,7 @@ For activation bits a0, a1 and weight bits w0, w1::
 The second term is counted once a pixel, for all filters; the third is a constant.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -34,8 +35,12 @@ _SMALL_IMAGE = 100
 def cycles(op: Conv, x: Encoding, isa: InstructionSet) -> float:
     """Roughly, for one register of one pixel's filters, with its share of the packing."""
     filters, channels, rows, _ = op.weights.shape
-    steps = x.bits * op.weights.encoding.bits * rows * Pairing.of(op).steps
-    packing = (1 + x.bits * -(-channels // isa.block)) / -(-filters // isa.lanes)
+    if op.groups > 1 and filters // op.groups % isa.block_for(filters):
+        return math.inf  # a block of filters must share its activations
+    pairing = Pairing.of(op, x, isa)
+    planes = len(pairing.exponents) * op.weights.encoding.bits
+    steps = planes * rows * pairing.column_steps * pairing.pairs * (0.9 if pairing.twins else 1)
+    packing = (1 + x.bits * -(-channels // isa.block)) / -(-filters // op.groups // isa.lanes)
     return (steps + packing) * isa.bit_cycles
 
 
@@ -58,12 +63,12 @@ def _words(weights: Weights) -> NDArray[np.uint32]:
 class BitConvolution(Convolution):
     def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet) -> None:
         super().__init__(op, tensor, isa, isa.bit_sums)
-        self._pairing = pairing = Pairing.of(op)
+        self._pairing = pairing = Pairing.of(op, tensor.type.encoding, isa)
         weight_exponents = exponents(op.weights.encoding)
         # Sums can start from the activations' term if they are never doubled on the way. The
         # term's odd half then picks from twice the constants, which a small image would not repay.
         large = self.shape[1] * self.shape[2] > _SMALL_IMAGE
-        self._seeded = large and not any(tensor.exponents + weight_exponents)
+        self._seeded = large and not any(pairing.exponents + weight_exponents)
         self._halves = self._seeded and op.weights.encoding.step == 2
         set_bytes = self.kinds * 4 * self.lanes if self._halves else 0
         self._pairs = pairs = PairedActivations(op, tensor, isa, set_bytes)
@@ -73,12 +78,12 @@ class BitConvolution(Convolution):
         pair_offsets = np.arange(pairing.pairs)[:, None] * pairs.slab_bytes
         self.row_steps = (pair_offsets + taps * self._tap_bytes).ravel()
         self.row_bytes = op.dilation[0] * tensor.pitch * pairs.pixel_bytes
-        self.step_bytes = self._unrolled * 8 * self.lanes
+        self.step_bytes = self._unrolled * pairing.words * 4 * self.lanes
         self.steps = op.kernel[0] * len(self.row_steps)
         self.unit = tensor.type.encoding.step * (2 if self._halves else 1)
         passes = [
             Pass(own + other, plane * pairing.pairs * pairs.slab_bytes, weight_plane)
-            for plane, own in enumerate(tensor.exponents)
+            for plane, own in enumerate(pairing.exponents)
             for weight_plane, other in enumerate(weight_exponents)
         ]
         self.passes = sorted(passes, reverse=True)
@@ -108,15 +113,20 @@ class BitConvolution(Convolution):
         tap_sums = weights.encoding.step * counted(words) + weights.encoding.low * weights.shape[1]
         first, second = self._pairing.split(words)
         neither = self.over_real_taps(counted(~(first | second)), self._skips_columns)
+        visits = sum(1 << exponent for exponent in self._pairing.exponents)
         constants = activation.low * self.over_real_taps(tap_sums)
-        constants -= activation.step * weights.encoding.step * (activation.count - 1) * neither
+        constants -= activation.step * weights.encoding.step * visits * neither
         if self._halves:
             constants = np.column_stack([constants, constants + activation.step])
-        cells = np.stack([second, ~(first ^ second)], axis=-1).swapaxes(3, 4)
+        cells = np.stack([second, ~(first ^ second)][: self._pairing.words], axis=-1).swapaxes(3, 4)
         return Buffer.holding(blocked(cells, self.lanes)), constants
 
-    def prepare(self, code: Function) -> None:
-        self._pairs.write(code)
+    def begin(self, code: Function, block: Offset) -> None:
+        super().begin(code, block)
+        blocks = -(-self.shape[0] // self.op.groups // self.lanes)
+        with code.when((code.scalar(block) % blocks).compare("eq", 0)):
+            group = code.index(code.scalar(block) / blocks) if self.op.groups > 1 else 0
+            self._pairs.write(code, group)
 
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
         return self._pairs.buffer.at(self.position(pixel) * self._pairs.pixel_bytes)
@@ -170,18 +180,22 @@ class BitConvolution(Convolution):
         for pointer, tap, totals in sorted(cells, key=lambda cell: cell[0].offset.constant):
             first, differ = self._pairs.load(code, pointer)
             if tap not in loaded:
-                at = trip.weights + step * self.step_bytes + tap * 8 * self.lanes
-                loaded[tap] = self.load_weights(code, at, 2 * self.registers)
-            weights = loaded[tap]
-            # Each operation is done for all registers before the next, which suits in-order cores.
-            words = self._held(first ^ second for second in weights[: self.registers])
-            words = self._held(
-                self.isa.select(word, differ, agree)
-                for word, agree in zip(words, weights[self.registers :], strict=True)
-            )
+                at = trip.weights + step * self.step_bytes + tap * self.step_bytes // self._unrolled
+                loaded[tap] = self.load_weights(code, at, self._pairing.words * self.registers)
+            words = self._cells(first, differ, loaded[tap])
             words = self._held(word.view(bits).intrinsic("ctpop") for word in words)
             for total, count in zip(totals, words, strict=True):
                 total.value = self.isa.pin(total.value + count)
+
+    def _cells(self, first: Value, differ: Value, weights: list[Value]) -> list[Value]:
+        if self.isa.twin_cell and self._pairing.twins:
+            return [self.isa.twin_cell(first, differ, weight) for weight in weights]
+        # Each operation is done for all registers before the next, which suits in-order cores.
+        masks = self._held(first ^ second for second in weights[: self.registers])
+        return self._held(
+            self.isa.select(mask, differ, agree)
+            for mask, agree in zip(masks, weights[self.registers :], strict=True)
+        )
 
     def _held(self, values: Iterable[Value]) -> list[Value]:
         scratch = self.isa.scratch

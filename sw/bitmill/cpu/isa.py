@@ -13,9 +13,14 @@ def _select(mask: Value, ones: Value, zeros: Value) -> Value:
     return mask & ones | (mask ^ -1) & zeros
 
 
-def _select_avx512(mask: Value, ones: Value, zeros: Value) -> Value:
-    table = mask.code.literal(Type(32), 0xCA)
-    return mask.code.call("llvm.x86.avx512.pternlog.d.512", mask.type, mask, ones, zeros, table)
+def _truth_table(function: Callable[[int, int, int], int]) -> Ternary:
+    """Any function of three bits, as one AVX-512 instruction."""
+
+    def apply(a: Value, b: Value, c: Value) -> Value:
+        table = a.code.literal(Type(32), function(0xF0, 0xCC, 0xAA) & 0xFF)
+        return a.code.call("llvm.x86.avx512.pternlog.d.512", a.type, a, b, c, table)
+
+    return apply
 
 
 def _narrow(x: Value) -> Value:
@@ -130,6 +135,8 @@ class InstructionSet:
     narrow: Callable[[Value], Value] = _narrow
     """Saturates lanes of 32 bits to 16."""
     select: Ternary = _select
+    twin_cell: Ternary | None = None
+    """The paired cell of a0, a0 ^ a1 and one weight for both, if that is one instruction."""
     spread: Callable[[Value, int], Value] = _spread
     """Four activation bytes, as `dot` takes them."""
     dot: Ternary = _dot_pairs
@@ -163,7 +170,9 @@ AVX512 = InstructionSet(
     (*AVX2.features, *(f"avx512{x}" for x in ("f", "bw", "dq", "vl", "vbmi", "vnni", "vpopcntdq"))),
     lanes=16, block=32, bit_sums=16, byte_sums=28, bit_cycles=1, byte_cycles=0.5, unrolled_taps=3,
     counts_bytes=False, prefetches=True, constraint="v", narrow=_narrow_avx512,
-    select=_select_avx512, dot=_dot_vnni, unsigned_bytes=True,
+    select=_truth_table(lambda mask, ones, zeros: mask & ones | ~mask & zeros),
+    twin_cell=_truth_table(lambda first, differ, weight: differ | ~(first ^ weight)),
+    dot=_dot_vnni, unsigned_bytes=True,
 )  # fmt: skip
 NEON = InstructionSet(
     "neon", "aarch64", ("neon",), block=16, bit_sums=16, byte_sums=16, bit_cycles=2,

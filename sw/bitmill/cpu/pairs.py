@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from bitmill.cpu.ir import Function
 from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Bits, Pixel
+from bitmill.cpu.layout import Bits, Pixel, exponents
 from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer, round_up
 from bitmill.cpu.values import I32, Type, Value, Variable
 from bitmill.cpu.windows import origin
-from bitmill.model import Conv
+from bitmill.model import TERNARY, Conv, Encoding
 
 
 @dataclass(frozen=True)
@@ -21,42 +21,49 @@ class Pairing:
 
     channels: int
     columns: int
+    exponents: list[int]
+    """Of each plane of pairs."""
+    twins: bool
+    """Whether a pair is instead both ternary planes of 32 channels, which meet one weight word."""
 
     @classmethod
-    def of(cls, op: Conv) -> Self:
-        return cls(op.weights.shape[1], op.kernel[1])
+    def of(cls, op: Conv, x: Encoding, isa: InstructionSet) -> Self:
+        twins = x == TERNARY and isa.twin_cell is not None
+        return cls(op.weights.shape[1], op.kernel[1], [0] if twins else exponents(x), twins)
+
+    @property
+    def words(self) -> int:
+        """Of weights, in one pair."""
+        return 1 if self.twins else 2
 
     @property
     def taps(self) -> int:
         """In one pair."""
-        return min(self.columns, max(1, 2 * (32 // self.channels)))
+        return min(self.columns, max(1, self.words * (32 // self.channels)))
 
     @property
     def pairs(self) -> int:
         """Across the channels."""
-        return -(-self.channels // 64)
+        return -(-self.channels // (32 * self.words))
 
     @property
     def column_steps(self) -> int:
         return -(-self.columns // self.taps)
 
-    @property
-    def steps(self) -> int:
-        """For one row of the window."""
-        return self.column_steps * self.pairs
-
     def split(self, words: NDArray[np.uint32]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """``[..., x, word]`` as the two halves of ``[..., column step, pair]``."""
-        halves = np.zeros((*words.shape[:-2], self.column_steps, 2 * self.pairs), np.uint32)
+        """Weights ``[..., x, word]`` as the two halves of ``[..., column step, pair]``."""
+        halves = np.zeros(
+            (*words.shape[:-2], self.column_steps, self.words * self.pairs), np.uint32
+        )
         for tap in range(self.taps):
-            part, half = words[..., tap :: self.taps, :], tap % 2
+            part, (field, half) = words[..., tap :: self.taps, :], divmod(tap, self.words)
             place = halves[..., : part.shape[-2], half : half + part.shape[-1]]
-            place |= part << tap // 2 * self.channels
-        return halves[..., 0::2], halves[..., 1::2]
+            place |= part << field * self.channels
+        return halves[..., :: self.words], halves[..., self.words - 1 :: self.words]
 
 
 class PairedActivations:
-    """A convolution's input as ``[plane][pair][position](a0, a0 ^ a1)``, and each window's term.
+    """A group's input as ``[plane][pair][position](a0, a0 ^ a1)``, and each window's term.
 
     The term is the part of every filter's sum that depends on the activations alone. Positions
     run across the lanes here, so this costs a small fraction of the convolution.
@@ -64,18 +71,20 @@ class PairedActivations:
 
     def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet, odd: int) -> None:
         """Unless `odd` is 0, terms are halved, and it is stored beside those that were odd."""
-        self._odd = odd
-        self._op, self._tensor, self._isa, self._pairing = op, tensor, isa, Pairing.of(op)
+        self._op, self._tensor, self._isa, self._odd = op, tensor, isa, odd
+        self._pairing = pairing = Pairing.of(op, tensor.type.encoding, isa)
         positions = tensor.samples * tensor.area
         self._type = Type(32, min(isa.lanes, 1 << (positions - 1).bit_length()))
         self._positions = round_up(positions, self._type.lanes)
         self._copies = 1 if isa.broadcasts else isa.lanes
         self.pixel_bytes = 8 * self._copies
         self.slab_bytes = self._positions * self.pixel_bytes
-        self.buffer = Buffer(len(tensor.exponents) * self._pairing.pairs * self.slab_bytes)
+        self.buffer = Buffer(len(pairing.exponents) * pairing.pairs * self.slab_bytes)
         self._map_bytes = 4 * self._positions + ALIGNMENT
         self._maps, self.terms, self.odd = (Buffer(k * self._map_bytes) for k in (2, 1, 1))
-        tensor.allow_overrun(4 * self._pairing.taps * op.dilation[1] + ALIGNMENT)
+        self._straddles = op.groups > 1 and pairing.channels % 32 > 0
+        beyond = self._straddles * tensor.slab_bytes + 4 * pairing.taps * op.dilation[1]
+        tensor.allow_overrun(beyond + ALIGNMENT)
 
     def load(self, code: Function, pointer: Pointer) -> list[Value]:
         """A pair's two words, each in every lane."""
@@ -84,18 +93,20 @@ class PairedActivations:
             return [code.load(I32, pointer + at, settled=True).splat(lanes) for at in (0, 4)]
         return [code.load(Type(32, lanes), pointer + at, settled=True) for at in (0, 4 * lanes)]
 
-    def write(self, code: Function) -> None:
-        op, tensor, pairing = self._op, self._tensor, self._pairing
-        weight = op.weights.encoding
+    def write(self, code: Function, group: Offset) -> None:
+        weight = self._op.weights.encoding
         for position in code.loop(0, self._positions, self._type.lanes):
-            both, ones = self._pair_up(code, position)
+            both, ones = self._pair_up(code, group, position)
             both, ones = both * (weight.step * (weight.count - 1)), ones * weight.low
-            if pairing.taps == 1:
+            if self._pairing.taps == 1:
                 code.store(both + ones, self._maps.at(position * 4))
             else:
                 code.store(both, self._maps.at(position * 4))
                 code.store(ones, self._maps.at(position * 4 + self._map_bytes))
+        self._sum_windows(code)
 
+    def _sum_windows(self, code: Function) -> None:
+        op, tensor, pairing = self._op, self._tensor, self._pairing
         rows = np.arange(op.kernel[0])[:, None] * op.dilation[0] * tensor.pitch
         taps = 4 * (rows + np.arange(op.kernel[1]) * op.dilation[1])
         offsets = taps[:, :: pairing.taps].ravel()
@@ -113,23 +124,26 @@ class PairedActivations:
                 total.value >>= 1
             code.store(total.value, self.terms.at(position * 4))
 
-    def _pair_up(self, code: Function, position: Offset) -> tuple[Value, Value]:
+    def _pair_up(self, code: Function, group: Offset, position: Offset) -> tuple[Value, Value]:
         """Store some positions' pairs. Returns their sums of a0·a1, and of their own codes."""
         tensor, pairing, lanes = self._tensor, self._pairing, self._type.lanes
         both, ones = (Variable(code.literal(self._type, 0)) for _ in range(2))
         order = [k + half for k in range(lanes) for half in (0, lanes) for _ in range(self._copies)]
-        whole = pairing.channels // 64
-        for plane in code.loop(0, len(tensor.exponents), unroll=2):
-            exponent = code.scalar(code.lookup(np.array(tensor.exponents))[plane])
-            shift = exponent.resize(32).splat(lanes)
+        whole, rest = divmod(pairing.channels, 32 * pairing.words)
+        first_channel = code.scalar(group * pairing.channels)
+        skipped = first_channel.resize(32).splat(lanes)
+        for plane in code.loop(0, len(pairing.exponents), unroll=2):
+            shift = code.scalar(code.lookup(pairing.exponents)[plane]).resize(32).splat(lanes)
             for start, stop, channels in (
-                (0, whole, 64),
-                (whole, pairing.pairs, pairing.channels % 64),
+                (0, whole, 32 * pairing.words),
+                (whole, pairing.pairs, rest),
             ):
                 for pair in code.loop(start, stop):
-                    slab = plane * tensor.words + pair * 2
+                    slab = (
+                        code.index(first_channel >> 5) + plane * tensor.words + pair * pairing.words
+                    )
                     source = tensor.buffer.at(slab * tensor.slab_bytes + position * 4)
-                    first, second, own = self._halves(code, source, channels)
+                    (first, second), own = self._halves(source, skipped, channels)
                     both.value += (first & second).intrinsic("ctpop") << shift
                     for word in own:
                         ones.value += word.intrinsic("ctpop") << shift
@@ -139,18 +153,27 @@ class PairedActivations:
         return both.value, ones.value
 
     def _halves(
-        self, code: Function, source: Pointer, channels: int
-    ) -> tuple[Value, Value, list[Value]]:
-        """A pair's words, and the words that hold its first tap alone."""
+        self, source: Pointer, skipped: Value, channels: int
+    ) -> tuple[list[Value], list[Value]]:
+        """A pair's two words, and the words that hold its first tap alone."""
+        code, pairing, slab_bytes = skipped.code, self._pairing, self._tensor.slab_bytes
 
-        def word(offset: int, bits: int) -> Value:
-            return code.load(self._type, source + offset) & (1 << min(bits, 32)) - 1
+        def word(slab: int, tap: int, bits: int) -> Value:
+            pointer = source + slab * slab_bytes + 4 * tap * self._op.dilation[1]
+            value = code.load(self._type, pointer)
+            if self._straddles:
+                value = code.load(self._type, pointer + slab_bytes).intrinsic(
+                    "fshr", value, skipped
+                )
+            return value & (1 << bits) - 1
 
         if channels > 32:
-            words = [word(0, 32), word(self._tensor.slab_bytes, channels - 32)]
-            return words[0], words[1], words
-        taps = [word(4 * k * self._op.dilation[1], channels) for k in range(self._pairing.taps)]
-        halves = [code.literal(self._type, 0)] * 2
-        for k, tap in enumerate(taps):
-            halves[k % 2] |= tap << k // 2 * channels
-        return halves[0], halves[1], taps[:1]
+            words = [word(0, 0, 32), word(1, 0, channels - 32)]
+            return words, words
+        halves, own = [code.literal(self._type, 0)] * 2, []
+        for plane in range(2 if pairing.twins else 1):
+            taps = [word(plane * self._tensor.words, k, channels) for k in range(pairing.taps)]
+            own.append(taps[0])
+            for k, tap in enumerate(taps):
+                halves[plane + k % pairing.words] |= tap << k // pairing.words * channels
+        return halves, own

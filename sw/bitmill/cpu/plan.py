@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from bitmill.cpu import bit_convolution, byte_convolution, copies, edges, rewrites
 from bitmill.cpu.isa import InstructionSet
 from bitmill.cpu.layout import NO_MARGINS, Bits, Layout, Plain
@@ -67,7 +65,7 @@ def cycles(op: Conv, x: TensorType, isa: InstructionSet, samples: int = 1) -> tu
     loading = filters * op.weights.terms / _CACHE_BYTES_PER_CYCLE / samples
     bits = bit_convolution.cycles(op, x.encoding, isa) * registers
     return (
-        max(bits, loading * op.weights.encoding.bits / 8) if op.groups == 1 else np.inf,
+        max(bits, loading * op.weights.encoding.bits / 8),
         max(byte_convolution.cycles(op, isa) * registers, loading),
     )
 
