@@ -223,8 +223,8 @@ class Design(Record):
             version, stated_hash = stored.pop("version"), stored.pop("hash")
             if version != FORMAT_VERSION:
                 raise BitmillError(
-                    f"'{path}' has format version {version}, and this bitmill reads version "
-                    f"{FORMAT_VERSION}. Upgrade bitmill."
+                    f"'{path}' has format version {version!r}, and this bitmill reads version "
+                    f"{FORMAT_VERSION}. {again}"
                 )
             design = cls.model_validate(stored)
         except pydantic.ValidationError as error:
