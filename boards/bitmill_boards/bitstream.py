@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from bitmill_boards import flows, pll, sources, vivado
 from bitmill_boards.board import Board
 from bitmill_boards.folder import BoardDesign
 
+_NO_ROOM = re.compile("Failed to expand region|no BELs remaining|Unable to find legal placement")
 _SEEDS = 3
 _NEAR_MISS = 0.92
 """Another placement can gain this much, so it is worth trying."""
@@ -98,7 +100,15 @@ def _implement(board: Board, work: Path, progress: Callable[[str], None]) -> dic
         progress("Placing" if seed == 1 else f"Placing again, after {best:.1f} MHz")
         options = ["--json", flows.NETLIST, "--report", flows.REPORT, "--timing-allow-fail"]
         options += ["--freq", str(board.clock_mhz), "--seed", str(seed)]
-        flows.run([*flow.place, *options], work, watch)
+        try:
+            flows.run([*flow.place, *options], work, watch)
+        except BitmillError as error:
+            if not _NO_ROOM.search(str(error)):
+                raise
+            raise BitmillError(
+                f"the design is too large for board '{board.name}'. Generate it again with a "
+                f"smaller --array.\n{error}"
+            ) from None
         report = json.loads((work / flows.REPORT).read_bytes())
         best = max(best, min(clock["achieved"] for clock in report["fmax"].values()))
         if not _NEAR_MISS * board.clock_mhz <= best < board.clock_mhz:

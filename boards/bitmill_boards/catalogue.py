@@ -29,7 +29,7 @@ def boards() -> dict[str, Board]:
     known = [
         Board(
             name="icebreaker", family="ice40", device="up5k", package="sg48",
-            luts=5280, block_rams=30, multipliers=8, spram_kib=128, fill=0.95,
+            luts=5280, block_rams=30, multipliers=8, spram_kib=128, fill=0.98,
             clock_mhz=24, pll_pad=True, frame_bytes=256, loader="ice40_generic",
             **_wiring(ICEBreakerPlatform),
         ),

@@ -3,9 +3,10 @@
 A frame is a header byte, a payload and a CRC-32, escaped as in HDLC, between two flags.
 """
 
+import enum
 import zlib
 
-from amaranth.lib import data, enum
+from amaranth.lib import data
 
 FLAG = 0x7E
 ESCAPE = 0x7D
@@ -20,7 +21,7 @@ REQUEST_SEED = int.from_bytes(b"ask1")
 REPLY_SEED = int.from_bytes(b"say1")
 
 
-class Kind(enum.Enum, shape=2):
+class Kind(enum.Enum):
     CLEAR = 0
     """Drop any input that the link still holds."""
     READ = 1

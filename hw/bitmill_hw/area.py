@@ -1,7 +1,7 @@
 """The area model: what a design takes on each FPGA family. ``bench/boards.py`` checks it."""
 
 from dataclasses import dataclass
-from itertools import combinations
+from functools import cache
 from typing import NamedTuple
 
 from bitmill_hw import isa
@@ -125,35 +125,37 @@ def _lone_flip_flops(design: Design) -> float:
     array = design.array
     row = array.columns * (0.4 * array.lanes + design.accumulator_bits) + 3 * array.lanes
     row += 2 * _window_bits(design) + 200 * design.affine * design.units
-    registers = isa.operands(design, Opcode.COMPUTE).size + design.units * isa.parameter(design).size
+    registers = (
+        isa.operands(design, Opcode.COMPUTE).size + design.units * isa.parameter(design).size
+    )
     return 270 + 100 * bool(design.backing) + registers + array.rows * row
 
 
 def estimate(design: Design, memory_kib: float | None = None) -> Area:
     """Small memories move into LUTs, if that brings the block RAM down to `memory_kib`."""
-    fabric, shapes = FABRICS[design.family], rams(design)
-    multipliers = design.affine * design.array.rows * design.units
-    area = Area(logic_luts(design), multipliers, 0, 0)
+    fabric = FABRICS[design.family]
+    area = Area(logic_luts(design), design.affine * design.array.rows * design.units, 0, 0)
     if design.backing and design.backing.kind == "internal" and design.family != "ice40":
         area += in_blocks(fabric, Ram(design.backing.words, design.bus_bits, design.bus_bits))
-    small = [
-        memory
-        for memory in Memory
-        if fabric.lut_ram_bits and sum(map(fabric.ram_luts, shapes[memory])) <= _MOST_LUTS_AS_RAM
-    ]
-
-    def placed(moved: tuple[Memory, ...]) -> Area:
-        blocks = (in_blocks(fabric, ram) for m in Memory if m not in moved for ram in shapes[m])
-        luts = sum(fabric.ram_luts(ram) for memory in moved for ram in shapes[memory])
-        return sum(blocks, area + Area(luts, 0, 0, 0, moved))
-
-    plain = placed(())
-    if memory_kib is None or plain.memory_kib <= memory_kib:
-        return plain
-    options = (placed(moved) for n in range(len(small) + 1) for moved in combinations(small, n))
-    return min(options, key=lambda option: (max(option.memory_kib, memory_kib), option.luts))
+    room = None if memory_kib is None else memory_kib - area.memory_kib
+    return area + place_memories(fabric, rams(design), room)
 
 
+def place_memories(fabric: Fabric, shapes: dict[Memory, list[Ram]], kib: float | None) -> Area:
+    """The fewest LUTs with which the memories stay within `kib` of blocks, or come nearest."""
+    nothing = Area(0, 0, 0, 0)
+    blocks = {m: sum((in_blocks(fabric, ram) for ram in shapes[m]), nothing) for m in shapes}
+    options = [sum(blocks.values(), nothing)]
+    if kib is None or options[0].memory_kib <= kib or not fabric.lut_ram_bits:
+        return options[0]
+    for memory, freed in blocks.items():
+        if (luts := sum(map(fabric.ram_luts, shapes[memory]))) <= _MOST_LUTS_AS_RAM:
+            move = Area(luts - freed.luts, 0, -freed.blocks, -freed.memory_kib, (memory,))
+            options += [option + move for option in options]
+    return min(options, key=lambda option: (max(option.memory_kib, kib), option.luts))
+
+
+@cache
 def in_blocks(fabric: Fabric, ram: Ram) -> Area:
     tail = tail_words(ram.depth) if fabric.lut_ram_bits else 0
     blocks, luts = fabric.blocks(ram._replace(depth=ram.depth - tail))

@@ -127,19 +127,13 @@ def _check_weights(model: Model, budget: Budget) -> None:
     """Refuse without a search what no design can hold."""
     if budget.memory_kib is None:
         return
-    convolutions = [layer for layer in model.layers if isinstance(layer.gather, Conv)]
-    need = (
-        sum(
-            model.types[layer.name].channels
-            * layer.gather.weights.terms
-            * layer.gather.weights.encoding.bits
-            for layer in convolutions
-        )
-        / 8192
+    bits = sum(
+        model.types[layer.name].channels * weights.terms * weights.encoding.bits
+        for layer in model.layers
+        if isinstance(layer.gather, Conv) and (weights := layer.gather.weights)
     )
-    have = budget.memory_kib + (
-        budget.backing.words * budget.bus_bits / 8192 if budget.backing else 0
-    )
+    backed = budget.backing.words * budget.bus_bits if budget.backing else 0
+    need, have = bits / 8192, budget.memory_kib + backed / 8192
     if need > have:
         raise OverBudget(
             f"the weights alone take {need:,.0f} KiB, and the budget is {have:,.0f} KiB of memory"
@@ -240,19 +234,33 @@ def _with_memories(models: Sequence[Model], design: Design, budget: Budget) -> t
     used = {memory: max(program.words_used(memory) for program in programs) for memory in Memory}
     backing = {"backing": budget.backing, "program_words": block}
     always = backing if budget.needs_backing else {}
-    options = {DEPTH_FIELDS[memory]: _depths(used[memory], fabric) for memory in Memory}
+    options = {memory: _depths(used[memory], fabric) for memory in Memory}
     # A retrained network may need twice the thresholds, if a PReLU's slope turns negative.
     spare = 2 * used[Memory.PARAMETERS]
-    options["parameter_words"] += _depths(spare, fabric)
-    wholes = [
-        design.model_copy(update=dict(zip(options, depths, strict=True)) | always)
+    options[Memory.PARAMETERS] += _depths(spare, fabric)
+    if always:
+        options[Memory.PROGRAM] = [block]
+    shapes, room = area.rams(design), budget.memory_kib
+
+    def costs(depths: dict[Memory, int]) -> tuple[float, bool, int]:
+        sized = {m: [ram._replace(depth=depths[m]) for ram in shapes[m]] for m in Memory}
+        taken = area.place_memories(fabric, sized, room)
+        over = max(0, taken.memory_kib - room) if room is not None else 0
+        return over, depths[Memory.PARAMETERS] < spare, taken.luts
+
+    def with_depths(depths: dict[Memory, int]) -> Design:
+        return design.replace(**{DEPTH_FIELDS[m]: depths[m] for m in Memory} | always)
+
+    choices = [
+        dict(zip(options, depths, strict=True))
         for depths in product(*map(dict.fromkeys, options.values()))
     ]
-    if fitting := [whole for whole in wholes if not budget.excess(whole)]:
-        best = min(fitting, key=lambda d: (d.parameter_words < spare, _memory_luts(d, budget)))
-        return best.replace(), _frame_cycles(models, best)
-    leanest = min(wholes, key=lambda whole: budget.usage(whole).memory_kib)
-    refusal, whole = f"array {design.array} needs {budget.excess(leanest)}", wholes[0]
+    priced = [(costs(depths), depths) for depths in choices]
+    for order in (lambda x: x[0]), (lambda x: x[0][::2]):  # then without insisting on the spare
+        whole = with_depths(min(priced, key=order)[1])
+        if not budget.excess(whole):
+            return whole, _frame_cycles(models, whole)
+    refusal, whole = f"array {design.array} needs {budget.excess(whole)}", with_depths(choices[0])
     if budget.backing:
         whole = whole.replace(**backing)
         for tiled in _shares(whole, used[Memory.STEPS], budget):
@@ -270,11 +278,6 @@ def _depths(words: int, fabric: area.Fabric) -> list[int]:
     exact = max(_LEAST_WORDS, ceil_div(words, area.LUT_RAM_WORDS) * area.LUT_RAM_WORDS)
     fits_luts = fabric.lut_ram_bits and (exact < block or tail_words(exact))
     return [*depths, exact] if fits_luts else depths
-
-
-def _memory_luts(design: Design, budget: Budget) -> int:
-    """Narrower addresses would save a few more, but room to spare is worth more than those."""
-    return budget.usage(design).luts - area.logic_luts(design)
 
 
 def _shares(whole: Design, steps: int, budget: Budget) -> list[Design]:

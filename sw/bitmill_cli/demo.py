@@ -15,6 +15,8 @@ from bitmill_cli.simulate import print_report
 
 _EPOCHS = 15
 _BOARD = "icebreaker"
+_FILL = 0.94
+"""A full iCE40 takes several times as long to route."""
 _SAMPLES = 32
 _SIMULATED = 4
 _MARKER = ".bitmill-demo"
@@ -57,7 +59,8 @@ def demo(
         np.save(scratch, images)
 
     announce("2. Generating an accelerator for it, on an iCEBreaker")
-    made = bitmill_boards.generate(design, _BOARD, [model], force=True)
+    roomy = bitmill_boards.find_board(_BOARD).replace(fill=_FILL)
+    made = bitmill_boards.generate(design, roomy, [model], force=True)
     rate = bitmill_boards.plan.rates(made.board, made.design, model).frames_per_second
     announce(f"   a {made.design.array} array, at {rate:,.0f} frames/s (modelled)")
 
