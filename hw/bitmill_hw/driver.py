@@ -51,13 +51,13 @@ class Device:
         if transport.read(Register.IDENTITY) != registers.IDENTITY:
             raise BitmillError("the device does not answer as a bitmill accelerator.")
         self._check_design(design)
-        # Someone else's job may have been cut short.
-        if not self._reset():
-            raise BitmillError("the accelerator is stuck on its memory bus. Reset the board.")
+        self._in_job = True  # someone else's may have been cut short
+        self._end_job()
 
     def load(self, program: Program) -> None:
         transport = self.transport
         self._check_design(program.design)
+        self._end_job()
         if transport.read(Register.MODEL) == program.tag:
             return
         transport.write(Register.MODEL, 0)
@@ -104,6 +104,12 @@ class Device:
                 tensors[name] = tensor.unpack(reply)[:samples]
             yield Run(tensors, cycles)
 
+    def _end_job(self) -> None:
+        """A job that Ctrl-C left running would take the next one's input as its own."""
+        if self._in_job and not self._reset():
+            raise BitmillError("the accelerator is stuck on its memory bus. Reset the board.")
+        self._in_job = False
+
     def _reset(self) -> bool:
         """A reset waits for any bursts in external memory to end; returns whether it happened."""
         self.transport.write(Register.COMMAND, registers.command("reset"))
@@ -142,7 +148,9 @@ class Device:
             raise self._hang(f"in layer '{layer}'") from None
 
     def _exchange(self, command: str, data: bytes, reply_size: int, cycles: int) -> bytes:
+        self._in_job = True
         reply = self.transport.exchange(registers.command(command), data, reply_size, cycles)
+        self._in_job = False
         if registers.STATUS.from_bits(self.transport.read(Register.STATUS)).bus_error:
             self.transport.write(Register.MODEL, 0)
             raise BitmillError(

@@ -121,6 +121,21 @@ def test_a_hang_names_its_layer_and_the_device_recovers(device, monkeypatch, lay
     designs.assert_outputs(device, compile_model(model, lean()), model, x)
 
 
+def test_a_run_after_an_interrupted_one_is_right(device, monkeypatch):
+    model, x = chain()
+    program = compile_model(model, lean())
+    device.load(program)
+
+    def interrupted(command, *job):
+        device.transport.write(Register.COMMAND, command)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(device.transport, "exchange", interrupted)
+        device.run(program, {INPUT: model.input.quantize(x)})
+    designs.assert_outputs(device, program, model, x[:1])
+
+
 def test_the_driver_refuses_another_design(device):
     other = lean().replace(weight_words=2 * lean().weight_words)
     message = f"holds design {lean().hash:08x}.*{other.hash:08x}"
