@@ -32,12 +32,18 @@ def tile_cycles(instruction: Compute) -> float:
 
 
 def compute_cycles(instruction: Compute) -> int:
-    step, design, counts = instruction.step, instruction.step.design, instruction.counts
+    step, counts = instruction.step, instruction.counts
     tiles = counts["oy"] * counts["ox"] * len(instruction.tiles) * counts["pool"]
     issuing = round(tiles * tile_cycles(instruction)) - _period(instruction, instruction.gap)
     issuing += instruction.products + (step.taps if step.source.packed else instruction.lead)
+    return issuing + _draining(instruction)
+
+
+def _draining(instruction: Compute) -> int:
+    """From the last step of the loops to the last write."""
+    step, design = instruction.step, instruction.step.design
     draining = design.drain * step.rounds + timing.drained(design) + timing.finished(design)
-    return issuing + timing.FETCH + timing.sum_ready(design) + draining + instruction.planes
+    return timing.FETCH + timing.sum_ready(design) + draining + instruction.planes
 
 
 def pass_cycles(step: Pass) -> int:
@@ -105,8 +111,12 @@ class Clock:
             return
         self.idle_at[opcode] = self.now + duration(design, instruction)
         self._running[opcode] = instruction
-        if opcode != Opcode.LOAD:
-            self._share_read_port()
+        compute, load, store = map(self._running.get, isa.ENGINES)
+        if isinstance(compute, Compute) and self.idle_at[Opcode.COMPUTE] > self.now:
+            if isinstance(store, Transfer) and opcode != Opcode.LOAD:
+                self._share_read_port(compute, store)
+            if isinstance(load, Transfer) and opcode != Opcode.STORE:
+                self._share_write_port(compute, load)
 
     @property
     def end(self) -> int:
@@ -121,21 +131,29 @@ class Clock:
             self.now = start + transfer_cycles(design, page) + 1
             self._page_used = 0
 
-    def _share_read_port(self) -> None:
-        """Each word that STORE reads holds the array up for a cycle, if that was reading too."""
-        overlap = min(self.idle_at[Opcode.COMPUTE], self.idle_at[Opcode.STORE]) - self.now
-        if overlap > 0:
-            compute, store = self._running[Opcode.COMPUTE], self._running[Opcode.STORE]
-            assert isinstance(compute, Compute)
-            assert isinstance(store, Transfer)
-            period = tile_cycles(compute)
-            if compute.step.source.packed:
-                share = float(period == compute.step.taps)
-            else:
-                share = compute.products / period
-            rate = len(store.words) / duration(self._design, store)
-            longer = overlap * rate * share
-            if self.idle_at[Opcode.COMPUTE] < self.idle_at[Opcode.STORE]:
-                room = self.idle_at[Opcode.STORE] - self.idle_at[Opcode.COMPUTE]
-                longer += min(room * rate * share, longer * rate * share / (1 - rate * share))
-            self.idle_at[Opcode.COMPUTE] += round(longer)
+    def _share_read_port(self, compute: Compute, store: Transfer) -> None:
+        """Each word that STORE reads holds the array's reads up for a cycle."""
+        design, words = self._design, len(store.words)
+        waits = 0 if timing.store_slots(design) > 1 else timing.STORE_ROUND_TRIP
+        pace = isa.word_beats(design, store.memory) + waits
+        free, period = 1 - 1 / pace, tile_cycles(compute)
+        if compute.step.source.packed:
+            speed = min(1, free * period / compute.step.taps)
+        else:
+            speed = free * period / (compute.products + free * (period - compute.products))
+        last_read = self.idle_at[Opcode.STORE] - duration(design, store) + words * pace
+        self._slow(Opcode.COMPUTE, speed, last_read, _draining(compute))
+
+    def _share_write_port(self, compute: Compute, load: Transfer) -> None:
+        """LOAD writes only in the cycles that the array's results leave free."""
+        if load.memory == Memory.ACTIVATIONS and compute.target:
+            free = 1 - compute.planes / (tile_cycles(compute) * compute.counts["pool"])
+            speed = min(1, free * isa.word_beats(self._design, load.memory))
+            self._slow(Opcode.LOAD, speed, self.idle_at[Opcode.COMPUTE])
+
+    def _slow(self, engine: Opcode, speed: float, until: int, tail: int = 0) -> None:
+        """An engine works at a share of its speed for a time. Its last `tail` cycles are spared."""
+        work, time = self.idle_at[engine] - tail - self.now, until - self.now
+        if work > 0 and time > 0:
+            slowed = time if work >= time * speed else work / speed
+            self.idle_at[engine] += round(slowed * (1 - speed))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bitmill.model import Conv, Model
 from bitmill_hw import cycles, isa
-from bitmill_hw.compiler.instructions import BACKING, Compute, Instruction
+from bitmill_hw.compiler.instructions import BACKING, Compute, Instruction, Transfer
 from bitmill_hw.compiler.limits import MEMORY_NAMES
 from bitmill_hw.compiler.program import Program, Segment
 from bitmill_hw.design import Design
@@ -75,6 +75,16 @@ def predict(model: Model, program: Program) -> list[LayerCost]:
     return costs
 
 
+def latency(program: Program) -> int:
+    """Modelled for one batch. As in the hardware, the count starts with the first input word."""
+    clock = cycles.Clock(program.design)
+    for instruction, wait in program.issued:
+        clock.issue(instruction, wait)
+        if isinstance(instruction, Transfer) and not instruction.backing:
+            break
+    return program.cycles() - clock.now
+
+
 @dataclass(frozen=True)
 class Forecast:
     """What `simulate` would count, in a run long enough for its first batch not to matter."""
@@ -90,7 +100,7 @@ def forecast(model: Model, folder: str | Path) -> Forecast:
     """A model's cycles on the design in a folder from `generate`."""
     program = compile_for_folder(model, Design.load(folder), folder)
     array, layers = program.design.array, predict(model, program)
-    return Forecast(str(array), array.rows, program.frame_cycles, program.cycles(), layers)
+    return Forecast(str(array), array.rows, program.frame_cycles, latency(program), layers)
 
 
 @dataclass(frozen=True)
@@ -113,7 +123,7 @@ def memory_map(program: Program) -> list[MemoryUse]:
         if memory != Memory.PROGRAM
     }
     if design.backing:
-        sizes[BACKING] = "backing store", program.backing_beats, program.addresses[0]
+        sizes[BACKING] = "backing store", program.backing_beats, program.addresses[-1]
 
     def touched(space: Memory | str, access: str) -> dict[str, list[range]]:
         return {
