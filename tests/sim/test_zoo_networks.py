@@ -1,7 +1,8 @@
-"""Small versions of the papers' networks, untrained, with every layer in the hardware."""
+"""Small versions of the papers' networks, with every layer in the hardware."""
 
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
@@ -44,3 +45,9 @@ def test_every_layer_is_exact_and_takes_its_modelled_cycles(case):
     for layer in report.layers:
         assert layer.modelled_cycles == pytest.approx(layer.cycles, rel=0.05), layer.name
     assert report.latency_cycles == pytest.approx(latency(report.program), rel=0.05)
+
+
+def test_the_pretrained_lenet5_is_exact_on_200_test_digits(reference_data):
+    images = np.load(reference_data / "mnist.npz")["x_test"][:200]
+    report = bitmill_sim.simulate(bitmill.load("pretrained:lenet5-tbn"), inputs=images)
+    assert (report.samples, report.mismatch) == (200, None)
