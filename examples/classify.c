@@ -5,8 +5,8 @@
        ./classify < digit.pgm
 
    The image is a binary PGM (grey) or PPM (colour) file with 8-bit pixels and no comments, of the
-   size that the model takes. The model is channels-first and knows its preprocessing, as every
-   model from `bitmill train` does. */
+   size that the model takes. The model is channels-first and knows its preprocessing, as one that
+   `bitmill train` made from images does. */
 #include <stdio.h>
 
 #include "net.h"

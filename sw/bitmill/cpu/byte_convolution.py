@@ -51,6 +51,8 @@ class ByteConvolution(Convolution):
         last = -(-(tensor.type.channels - reach) // tensor.block)
         first_slabs = np.minimum(own[starts] // tensor.block, last)
         self._first_offsets = first_slabs * tensor.slab_bytes
+        if op.groups > 1:
+            tensor.allow_overrun(tensor.slab_bytes + 4)  # a run may end past the last block
 
         slab, within = np.divmod(np.arange(reach), tensor.block)
         column_offsets = np.arange(columns)[:, None] * op.dilation[1] * tensor.pixel_bytes

@@ -17,6 +17,8 @@ from bitmill.model import Conv, Input, Model
 
 _GROUP = 8
 """Samples that share each load of a dense layer's weights."""
+_MOST_ARGUMENTS = 1000
+"""ctypes passes at most 1,024."""
 _CYCLES_WORTH_A_THREAD = 300_000
 _CYCLES_PER_CALL = 10**9
 """Python sees Ctrl-C only between native calls."""
@@ -96,8 +98,9 @@ class Engine(engine.Engine):
             )
         types = {name: self.model.types[self.model.layer(name).name] for name in names}
         tensors = {name: np.empty((len(values), *x.shape), np.int32) for name, x in types.items()}
-        if tensors and len(values):
-            self._run(tuple(tensors), values.astype(np.float32), list(tensors.values()))
+        for start in range(0, len(tensors) if len(values) else 0, _MOST_ARGUMENTS):
+            some = tuple(tensors)[start : start + _MOST_ARGUMENTS]
+            self._run(some, values.astype(np.float32), [tensors[name] for name in some])
         return tensors
 
     def close(self) -> None:
@@ -131,10 +134,10 @@ class Engine(engine.Engine):
             return self._executable(names, 1).run(1, *[array.ctypes.data for array in arrays])
 
         group = self._group if count >= 2 * self._group else 1
-        threads = max(1, min(self.threads, int(count * self._cycles / _CYCLES_WORTH_A_THREAD)))
+        cycles = int(count * self._cycles)
         # Several shares a thread, so that one that is held up does not hold up the batch.
-        shares = min(threads * 8, int(count * self._cycles / _CYCLES_WORTH_A_THREAD))
-        shares = max(shares if threads > 1 else 1, int(count * self._cycles / _CYCLES_PER_CALL))
+        shares = min(16 * self.threads, cycles // _CYCLES_WORTH_A_THREAD) if self.threads > 1 else 1
+        shares = max(shares, 1 + cycles // _CYCLES_PER_CALL)
         passes, rest = divmod(count, group)
         share = -(-passes // shares)
         jobs = [(group, at * group, min(share, passes - at)) for at in range(0, passes, share)]
@@ -145,9 +148,8 @@ class Engine(engine.Engine):
             for samples, first, length in reversed(jobs)
         ]
 
-        def work(
-            arrays: object = arrays,
-        ) -> bool:  # holds the arrays while their addresses are used
+        # It holds the arrays, in case Ctrl-C ends the caller while a helper is still writing.
+        def work(arrays: object = arrays) -> bool:
             finite = True
             while True:
                 try:
@@ -156,7 +158,7 @@ class Engine(engine.Engine):
                     return finite
                 finite &= executable.run(length, *addresses)
 
-        helpers = [self._helpers().submit(work) for _ in range(min(threads, len(calls)) - 1)]
+        helpers = [self._helpers().submit(work) for _ in range(min(self.threads, shares) - 1)]
         try:
             finite = work()
         finally:

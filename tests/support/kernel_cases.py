@@ -1,0 +1,137 @@
+"""Models that reach the CPU generator's special paths, which random graphs seldom do."""
+
+import numpy as np
+
+from bitmill.model import (
+    BIPOLAR,
+    TERNARY,
+    WIDE,
+    Flatten,
+    Input,
+    SumPool,
+    odd,
+    signed,
+    unsigned,
+)
+from support.random_models import Builder
+
+SAME = {"padding": (1, 1, 1, 1)}
+
+
+def residual(activation, channels=64, size=(45, 61)):
+    """A ResNet in small: a pooled stem, blocks with shortcuts, a projection and a classifier."""
+    b = Builder(1, (3, *size), signed(8), samples=3)
+    stem = b.conv(channels, (7, 7), signed(8), stride=(2, 2), padding=(3, 3, 3, 3))
+    shortcut = b.layer(stem, affine=WIDE, pool={"kernel": (3, 3), "stride": (2, 2), **SAME})
+    for stride in 1, 2, 1:
+        codes = b.layer(affine=WIDE if activation == "sample" else None, quantize=activation)
+        channels *= stride
+        if stride == 2:
+            b.layer(SumPool(kernel=(2, 2), stride=(2, 2)), source=shortcut, affine=signed(8))
+            shortcut = b.layer(b.conv(channels, (1, 1), signed(8)), affine=WIDE)
+        conv = b.conv(channels, (3, 3), BIPOLAR, source=codes, stride=(stride, stride), **SAME)
+        shortcut = b.layer(conv, source=codes, affine=WIDE, add=shortcut)
+    b.layer(SumPool(kernel=b.types[shortcut].shape[1:], stride=(1, 1)), affine=unsigned(8))
+    b.layer(b.conv(10, (1, 1), signed(8)))
+    return b
+
+
+def chain(shape, encoding, *layers):
+    """Each layer is filters, kernel, weights, activations (None for a bare sum) and geometry."""
+    b = Builder(2, shape, encoding)
+    for filters, kernel, weights, activations, geometry in layers:
+        b.layer(b.conv(filters, kernel, weights, **geometry), quantize=activations)
+    return b
+
+
+def uneven_input(shape):
+    """255 levels that are nearly evenly spaced, and inputs on each level and just below it."""
+    b = chain(shape, unsigned(8), (9, (1, 1), signed(4), None, {}))
+    levels = np.float32(np.arange(255) / 100 - 1 + b.rng.uniform(-1e-3, 1e-3, (shape[0], 255)))
+    b.input = Input(source_shape=shape, shape=shape, encoding=unsigned(8), levels=levels)
+    on = levels[np.arange(shape[0])[:, None, None], b.rng.integers(255, size=b.x.shape)]
+    b.x = np.where(b.rng.random(on.shape) < 0.5, on, np.nextafter(on, np.float32(-2)))
+    b.x[-2:] = np.float32([-3e38, 3e38])[:, None, None, None]
+    return b
+
+
+def tiny_floats():
+    """The signs of zeros and denormals."""
+    b = chain((2, 3, 9), BIPOLAR, (8, (1, 1), signed(8), None, {}))
+    b.x = b.rng.choice(np.float32([0.0, -0.0, 1e-42, -1e-42]), b.x.shape)
+    return b
+
+
+def ties():
+    b = chain((3, 4, 17), signed(4), (8, (1, 1), signed(8), None, {}))
+    b.input = Input(
+        source_shape=(3, 4, 17), shape=(3, 4, 17), encoding=signed(4), multiplier=[1, -1, 0.5]
+    )
+    b.x = np.float32(b.rng.integers(-24, 24, b.x.shape) / 2)
+    return b
+
+
+def channels_last(source_shape, shape):
+    b = chain(shape, signed(3), (5, (1, 1), TERNARY, TERNARY, {}))
+    b.input = b.input.model_copy(update={"source_shape": source_shape, "channels_last": True})
+    b.x = b.x.reshape(-1, *source_shape)
+    return b
+
+
+def flattened():
+    b = Builder(3, (3, 5, 6), unsigned(2))
+    b.layer(Flatten(), quantize=BIPOLAR)
+    b.layer(b.conv(70, (1, 1), BIPOLAR), affine=WIDE)
+    b.layer(affine=WIDE, quantize="sample")
+    b.layer(b.conv(3, (1, 1), TERNARY))
+    return b
+
+
+def big_pool():
+    b = Builder(4, (40, 9, 23), TERNARY)
+    pool = {"kernel": (7, 6), "stride": (1, 5), "padding": (6, 5, 6, 5)}
+    b.layer(b.conv(33, (3, 3), BIPOLAR, **SAME), quantize=unsigned(2), pool=pool)
+    return b
+
+
+# fmt: off
+CASES = {
+    "bireal": lambda: residual(BIPOLAR),
+    "tbn": lambda: residual(TERNARY, 48),
+    "tbn-sample": lambda: residual("sample", 37),
+    "dorefa": lambda: residual(unsigned(2), 16),
+    "deep": lambda: chain((450, 4, 9), BIPOLAR, (40, (3, 3), BIPOLAR, None, SAME)),
+    "dense": lambda: chain(
+        (3, 9, 9), BIPOLAR, (130, (9, 9), BIPOLAR, TERNARY, {}), (10, (1, 1), odd(8), None, {})),
+    "depthwise": lambda: chain(
+        (37, 8, 9), odd(3), (37, (3, 3), signed(8), signed(4), {"groups": 37, **SAME}),
+        (74, (3, 2), odd(2), None, {"groups": 37, "dilation": (2, 3)})),
+    "grouped": lambda: chain(
+        (96, 6, 7), unsigned(2), (120, (3, 3), BIPOLAR, None, {"groups": 2, **SAME})),
+    "groups-past-the-end": lambda: chain(
+        (88, 5, 6), TERNARY, (48, (3, 3), signed(8), None, {"groups": 4, **SAME})),
+    "aligned-groups": lambda: chain(
+        (80, 6, 7), TERNARY, (64, (3, 3), BIPOLAR, BIPOLAR, {"groups": 2, **SAME}),
+        (192, (2, 3), TERNARY, unsigned(2), {"groups": 2}),
+        (256, (3, 3), BIPOLAR, None, {"groups": 8, **SAME})),
+    "all-padding": lambda: chain(
+        (70, 2, 3), BIPOLAR, (33, (3, 3), BIPOLAR, odd(2), {"padding": (5, 4, 4, 6)}),
+        (8, (2, 2), signed(8), None, {"padding": (3, 3, 3, 3), "stride": (2, 2)})),
+    "curve": lambda: chain((40, 5, 6), TERNARY, (37, (3, 3), BIPOLAR, signed(8), SAME)),
+    "wide-levels": lambda: chain((99, 5, 6), unsigned(8), (9, (3, 3), signed(8), odd(2), {})),
+    "uneven-image": lambda: uneven_input((3, 7, 21)),
+    "uneven-features": lambda: uneven_input((45, 1, 1)),
+    "tiny-floats": tiny_floats,
+    "ties": ties,
+    "channels-last": lambda: channels_last((5, 7, 3), (3, 5, 7)),
+    "channels-last-reshaped": lambda: channels_last((4, 5, 6), (2, 6, 10)),
+    "flattened": flattened,
+    "big-pool": big_pool,
+}
+# fmt: on
+
+
+def case(name):
+    """A model whose every layer is an output, and its inputs."""
+    builder = CASES[name]()
+    return builder.model(*(layer.name for layer in builder.layers)), builder.x
