@@ -8,7 +8,7 @@ import pytest
 import bitmill_boards
 import bitmill_sim
 from bitmill import golden
-from bitmill_boards import plan
+from bitmill_boards import flows, plan
 from bitmill_boards.folder import write_design
 from bitmill_hw import Array, isa
 from support import boards
@@ -27,15 +27,39 @@ def test_a_bitstream_is_built_once(command, icebreaker):
     assert modelled.blocks >= first["resources"]["block_rams"]["used"]
 
 
-def test_missed_timing_leaves_no_bitstream(command, tmp_path):
-    target = boards.generate(tmp_path, clock_mhz=120)
+@pytest.fixture
+def routes_at(tmp_path, monkeypatch):
+    """Replaces the tools by ones that reach the given frequencies, one for each placement."""
+    monkeypatch.setenv("BITMILL_CACHE", str(tmp_path / "cache"))
+    reached = []
+
+    def run(command, folder, watch=None):
+        if "nextpnr" in command[0]:
+            report = {"fmax": {"clk": {"achieved": reached.pop(0)}}, "utilization": {}}
+            (folder / flows.REPORT).write_text(json.dumps(report))
+        (folder / "bitmill.bin").write_bytes(b"new")
+
+    monkeypatch.setattr(flows, "run", run)
+    return reached
+
+
+@pytest.mark.parametrize("placements", [[30.0], [47.0, 46.0, 47.9]])
+def test_missed_timing_leaves_no_bitstream(command, tmp_path, routes_at, placements):
+    target = boards.generate(tmp_path, clock_mhz=48)
     target.bitstream.write_bytes(b"from an earlier build")
+    routes_at += placements
     result = command("build", target.folder)
-    assert result.code == 2
-    assert "does not meet timing" in result.err
+    assert (result.code, routes_at) == (2, [])
+    assert f"does not meet timing: it reaches {max(placements)} MHz" in result.err
     assert not target.bitstream.exists()
     advised = float(result.err.split("--clock ")[1].split(",")[0])
-    assert boards.generate(tmp_path, clock_mhz=advised, force=True).board.clock_mhz < 120
+    assert boards.generate(tmp_path, clock_mhz=advised, force=True).board.clock_mhz < placements[0]
+
+
+def test_a_near_miss_is_placed_again(tmp_path, routes_at):
+    routes_at += [23.0, 24.5]
+    built = bitmill_boards.build(boards.generate(tmp_path).folder)
+    assert (built.fmax_mhz, built.bitstream.read_bytes()) == (24.5, b"new")
 
 
 @pytest.mark.parametrize(("name", "clock_mhz"), [("icebreaker", 24), ("ulx3s-85f", 25)])

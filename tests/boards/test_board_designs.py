@@ -183,7 +183,9 @@ def test_another_process_writes_the_same_bytes_with_no_paths(icebreaker, tmp_pat
     for path in written:
         text = path.read_text()
         assert text == (icebreaker.folder / path.name).read_text()
-        assert not any(local in text for local in ("src =", "site-packages", str(tmp_path), sys.prefix))
+        assert not any(
+            local in text for local in ("src =", "site-packages", str(tmp_path), sys.prefix)
+        )
 
 
 @pytest.mark.skipif(not shutil.which("iverilog"), reason="Icarus Verilog is not installed")
