@@ -45,6 +45,7 @@ def test_images_are_refused_without_a_mapping(command, network, tmp_path):
         (["--pixel-scale", "1/0"], "takes numbers"),
         (["--pixel-scale", "1", "--std", "0"], "positive"),
         (["--pixel-scale", "1", "--mean", "1,2"], "3 channel"),
+        (["--pixel-scale", "1/255", "--mean", "128"], "cannot tell black from white"),
     ],
 )
 def test_bad_mappings(command, network, tmp_path, options, message):

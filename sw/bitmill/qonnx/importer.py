@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitmill.batches import as_batch, pixel_values
+from bitmill.batches import Layout, as_batch, from_images
+from bitmill.errors import BitmillError
 from bitmill.fold import blame, build, fold
 from bitmill.fold.entry import pixel_grid
 from bitmill.model import Model, Preprocessing
@@ -62,7 +63,7 @@ def load_with_report(
     folded = fold(graph)
     model = folded.model.replace(preprocessing=preprocessing)
     if preprocessing is not None:
-        pixel_values(model)  # It refuses a mean or std of the wrong length.
+        _check_pixels(model)
     if samples is None:
         batch = synthetic_samples(reader, folded, _SYNTHETIC_SAMPLES)
     else:
@@ -78,3 +79,16 @@ def load_with_report(
             f"{network.input_type.name if network.input_type.is_integer() else 'pixel'} value."
         )
     return model, Report(len(batch), tally.codes, tally.differing, tuple(notes))
+
+
+def _check_pixels(model: Model) -> None:
+    """Refuse a preprocessing that does not fit the input, or that leaves the model blind."""
+    images = np.zeros((2, *Layout.of(model.input).shape), np.uint8)
+    images[1] = 255
+    black, white = model.input.quantize(from_images(model, images))
+    if np.array_equal(black, white):
+        raise BitmillError(
+            "with this pixel mapping, the file's input quantizer cannot tell black from white, so "
+            "every image would get the same answer. Give the --pixel-scale, --mean and --std that "
+            "it was trained with: its input is (pixel * scale - mean) / std."
+        )
