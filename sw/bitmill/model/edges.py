@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from bitmill.model.arrays import FloatMatrix, FloatVector
 from bitmill.model.encoding import Encoding, TensorType
@@ -21,6 +21,11 @@ class Preprocessing(Record):
     std: tuple[PositiveFloat, ...] = Field(default=(1.0,), min_length=1)
     crop: float | None = Field(default=None, gt=0, le=1)
     """A photo of another size is stretched or, given this, cut to this share of its centre."""
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if np.isscalar(value) else value
 
     def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Normalize images whose last axis is the colour channel."""

@@ -175,3 +175,7 @@ def test_an_edited_tensor_is_refused_or_sound(parts, load):
         edits = [{name: edit(t)} for name, t in tensors.items() for edit in ODD_TENSORS]
     accepted = sum(accepts(load, header, tensors | edit) for edit in edits)
     assert 20 < accepted < len(edits) / 2
+
+
+def test_a_mean_or_std_may_be_a_bare_number():
+    assert Preprocessing(mean=0.5, std=np.float32(2)) == Preprocessing(mean=(0.5,), std=(2.0,))
