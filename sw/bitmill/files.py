@@ -20,6 +20,10 @@ def atomic(path: str | Path) -> Iterator[Path]:
     try:
         yield scratch
         scratch.replace(path)
+    except OSError as error:
+        if error.filename != str(scratch):
+            raise
+        raise BitmillError(f"cannot write '{path}': {error.strerror}.") from error
     finally:
         scratch.unlink(missing_ok=True)
 
