@@ -128,9 +128,9 @@ def _check_weights(model: Model, budget: Budget) -> None:
     if budget.memory_kib is None:
         return
     bits = sum(
-        model.types[layer.name].channels * weights.terms * weights.encoding.bits
+        math.prod(layer.gather.weights.shape) * layer.gather.weights.encoding.bits
         for layer in model.layers
-        if isinstance(layer.gather, Conv) and (weights := layer.gather.weights)
+        if isinstance(layer.gather, Conv)
     )
     backed = budget.backing.words * budget.bus_bits if budget.backing else 0
     need, have = bits / 8192, budget.memory_kib + backed / 8192

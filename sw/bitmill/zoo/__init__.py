@@ -35,10 +35,10 @@ ARCHITECTURES = {
 }
 
 
-def _detector(name: str, *arguments: Any, backbone: str = DEFAULT_BACKBONE) -> nn.Module:
+def _detector(name: str, *arguments: Any, **keywords: str) -> nn.Module:
     from bitmill.detection import networks  # It imports torchvision, which takes a second.
 
-    return networks.build(name, *arguments, backbone=backbone)
+    return networks.build(name, *arguments, **{"backbone": DEFAULT_BACKBONE} | keywords)
 
 
 DETECTORS = {
