@@ -1,4 +1,4 @@
-"""The papers' ablations on CIFAR-10, on short schedules.
+"""The papers' ablations, on short schedules. The papers' own figures are for CIFAR-10.
 
     python bench/ablations.py DATA RUNS [--epochs N] [--side PIXELS] [--seeds N]
 
@@ -56,7 +56,7 @@ STUDIES = (
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", help="cifar10, or an .npz of it")
+    parser.add_argument("data", help="cifar10, or any other DATA")
     parser.add_argument("runs", type=Path)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--side", type=int, default=16, help="the images' height and width")
