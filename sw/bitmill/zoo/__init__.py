@@ -35,10 +35,12 @@ ARCHITECTURES = {
 }
 
 
-def _detector(name: str, *arguments: Any, **keywords: str) -> nn.Module:
+def _detector(
+    name: str, method: Method, shape: Shape, classes: int, backbone: str = DEFAULT_BACKBONE
+) -> nn.Module:
     from bitmill.detection import networks  # It imports torchvision, which takes a second.
 
-    return networks.build(name, *arguments, **{"backbone": DEFAULT_BACKBONE} | keywords)
+    return networks.build(name, method, shape, classes, backbone)
 
 
 DETECTORS = {
