@@ -78,7 +78,9 @@ def area(arguments, folder):
 
 def build(arguments, folder):
     models = {path: bitmill.load(path) for path in arguments.models}
-    target = bitmill_boards.generate(folder, arguments.board, [*models.values()], arguments.array)
+    target = bitmill_boards.generate(
+        folder, arguments.board, [*models.values()], arguments.array, clock_mhz=arguments.clock
+    )
     modelled = plan.modelled_area(target.board, target.design)
     print(f"{target.board.name}: array {target.design.array}, modelled {modelled}", flush=True)
     print(bitmill_boards.build(folder), flush=True)
@@ -99,6 +101,7 @@ if __name__ == "__main__":
     for_build.add_argument("board")
     for_build.add_argument("models", nargs="+")
     for_build.add_argument("--array")
+    for_build.add_argument("--clock", type=float)
     for_build.set_defaults(run=build)
     for_area.add_argument("boards", nargs="*")
     for_area.add_argument("--models", type=Path)
