@@ -57,9 +57,9 @@ def zynq(data):
         program_words=64, backing=EXTERNAL,
     )  # fmt: skip
     print(design, flush=True)
-    report = run(data, "resnet18-bireal", model, design, 4)
     area = xilinx.synthesize(design)
-    print(xilinx.describe(area))
+    print(xilinx.describe(area), flush=True)
+    report = run(data, "resnet18-bireal", model, design, 4)
     fits = all(area[name] <= most for name, most in xilinx.ZYNQ_7020.items())
     return report.bit_exact and fits and report.cycles_per_frame <= TARGET_CYCLES
 
