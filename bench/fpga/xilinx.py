@@ -17,10 +17,9 @@ ZYNQ_7020 = {"luts": 53_200, "flip_flops": 106_400, "bram36": 140, "dsps": 220}
 # Without -flatten, YoWASP aborts on large designs. Flip-flops are plentiful, so -nosrl.
 _OPTIONS = "-family xc7 -abc9 -nowidelut -flatten -nosrl -noiopad -noclkbuf"
 _SYNTHESIZE = f"synth_xilinx {_OPTIONS} -top {TOP}"
-# ABC9 aims at 100 MHz. A shallow, wide parameter memory would waste block RAMs.
+# A shallow, wide parameter memory would waste block RAMs.
 _SCRIPT = f"""
 read_verilog top.v
-scratchpad -set abc9.D 10000
 {_SYNTHESIZE} -run :map_memory
 setattr -set ram_style "distributed" c:*.parameters*.words r:SIZE<=128 %i
 {_SYNTHESIZE} -run map_memory:
