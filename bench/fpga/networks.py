@@ -57,7 +57,8 @@ def zynq(data):
         program_words=64, backing=EXTERNAL,
     )  # fmt: skip
     print(design, flush=True)
-    area = xilinx.synthesize(design)
+    # The slices' own multiplexers take over the drain's and the writer's 16:1 selects.
+    area = xilinx.synthesize(design, "-widemux 5")
     print(xilinx.describe(area), flush=True)
     report = run(data, "resnet18-bireal", model, design, 4)
     fits = all(area[name] <= most for name, most in xilinx.ZYNQ_7020.items())
