@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import pydantic
-
 from bitmill import files
 from bitmill.errors import BitmillError
 from bitmill.model import Model
-from bitmill.record import first_problem
 from bitmill_boards import plan, pll, sources
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import find_board
 from bitmill_hw import folder as core
-from bitmill_hw.design import VERILOG_FILE, Array, Design
+from bitmill_hw.design import VERILOG_FILE, Array, Design, read_stored
 
 FORMAT_VERSION = 1
 BOARD_FILE = "board.json"
@@ -60,19 +57,15 @@ class BoardDesign:
                 f"'{folder}' holds the accelerator alone, for no board. Make a design with "
                 "`bitmill generate --board BOARD`; `bitmill boards` lists them."
             )
-        try:
-            stored = dict(json.loads(path.read_bytes()))
-            version, stated_hash = stored.pop("version"), stored.pop("hash")
-            if version != FORMAT_VERSION:
-                raise BitmillError(
-                    f"'{path}' has format version {version}, and this bitmill reads version "
-                    f"{FORMAT_VERSION}. Upgrade bitmill."
-                )
-            loaded = cls(Path(folder), Board.model_validate(stored), design)
-        except pydantic.ValidationError as error:
-            raise BitmillError(f"'{path}' is damaged: {first_problem(error)}. {_AGAIN}") from None
-        except (ValueError, TypeError, KeyError) as error:
-            raise BitmillError(f"'{path}' does not describe a board ({error}). {_AGAIN}") from None
+        board, stated_hash = read_stored(
+            path,
+            Board,
+            FORMAT_VERSION,
+            unreadable="does not describe a board",
+            again=_AGAIN,
+            upgrade="Upgrade bitmill.",
+        )
+        loaded = cls(Path(folder), board, design)
         if stated_hash != loaded.hash:
             raise BitmillError(f"'{path}' was edited, or belongs to another design. {_AGAIN}")
         return loaded

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field, model_validator
@@ -19,6 +19,7 @@ VERILOG_FILE = "bitmill_accelerator.v"
 
 Family = Literal["ecp5", "ice40", "gowin", "xc7"]
 BusBits = Literal[32, 64]
+_Stored = TypeVar("_Stored", bound=Record)
 
 _COLUMNS_PER_REGISTER = 16
 MAX_WORDS = 1 << 22
@@ -31,6 +32,25 @@ def ceil_div(a: int, b: int) -> int:
 def index_bits(count: int) -> int:
     """The width of an index into `count` things."""
     return max(1, (count - 1).bit_length())
+
+
+def read_stored(
+    path: Path, kind: type[_Stored], version: int, *, unreadable: str, again: str, upgrade: str
+) -> tuple[_Stored, Any]:
+    """A design folder's JSON file, and the hash that it states. The keywords word its refusals."""
+    try:
+        stored = dict(json.loads(path.read_bytes()))
+        found, stated_hash = stored.pop("version"), stored.pop("hash")
+        if found != version:
+            raise BitmillError(
+                f"'{path}' has format version {found!r}, and this bitmill reads version "
+                f"{version}. {upgrade}"
+            )
+        return kind.model_validate(stored), stated_hash
+    except pydantic.ValidationError as error:
+        raise BitmillError(f"'{path}' is damaged: {first_problem(error)}. {again}") from None
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise BitmillError(f"'{path}' {unreadable} ({error}). {again}") from None
 
 
 class Array(Record):
@@ -218,19 +238,14 @@ class Design(Record):
                 f"'{folder}' is not a design folder: it has no {DESIGN_FILE}. "
                 "Make one with `bitmill generate`."
             )
-        try:
-            stored = dict(json.loads(path.read_bytes()))
-            version, stated_hash = stored.pop("version"), stored.pop("hash")
-            if version != FORMAT_VERSION:
-                raise BitmillError(
-                    f"'{path}' has format version {version!r}, and this bitmill reads version "
-                    f"{FORMAT_VERSION}. {again}"
-                )
-            design = cls.model_validate(stored)
-        except pydantic.ValidationError as error:
-            raise BitmillError(f"'{path}' is damaged: {first_problem(error)}. {again}") from None
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise BitmillError(f"'{path}' is not a design description ({error}). {again}") from None
+        design, stated_hash = read_stored(
+            path,
+            cls,
+            FORMAT_VERSION,
+            unreadable="is not a design description",
+            again=again,
+            upgrade=again,
+        )
         if stated_hash != f"{design.hash:08x}":
             raise BitmillError(f"'{path}' was edited, and no longer describes its Verilog. {again}")
         return design
