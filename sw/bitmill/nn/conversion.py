@@ -20,7 +20,8 @@ def quantize(
 
     It starts from the network's weights and needs training. The modules named in `keep` stay real.
     So do the layers that read the input or give an output, unless `settings`, which are `Method`'s,
-    say ``quantize_first`` or ``quantize_last``. So do 1×1 projection shortcuts, except in DoReFa.
+    say ``quantize_first``, ``first_weight_bits`` or ``quantize_last``. So do 1×1 projection
+    shortcuts, except in DoReFa.
 
     After a ReLU every sign is +1. So for a method with signed inputs, each ReLU that reaches a
     quantized layer is removed and the quantizer takes its place, as in Bi-Real Net. The result is
@@ -33,9 +34,10 @@ def quantize(
     network = copy.deepcopy(network)
     if chosen.name == "float":
         return network
-    names = _layers_to_quantize(Wiring(network), chosen, [keep] if isinstance(keep, str) else keep)
-    for name in names:
-        network.set_submodule(name, _quantized(network.get_submodule(name), chosen))
+    methods = _layer_methods(Wiring(network), chosen, [keep] if isinstance(keep, str) else keep)
+    for name, own in methods.items():
+        network.set_submodule(name, _quantized(network.get_submodule(name), own))
+    names = {name for name, own in methods.items() if own is chosen}
     quantizer = chosen.input_quantizer()
     if quantizer is None or quantizer.encoding.low == 0:
         return network
@@ -53,7 +55,8 @@ def quantize(
     return result.train(network.training)
 
 
-def _layers_to_quantize(wiring: Wiring, method: Method, keep: Collection[str]) -> set[str]:
+def _layer_methods(wiring: Wiring, method: Method, keep: Collection[str]) -> dict[str, Method]:
+    """For each layer that is to be quantized."""
     modules = dict(wiring.network.named_modules())
     for name in keep:
         if name not in modules:
@@ -64,15 +67,16 @@ def _layers_to_quantize(wiring: Wiring, method: Method, keep: Collection[str]) -
         for name in wiring.layers.values()
         if modules[name] not in kept and not isinstance(modules[name], QuantLayer)
     }
-    names -= set() if method.quantize_first else wiring.first()
     names -= set() if method.quantize_last else wiring.last()
     names -= set() if method.name == "dorefa" else wiring.projections()
-    if not names:
+    first = wiring.first()
+    methods = {name: own for name in names if (own := method.first if name in first else method)}
+    if not methods:
         raise BitmillError(
             "the network has no float layer left to quantize. The first and last layers stay "
             "real unless you pass quantize_first=True or quantize_last=True."
         )
-    return names
+    return methods
 
 
 def _quantized(layer: Any, method: Method) -> QuantLayer:

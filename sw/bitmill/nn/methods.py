@@ -36,6 +36,8 @@ class Method(Record):
     """What follows each convolution in TBN and XNOR-Net."""
     quantize_first: bool = False
     quantize_last: bool = False
+    first_weight_bits: int | None = Field(default=None, ge=1, le=8)
+    """Trains the first layer's weights at this width, and leaves its input as it is."""
     shortcut_spacing: Literal[1, 2] = 1
     """The convolutions that one shortcut of a ResNet spans."""
 
@@ -54,6 +56,10 @@ class Method(Record):
             ),
             "weights and activations take 1 to 8 bits, gradients 1 to 16, and 32 means real",
         )
+        require(
+            not self.first_weight_bits or not (self.quantize_first or self.name == "float"),
+            "first_weight_bits goes with neither quantize_first nor the float method",
+        )
         return self
 
     @classmethod
@@ -66,6 +72,13 @@ class Method(Record):
     def normalizes_input(self) -> bool:
         """Whether batch norm comes just before the input quantizer, after activation and pool."""
         return self.name in ("tbn", "xnor")
+
+    @property
+    def first(self) -> "Method | None":
+        """The method of a layer that reads the network's input. None keeps it real."""
+        if self.first_weight_bits:
+            return Method(name="dorefa", bits=(self.first_weight_bits, 32))
+        return self if self.quantize_first else None
 
     def input_quantizer(self) -> InputQuantizer | None:
         match self.name:

@@ -50,7 +50,7 @@ class Plain:
             """The method of one layer; None keeps it real."""
             if index == blocks:
                 return method if method.quantize_last else None
-            return method if index or method.quantize_first else None
+            return method if index else method.first
 
         for index, stage in enumerate(stages):
             window = stage.window

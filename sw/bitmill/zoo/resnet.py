@@ -55,9 +55,8 @@ class ResNet:
     def _stem(self, method: Method, channels: int) -> nn.Module:
         filters = self.stages[0][0]
         window = (3, 1, 1) if self.small_stem else (7, 2, 3)
-        chosen = method if method.quantize_first else None
         modules: dict[str, nn.Module] = {
-            "layer": parts.convolution(chosen, channels, filters, *window),
+            "layer": parts.convolution(method.first, channels, filters, *window),
             "norm": nn.BatchNorm2d(filters),
         }
         if not self.small_stem:

@@ -67,6 +67,8 @@ def test_first_and_last_follow_the_data_flow():
     source = Handwritten()
     assert real_layers(quantize(source, "tbn")) == {"first", "last"}
     assert real_layers(quantize(source, "tbn", quantize_first=True)) == {"last"}
+    narrow = quantize(source, "tbn", first_weight_bits=3).first
+    assert (narrow.weight_quantizer.encoding.bits, narrow.input_quantizer) == (3, None)
     assert real_layers(quantize(source, "tbn", ["hidden"], quantize_last=True)) == {
         "first",
         "hidden",

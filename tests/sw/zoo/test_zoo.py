@@ -71,6 +71,13 @@ def test_tbns_activations_and_deltas(activation, delta):
     assert len(per_sample) == (2 if delta == "sample" else 0)
 
 
+@pytest.mark.parametrize("name", ["mlp", "lenet5", "resnet20"])
+def test_a_first_layer_can_have_narrow_weights_and_keep_its_input(name):
+    model = step_and_convert(name, "tbn", (3, 8, 8), first_weight_bits=3)
+    first = convolutions(model)[0]
+    assert (first.gather.weights.encoding.bits, model.types[first.source].encoding.bits) == (3, 8)
+
+
 @pytest.mark.parametrize("name", ["mlp", "simplenet", "resnet20"])
 @pytest.mark.parametrize(("method", "operand"), [("tbn", TERNARY), ("bireal", BIPOLAR)])
 def test_first_and_last_layers_can_be_quantized(name, method, operand):
