@@ -14,7 +14,7 @@ import xilinx
 import zoo_models
 
 import bitmill_sim
-from bitmill_hw import sizing
+from bitmill_hw import Budget, sizing
 from bitmill_hw.design import Array, Backing
 
 NETWORKS = [
@@ -42,7 +42,7 @@ def run(data, name, model, design, samples):
 
 def papers(data):
     models = {"-".join(network): zoo_models.model(data, *network) for network in NETWORKS}
-    budget = sizing.Budget(memory_kib=512, backing=EXTERNAL)
+    budget = Budget(memory_kib=512, backing=EXTERNAL)
     design = sizing.size_design(list(models.values()), Array.parse("1x32x128"), budget)
     print(design, flush=True)
     return all([run(data, name, model, design, 1).bit_exact for name, model in models.items()])  # noqa: C419
@@ -51,7 +51,7 @@ def papers(data):
 def zynq(data):
     model = zoo_models.model(data, "resnet18", "bireal")
     # 76 lanes take the stem's 49 taps in two words. Every block RAM goes to weights or activations.
-    roomy = sizing.size_design([model], Array.parse("4x64x76"), sizing.Budget(family="xc7"))
+    roomy = sizing.size_design([model], Array.parse("4x64x76"), Budget(family="xc7"))
     design = roomy.replace(
         units=4, activation_words=8192, weight_words=512, parameter_words=128, step_words=256,
         program_words=64, backing=EXTERNAL,

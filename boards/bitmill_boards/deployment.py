@@ -115,7 +115,7 @@ def _reconnect(model: Model, target: BoardDesign, port: Path) -> Engine:
 
 def _self_test(engine: Engine) -> int:
     model, encoding = engine.model, engine.model.input.encoding
-    samples = _SELF_TEST_BATCHES * engine.program.design.array.rows
+    samples = _SELF_TEST_BATCHES * engine.program.design.batch
     shape = (samples, *model.input.shape)
     codes = np.random.default_rng(0).integers(encoding.count, size=shape, dtype=np.int32)
     values = codes * encoding.step + encoding.low

@@ -11,23 +11,14 @@ import filelock
 
 from bitmill import files
 from bitmill.errors import BitmillError
-from bitmill_boards import plan, sources
+from bitmill_boards import sources
 from bitmill_boards.board import Board
-from bitmill_hw.area import FABRICS
-from bitmill_hw.design import Design, Family
-from bitmill_hw.isa import Memory
+from bitmill_hw.design import Family
 
 NETLIST = "netlist.json"
 REPORT = "report.json"
 
 _LOG_LINES = 8
-_RAM_NAMES = {
-    Memory.ACTIVATIONS: "activations.words",
-    Memory.WEIGHTS: "weights",
-    Memory.PARAMETERS: "parameters",
-    Memory.STEPS: "steps",
-    Memory.PROGRAM: "program",
-}
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ def flow(board: Board) -> Flow:
              "--vopt", f"cst={pins}", "--write", "routed"],
             ["gowin_pack", "-d", package, "-o", bitstream, "routed"],
         )  # fmt: skip
-    return Flow("synth_xilinx -flatten -nowidelut")
+    return Flow("synth_xilinx -family xc7 -abc9 -nowidelut")
 
 
 RESOURCES: dict[Family, dict[str, str]] = {
@@ -83,24 +74,9 @@ RESOURCES: dict[Family, dict[str, str]] = {
 """What nextpnr calls each resource."""
 
 
-def synthesis_script(
-    board: Board, design: Design, verilog: Sequence[str], top: str, options: str = ""
-) -> str:
-    """For Yosys. Memories go into LUTs where the area model counted them there."""
-    synthesize = f"{flow(board).synthesize} {options} -top {top}"
-    in_luts = [_RAM_NAMES[memory] for memory in plan.budget(board).usage(design).in_luts]
-    in_luts += ["frames"] * plan.buffers_in_luts(board)
-    in_luts += ["*_tail"] * bool(FABRICS[board.family].lut_ram_bits)
-    # Amaranth may add a number to an instance's name.
-    mapping = "map_memory" if board.family == "xc7" else "map_ram"
-    return "\n".join(
-        [
-            f"read_verilog {' '.join(verilog)}",
-            f"{synthesize} -run :{mapping}",
-            *(f'setattr -set ram_style "distributed" t:$mem_v2 c:*.{x}*.words %i' for x in in_luts),
-            f"{synthesize} -run {mapping}:\n",
-        ]
-    )
+def synthesis_script(board: Board, verilog: Sequence[str], top: str) -> str:
+    """For Yosys."""
+    return f"read_verilog {' '.join(verilog)}\n{flow(board).synthesize} -top {top}\n"
 
 
 def version(tool: str) -> str:

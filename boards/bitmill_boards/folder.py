@@ -77,6 +77,7 @@ def generate(
     models: Sequence[Model] = (),
     array: Array | str | None = None,
     *,
+    latency: bool = False,
     clock_mhz: float | None = None,
     baud: int | None = None,
     force: bool = False,
@@ -89,6 +90,8 @@ def generate(
         A name from `boards`, a TOML file, or a `Board`.
     array
         Take this array, and size only the memories and units.
+    latency
+        Let the array's rows share one image, instead of taking a batch.
     clock_mhz, baud
         Instead of the board's own.
     """
@@ -97,7 +100,8 @@ def generate(
     if board.host == "uart":
         pll.pll_verilog(board)  # refuses a clock that it cannot make, before the search begins
     check_writable(Path(output), force)
-    design = plan.size_for(board, models, Array.parse(array) if isinstance(array, str) else array)
+    array = Array.parse(array) if isinstance(array, str) else array
+    design = plan.size_for(board, models, array, latency=latency)
     return write_design(Path(output), board, design)
 
 

@@ -10,9 +10,9 @@ from bitmill_boards import link
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import boards, find_board
 from bitmill_hw import area, sizing
+from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Array, Backing, Design
-from bitmill_hw.sizing import Budget, OverBudget
 
 PYNQ_MEMORY_BYTES = 1 << 26
 """Half of the contiguous memory that PYNQ's image sets aside."""
@@ -31,7 +31,7 @@ def shell(board: Board) -> area.Area:
     luts, buffer = round(fabric.logic_share * _LINK_LUTS), area.Ram(2 * board.frame_bytes, 8, 8)
     if buffers_in_luts(board):
         return area.Area(luts + fabric.ram_luts(buffer), 0, 0, 0)
-    return area.Area(luts, 0, 0, 0) + area.in_blocks(fabric, buffer)
+    return area.Area(luts, 0, 0, 0) + area.ram_area(fabric, buffer)
 
 
 def buffers_in_luts(board: Board) -> bool:
@@ -58,13 +58,15 @@ def budget(board: Board) -> Budget:
     )
 
 
-def size_for(board: Board, models: Sequence[Model] = (), array: Array | None = None) -> Design:
+def size_for(
+    board: Board, models: Sequence[Model] = (), array: Array | None = None, *, latency: bool = False
+) -> Design:
     """The fastest design that fits. A refusal gives the numbers, and a board that would do."""
     try:
-        return sizing.size_design(models, array, budget(board))
+        return sizing.size_design(models, array, budget(board), latency=latency)
     except OverBudget as refusal:
         others = (other for other in boards().values() if other.name != board.name)
-        roomier = next((other for other in others if _holds(other, models, array)), None)
+        roomier = next((other for other in others if _holds(other, models, array, latency)), None)
         advice = "Try a smaller network, or --board generic --external-memory."
         if roomier:
             advice = f"It fits on --board {roomier.name}."
@@ -83,9 +85,9 @@ def fit_check(board: str | Path | Board) -> Callable[[Model], None]:
     return check
 
 
-def _holds(board: Board, models: Sequence[Model], array: Array | None) -> bool:
+def _holds(board: Board, models: Sequence[Model], array: Array | None, latency: bool) -> bool:
     try:
-        sizing.size_design(models, array, budget(board))
+        sizing.size_design(models, array, budget(board), latency=latency)
     except OverBudget:
         return False
     return True
@@ -93,7 +95,7 @@ def _holds(board: Board, models: Sequence[Model], array: Array | None) -> bool:
 
 def modelled_area(board: Board, design: Design) -> area.Area:
     """Of the whole top level."""
-    return budget(board).usage(design) + shell(board)
+    return area.estimate(design) + shell(board)
 
 
 @dataclass(frozen=True)
@@ -117,4 +119,4 @@ def rates(board: Board, design: Design, model: Model) -> Rates:
         seconds = max(sent, received) / _PYNQ_BYTES_A_CYCLE / hertz
     else:
         seconds = link.seconds_to_move(board, sent, received)
-    return Rates(program.frame_cycles, hertz / program.frame_cycles, design.array.rows / seconds)
+    return Rates(program.frame_cycles, hertz / program.frame_cycles, design.batch / seconds)

@@ -5,7 +5,7 @@ from bitmill_boards.board import Board, Pin
 from bitmill_boards.pll import pll_verilog
 from bitmill_hw import verilog
 from bitmill_hw.design import Design, Family
-from bitmill_hw.gateware import memory
+from bitmill_hw.gateware import CELLS
 
 TOP = "bitmill_top"
 TOP_FILE = f"{TOP}.v"
@@ -34,8 +34,8 @@ def board_files(board: Board, design: Design) -> dict[str, str]:
         return vivado.pynq_files(board, design)
     assert board.pins is not None
     lines = [line for port, pin in board.pins for line in _constrain(board.family, port, pin)]
-    # The accelerator's file has the RAM modules already.
-    top = verilog.convert(Top(design, board), TOP).removesuffix(memory.VERILOG.read_text())
+    # The accelerator's file has the plain Verilog modules already.
+    top = verilog.convert(Top(design, board), TOP).removesuffix(CELLS.read_text())
     texts = {TOP_FILE: top, PLL_FILE: pll_verilog(board)}
     if board.family == "ecp5":
         lines.append(f'FREQUENCY PORT "oscillator" {board.oscillator_mhz:g} MHZ;')

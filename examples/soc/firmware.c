@@ -23,12 +23,12 @@ static size_t receive_words(void *base, bitmill_word *words, size_t count) {
 }
 
 int firmware(void *base) {
-  static float samples[BATCHES * BITMILL_ROWS][BITMILL_INPUT_SIZE];
-  static float results[BATCHES * BITMILL_ROWS][BITMILL_OUTPUT_SIZE];
+  static float samples[BATCHES * BITMILL_BATCH][BITMILL_INPUT_SIZE];
+  static float results[BATCHES * BITMILL_BATCH][BITMILL_OUTPUT_SIZE];
   static bitmill_word input[BATCHES * BITMILL_INPUT_WORDS], output[BATCHES * BITMILL_OUTPUT_WORDS];
   const bitmill_bus bus = {base, peek, poke, send_words, receive_words, 10000000};
   size_t count;
-  while ((count = fread(samples, sizeof *samples, BATCHES * BITMILL_ROWS, stdin))) {
+  while ((count = fread(samples, sizeof *samples, BATCHES * BITMILL_BATCH, stdin))) {
     bitmill_pack((const float *)samples, count, input);
     bitmill_error error = bitmill_run(&bus, input, output, bitmill_batches(count));
     if (error) return error;

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 from bitmill import lazy
 
 if TYPE_CHECKING:
+    from bitmill_hw.budget import Budget
     from bitmill_hw.compiler.program import Program, compile_model
     from bitmill_hw.design import Array, Design
     from bitmill_hw.export import compile_to
     from bitmill_hw.folder import generate
     from bitmill_hw.gateware.accelerator import Accelerator
     from bitmill_hw.performance import predict
-    from bitmill_hw.sizing import Budget, size_design
+    from bitmill_hw.sizing import size_design
 
 __all__ = [
     "Accelerator", "Array", "Budget", "Design", "Program", "compile_model", "compile_to",
@@ -23,7 +24,7 @@ __getattr__ = lazy.attributes(
     {
         "Accelerator": ".gateware.accelerator",
         "Array": ".design",
-        "Budget": ".sizing",
+        "Budget": ".budget",
         "Design": ".design",
         "Program": ".compiler.program",
         "compile_model": ".compiler.program",

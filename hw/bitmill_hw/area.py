@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from bitmill_hw import isa
 from bitmill_hw.design import Design, Family, ceil_div
-from bitmill_hw.gateware.memory import tail_words
 from bitmill_hw.isa import Memory, Opcode
 
 LUT_RAM_WORDS = 16
@@ -14,7 +14,7 @@ LUT_RAM_WORDS = 16
 
 _BYTE_BITS = 9
 """Of a block RAM's write enables."""
-_MOST_LUTS_AS_RAM = 3_000
+_LONGEST_TAIL = 128
 
 
 class Ram(NamedTuple):
@@ -37,6 +37,12 @@ class Fabric:
     """Of a block RAM, without parity."""
     block_shapes: tuple[tuple[int, int], ...]
     """The depths and widths that a block RAM can take, with one port to read and one to write."""
+
+    def lut_words(self, depth: int) -> int:
+        """The words of a RAM that LUTs hold: all of one that is shallower than a block, or a few
+        past a whole number of blocks."""
+        blocks, rest = divmod(depth, self.block_shapes[0][0])
+        return rest if self.lut_ram_bits and (not blocks or rest <= _LONGEST_TAIL) else 0
 
     def blocks(self, ram: Ram) -> tuple[int, int]:
         """The fewest blocks for a RAM, and the LUTs that choose among them."""
@@ -74,8 +80,6 @@ class Area:
     """Block RAMs. On Xilinx parts these are the 18-kbit halves."""
     memory_kib: float
     """The capacity of those blocks."""
-    in_luts: tuple[Memory, ...] = ()
-    """The memories that take LUTs instead of blocks."""
 
     def __add__(self, other: "Area") -> "Area":
         return Area(
@@ -99,7 +103,7 @@ def rams(design: Design) -> dict[Memory, list[Ram]]:
     }
 
 
-def logic_luts(design: Design) -> int:
+def logic(design: Design) -> Area:
     """Without the memories."""
     array, bits, fabric = design.array, design.accumulator_bits, FABRICS[design.family]
     cells = array.rows * (array.columns * (1.45 * array.lanes + 2.7 * bits) + 3 * array.lanes)
@@ -112,7 +116,8 @@ def logic_luts(design: Design) -> int:
     control = 400 + 2.2 * isa.operands(design, Opcode.COMPUTE).size
     control += 600 if design.has_axi_master else 150 if design.backing else 0
     luts = fabric.array_share * cells + fabric.logic_share * (control + array.rows * row)
-    return round(luts + (_lone_flip_flops(design) if design.family == "ice40" else 0))
+    luts += _lone_flip_flops(design) if design.family == "ice40" else 0
+    return Area(round(luts), design.affine * array.rows * design.units, 0, 0)
 
 
 def _window_bits(design: Design) -> int:
@@ -131,34 +136,19 @@ def _lone_flip_flops(design: Design) -> float:
     return 270 + 100 * bool(design.backing) + registers + array.rows * row
 
 
-def estimate(design: Design, memory_kib: float | None = None) -> Area:
-    """Small memories move into LUTs, if that brings the block RAM down to `memory_kib`."""
-    fabric = FABRICS[design.family]
-    area = Area(logic_luts(design), design.affine * design.array.rows * design.units, 0, 0)
+def estimate(design: Design) -> Area:
+    fabric, shapes = FABRICS[design.family], [*chain(*rams(design).values())]
     if design.backing and design.backing.kind == "internal" and design.family != "ice40":
-        area += in_blocks(fabric, Ram(design.backing.words, design.bus_bits, design.bus_bits))
-    room = None if memory_kib is None else memory_kib - area.memory_kib
-    return area + place_memories(fabric, rams(design), room)
-
-
-def place_memories(fabric: Fabric, shapes: dict[Memory, list[Ram]], kib: float | None) -> Area:
-    """The fewest LUTs with which the memories stay within `kib` of blocks, or come nearest."""
-    nothing = Area(0, 0, 0, 0)
-    blocks = {m: sum((in_blocks(fabric, ram) for ram in shapes[m]), nothing) for m in shapes}
-    options = [sum(blocks.values(), nothing)]
-    if kib is None or options[0].memory_kib <= kib or not fabric.lut_ram_bits:
-        return options[0]
-    for memory, freed in blocks.items():
-        if (luts := sum(map(fabric.ram_luts, shapes[memory]))) <= _MOST_LUTS_AS_RAM:
-            move = Area(luts - freed.luts, 0, -freed.blocks, -freed.memory_kib, (memory,))
-            options += [option + move for option in options]
-    return min(options, key=lambda option: (max(option.memory_kib, kib), option.luts))
+        shapes.append(Ram(design.backing.words, design.bus_bits, design.bus_bits))
+    return sum((ram_area(fabric, ram) for ram in shapes), logic(design))
 
 
 @cache
-def in_blocks(fabric: Fabric, ram: Ram) -> Area:
-    tail = tail_words(ram.depth) if fabric.lut_ram_bits else 0
-    blocks, luts = fabric.blocks(ram._replace(depth=ram.depth - tail))
-    if tail:
-        luts += fabric.ram_luts(ram._replace(depth=tail)) + ram.bits
+def ram_area(fabric: Fabric, ram: Ram) -> Area:
+    tail = fabric.lut_words(ram.depth)
+    luts = fabric.ram_luts(ram._replace(depth=tail)) if tail else 0
+    if tail == ram.depth:
+        return Area(luts, 0, 0, 0)
+    blocks, choosing = fabric.blocks(ram._replace(depth=ram.depth - tail))
+    luts += choosing + ram.bits * bool(tail)
     return Area(luts, 0, blocks, blocks * fabric.block_bits / 8192)

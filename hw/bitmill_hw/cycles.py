@@ -31,9 +31,12 @@ def tile_cycles(instruction: Compute) -> float:
     return ((tiles - 1) * inner + last) / tiles
 
 
+def _written_tiles(instruction: Compute) -> int:
+    return instruction.counts["oy"] * instruction.counts["ox"] * len(instruction.tiles)
+
+
 def compute_cycles(instruction: Compute) -> int:
-    step, counts = instruction.step, instruction.counts
-    tiles = counts["oy"] * counts["ox"] * len(instruction.tiles) * counts["pool"]
+    step, tiles = instruction.step, _written_tiles(instruction) * instruction.counts["pool"]
     issuing = round(tiles * tile_cycles(instruction)) - _period(instruction, instruction.gap)
     issuing += instruction.products + (step.taps if step.source.packed else instruction.lead)
     return issuing + _draining(instruction)
@@ -43,7 +46,8 @@ def _draining(instruction: Compute) -> int:
     """From the last step of the loops to the last write."""
     step, design = instruction.step, instruction.step.design
     draining = design.drain * step.rounds + timing.drained(design) + timing.finished(design)
-    return timing.FETCH + timing.sum_ready(design) + draining + instruction.planes
+    writing = instruction.planes + timing.written(design)
+    return timing.fetch(design) + timing.sum_ready(design) + draining + writing
 
 
 def pass_cycles(step: Pass) -> int:
@@ -57,7 +61,7 @@ def transfer_cycles(design: Design, transfer: Transfer) -> int:
     cycles = len(transfer.words) * beats + _REPORT
     if transfer.opcode == Opcode.STORE:
         waits = 1 if timing.store_slots(design) > 1 else len(transfer.words)
-        cycles += waits * timing.STORE_ROUND_TRIP + 1
+        cycles += waits * timing.store_round_trip(design) + 1
     elif transfer.memory == Memory.ACTIVATIONS:
         cycles += 1 + design.has_axi_master
     if transfer.backing:
@@ -134,7 +138,7 @@ class Clock:
     def _share_read_port(self, compute: Compute, store: Transfer) -> None:
         """Each word that STORE reads holds the array's reads up for a cycle."""
         design, words = self._design, len(store.words)
-        waits = 0 if timing.store_slots(design) > 1 else timing.STORE_ROUND_TRIP
+        waits = 0 if timing.store_slots(design) > 1 else timing.store_round_trip(design)
         pace = isa.word_beats(design, store.memory) + waits
         free, period = 1 - 1 / pace, tile_cycles(compute)
         if compute.step.source.packed:
@@ -142,18 +146,24 @@ class Clock:
         else:
             speed = free * period / (compute.products + free * (period - compute.products))
         last_read = self.idle_at[Opcode.STORE] - duration(design, store) + words * pace
-        self._slow(Opcode.COMPUTE, speed, last_read, _draining(compute))
+        self._slow(Opcode.COMPUTE, speed, self.now, last_read, _draining(compute))
 
     def _share_write_port(self, compute: Compute, load: Transfer) -> None:
         """LOAD writes only in the cycles that the array's results leave free."""
         if load.memory == Memory.ACTIVATIONS and compute.target:
-            free = 1 - compute.planes / (tile_cycles(compute) * compute.counts["pool"])
-            speed = min(1, free * isa.word_beats(self._design, load.memory))
-            self._slow(Opcode.LOAD, speed, self.idle_at[Opcode.COMPUTE])
+            period, end = (
+                tile_cycles(compute) * compute.counts["pool"],
+                self.idle_at[Opcode.COMPUTE],
+            )
+            speed = min(
+                1, (1 - compute.planes / period) * isa.word_beats(self._design, load.memory)
+            )
+            first_write = end - round(_written_tiles(compute) * period)
+            self._slow(Opcode.LOAD, speed, max(self.now, first_write), end)
 
-    def _slow(self, engine: Opcode, speed: float, until: int, tail: int = 0) -> None:
+    def _slow(self, engine: Opcode, speed: float, since: int, until: int, tail: int = 0) -> None:
         """An engine works at a share of its speed for a time. Its last `tail` cycles are spared."""
-        work, time = self.idle_at[engine] - tail - self.now, until - self.now
+        work, time = self.idle_at[engine] - tail - since, until - since
         if work > 0 and time > 0:
             slowed = time if work >= time * speed else work / speed
             self.idle_at[engine] += round(slowed * (1 - speed))

@@ -55,7 +55,7 @@ def read_stored(
 
 class Array(Record):
     rows: int = Field(ge=1, le=16)
-    """Images at once."""
+    """Images at once, or strips of one."""
     columns: int = Field(ge=1, le=256)
     """Output channels at once."""
     lanes: int = Field(ge=2, le=512)
@@ -126,6 +126,8 @@ class Design(Record):
     """Everything that shapes the Verilog."""
 
     array: Array
+    split: bool = False
+    """Whether the rows share one image, a strip each, for the lowest latency."""
     family: Family = "ecp5"
     bus_bits: BusBits = 64
     units: int = Field(ge=1)
@@ -156,6 +158,7 @@ class Design(Record):
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(self.array.columns % self.units == 0, "units must divide the columns")
+        require(not self.split or self.array.rows > 1, "one row cannot split an image")
         require(self.affine or not self.delta_bits, "the Δ unit needs the affine unit")
         if self.packer:
             require(self.packer.pixel_bits <= self.array.word_lanes, "a pixel must fit in a word")
@@ -164,6 +167,16 @@ class Design(Record):
                 "the packer's taps must fit in the lanes",
             )
         return self
+
+    @property
+    def strips(self) -> int:
+        """The rows that share an image."""
+        return self.array.rows if self.split else 1
+
+    @property
+    def batch(self) -> int:
+        """Samples at once."""
+        return self.array.rows // self.strips
 
     @property
     def drain(self) -> int:

@@ -68,7 +68,7 @@ class Device:
     def run(self, program: Program, inputs: Mapping[str, NDArray[Any]]) -> Run:
         """The outputs for any number of samples. Cycles run from first input to last output."""
         self.load(program)
-        rows, samples = self.design.array.rows, len(next(iter(inputs.values())))
+        rows, samples = self.design.batch, len(next(iter(inputs.values())))
         outputs = program.job.outputs
         sizes = [self._size(tensor) for tensor in outputs]
         moved = sum(sizes) + sum(map(self._size, program.job.inputs.values()))
@@ -184,7 +184,7 @@ class DeviceEngine(engine.Engine):
         if set(names) <= {output.layer for output in self.model.outputs}:
             tensors = self.device.run(self.program, {INPUT: values}).tensors
             return {name: tensors[name] for name in names}
-        rows = self.device.design.array.rows
+        rows = self.device.design.batch
         parts: dict[str, list[NDArray[np.int32]]] = {name: [] for name in names}
         for start in range(0, len(values), rows):
             for run in self.device.step(self.program, {INPUT: values[start : start + rows]}):

@@ -6,10 +6,11 @@ from pathlib import Path
 from bitmill import files
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill_hw.budget import Budget
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import Program, compile_model
 from bitmill_hw.design import DESIGN_FILE, VERILOG_FILE, Array, Design
-from bitmill_hw.sizing import Budget, size_design
+from bitmill_hw.sizing import size_design
 from bitmill_hw.verilog import accelerator_verilog, stated_hash
 
 
@@ -19,10 +20,16 @@ def generate(
     array: Array | str | None = None,
     budget: Budget | None = None,
     force: bool = False,
+    *,
+    latency: bool = False,
 ) -> Design:
-    """Size a design for `models` or to `array`, and write it into the folder `output`."""
+    """Size a design for `models` or to `array`, and write it into the folder `output`.
+
+    With `latency`, the array's rows share one image, instead of taking a batch.
+    """
     check_writable(Path(output), force)
-    design = size_design(models, Array.parse(array) if isinstance(array, str) else array, budget)
+    array = Array.parse(array) if isinstance(array, str) else array
+    design = size_design(models, array, budget, latency=latency)
     write_design(design, Path(output))
     return design
 

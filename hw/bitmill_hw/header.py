@@ -31,7 +31,7 @@ def c_header(model: Model, program: Program) -> str:
     sizes = {
         "BUS_BITS": design.bus_bits,
         "MEMORY_BYTES": program.backing_beats * design.bus_bits // 8 * design.has_axi_master,
-        "ROWS": design.array.rows,
+        "BATCH": design.batch,
         "LANES": design.array.word_lanes,
         "WORD_BITS": design.beats(design.word_bits) * design.bus_bits,
         "MOST_BATCHES": (1 << registers.BATCH_BITS) - 1,
@@ -91,7 +91,11 @@ def _input(model: Model, tensor: Tensor) -> list[str]:
 
 
 def _tensor(tensor: Tensor, places: str) -> str:
-    fields = *tensor.type.shape, tensor.planes, tensor.position_words, tensor.row_words
+    (channels, height, width), bundle = tensor.type.shape, tensor.bundle
+    fields = (
+        *(channels // bundle, height, width * bundle, bundle, tensor.height),
+        *(tensor.planes, tensor.position_words, tensor.row_words),
+    )
     return f"{{{', '.join(map(str, (*fields, tensor.low, tensor.halves)))}, bitmill_{places}}}"
 
 

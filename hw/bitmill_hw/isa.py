@@ -207,7 +207,7 @@ def compute(design: Design) -> data.StructLayout:
     widths = {
         SOURCE: activations + design.pixel_shift,
         X: design.extent_bits,
-        Y: design.extent_bits,
+        Y: design.extent_bits + design.split,
         WEIGHT: address_bits(design, Memory.WEIGHTS),
         PARAMETER: address_bits(design, Memory.PARAMETERS),
         TARGET: activations,
@@ -234,6 +234,12 @@ def compute(design: Design) -> data.StructLayout:
         "last_plane": index_bits(design.code_bits),
         "first_slice": index_bits(design.array.slices),
     }
+    if design.split:
+        fields |= {
+            "row_heights": data.ArrayLayout(signed(widths[Y]), design.strips),
+            "wraps": data.ArrayLayout(widths[SOURCE], 2),
+            "first_row": range(design.strips),
+        }
     if design.packer:
         fields |= {"packed": 1, "pad_pixel": design.packer.pixel_bits}
     if design.affine:

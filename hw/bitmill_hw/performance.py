@@ -20,7 +20,7 @@ class LayerCost:
 
     name: str
     cycles: int
-    """For one batch: as many samples as the array has rows."""
+    """For one batch."""
     utilization: float
     bottleneck: str
 
@@ -34,7 +34,7 @@ def utilization(model: Model, design: Design, layers: tuple[str, ...], cycle_cou
         for layer in map(model.layer, layers)
         if isinstance(layer.gather, Conv)
     )
-    return useful / (cycle_count * design.array.columns * design.array.lanes)
+    return useful / (cycle_count * design.array.products / design.batch)
 
 
 def _instructions(program: Program, segment: Segment) -> list[Instruction]:
@@ -100,7 +100,9 @@ def forecast(model: Model, folder: str | Path) -> Forecast:
     """A model's cycles on the design in a folder from `generate`."""
     program = compile_for_folder(model, Design.load(folder), folder)
     array, layers = program.design.array, predict(model, program)
-    return Forecast(str(array), array.rows, program.frame_cycles, latency(program), layers)
+    return Forecast(
+        str(array), program.design.batch, program.frame_cycles, latency(program), layers
+    )
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,9 @@ from bitmill_hw.design import Design, Family, ceil_div
 
 WALK = 2
 """From a nest's step to the values of its walks."""
-FETCH = 7
-"""From a nest's step to its operands at the array's edge."""
 READ = 3
 """From the activation memory's address to its data."""
 THRESHOLD = 2
-STORE_ROUND_TRIP = FETCH + 1
-"""From STORE's claim on the read port to the word's first beat."""
 
 Level = tuple[tuple[int, ...], ...]
 """For each bit weight, the input counts of the counters that one level of a tree applies."""
@@ -52,10 +48,25 @@ def frugal(design: Design) -> bool:
     return design.family == "ice40"
 
 
+def request(design: Design) -> int:
+    """From a nest's step to its read. A tap in another row's strip has its address wrapped."""
+    return WALK + 1 + design.split
+
+
+def fetch(design: Design) -> int:
+    """From a nest's step to its operands at the array's edge."""
+    return request(design) + READ + design.split + 1
+
+
+def store_round_trip(design: Design) -> int:
+    """From STORE's claim on the read port to the word's first beat."""
+    return request(design) + READ + 2
+
+
 def store_slots(design: Design) -> int:
     """Words that STORE may have in flight. Only external memory is worth the full rate."""
     return (
-        ceil_div(STORE_ROUND_TRIP, design.beats(design.word_bits)) + 1
+        ceil_div(store_round_trip(design), design.beats(design.word_bits)) + 1
         if design.has_axi_master
         else 1
     )
@@ -92,3 +103,8 @@ def finished(design: Design) -> int:
     if not design.affine:
         return THRESHOLD
     return 7 if frugal(design) else 9
+
+
+def written(design: Design) -> int:
+    """From choosing a plane of a tile's codes to its word at the activation memory's port."""
+    return 0 if frugal(design) else 1

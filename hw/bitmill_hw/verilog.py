@@ -11,7 +11,7 @@ from amaranth.back import verilog
 
 from bitmill import files
 from bitmill_hw.design import Design
-from bitmill_hw.gateware import memory
+from bitmill_hw.gateware import CELLS
 
 TOP = "bitmill_accelerator"
 
@@ -25,7 +25,7 @@ def convert(component: Any, name: str) -> str:
         for path, _, value in component.signature.flatten(component)
     ]
     text = verilog.convert(component, name=name, ports=ports, emit_src=False)
-    return f"{text}\n{memory.VERILOG.read_text()}"
+    return f"{text}\n{CELLS.read_text()}"
 
 
 def accelerator_verilog(design: Design) -> bytes:

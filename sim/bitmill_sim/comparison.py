@@ -135,7 +135,7 @@ def simulate(
         Called with the cycles simulated so far, and the modelled total.
     """
     program, verilog = prepare(model, design, layer)
-    rows = program.design.array.rows
+    rows = program.design.batch
     values = _input_values(model, inputs, samples, rows, seed)
     results = {
         cost.name: LayerResult(

@@ -30,7 +30,7 @@ class Engine(engine.Engine):
 
     def compute(self, values: NDArray[np.int32], names: Sequence[str]) -> engine.Tensors:
         design = self.program.design
-        share = design.array.rows * ceil_div(len(values), design.array.rows * self._processes)
+        share = design.batch * ceil_div(len(values), design.batch * self._processes)
         shares = [values[start : start + share] for start in range(0, len(values), share)]
         while len(self._workers) < len(shares):
             simulator = self._simulators.enter_context(Simulator(design, self._verilog))

@@ -30,8 +30,11 @@ def with_cell_models(
     board = target.board
     if board.family not in _MODELS:
         raise BitmillError(f"netlists can be simulated for {' and '.join(_MODELS)} boards only.")
-    options = _UNMODELLED.get(board.family, "")
-    script = flows.synthesis_script(board, target.design, list(verilog), sources.TOP, options)
+    script = flows.synthesis_script(board, list(verilog), sources.TOP)
+    if options := _UNMODELLED.get(board.family):
+        synthesize = f"{flows.flow(board).synthesize} {options} -top {sources.TOP}"
+        script = f"read_verilog {' '.join(verilog)}\n{synthesize} -run :map_ram\n"
+        script += f"setattr -unset ram_style\n{synthesize} -run map_ram:\n"
     # Whole buses would look like combinational loops to Verilator.
     script += f"splitnets; opt_clean -purge; rename -hide w:*; write_verilog -noattr {_NETLIST}\n"
     inputs = {**verilog, "synthesis.ys": script.encode()}

@@ -46,7 +46,7 @@ Simulated: {report.cycles_per_frame:,.0f} cycles a frame,
 {report.latency_cycles:,} cycles of latency.
 {_mismatch(report.mismatch) if report.mismatch else ""}
 <h2>Layers</h2>
-<p>Each ran on its own, on a batch of {design.array.rows}. Array use is the share of the array's
+<p>Each ran on its own, on a batch of {design.batch}. Array use is the share of the array's
 binary products that the layer's convolution needed.
 {_layers(report)}
 <h2>Memory map</h2>

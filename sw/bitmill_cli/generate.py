@@ -34,6 +34,10 @@ def generate(
     array: Annotated[
         str | None, typer.Option(metavar="RxCxL", help="Rows, columns and lanes, such as 2x16x64.")
     ] = None,
+    latency: Annotated[
+        bool,
+        typer.Option("--latency", help="Answer one image soonest, instead of a batch of them."),
+    ] = False,
     clock: Annotated[
         float | None, typer.Option(metavar="MHZ", help="Instead of the board's usual clock.")
     ] = None,
@@ -62,26 +66,37 @@ def generate(
     import bitmill_boards
     import bitmill_hw
     from bitmill_boards import folder, plan
-    from bitmill_hw import sizing
+    from bitmill_hw import area
+    from bitmill_hw.budget import Budget
+    from bitmill_hw.budget import external_memory as axi_memory
     from bitmill_hw.design import VERILOG_FILE
 
     loaded = {path: bitmill.load(path) for path in models or ()}
     speeds: dict[str, dict[str, Any]] = {}
     if board == "generic":
         _refuse({"--clock": clock, "--baud": baud}, "needs a board: `bitmill boards` lists them")
-        backing = sizing.external_memory() if external_memory else None
-        budget = sizing.Budget(
+        backing = axi_memory() if external_memory else None
+        budget = Budget(
             family or "ecp5", luts, memory_kib, backing=backing, needs_backing=external_memory
         )
-        design = bitmill_hw.generate(output, list(loaded.values()), array, budget, force)
+        design = bitmill_hw.generate(
+            output, list(loaded.values()), array, budget, force, latency=latency
+        )
         folder.remove_board_files(output)
-        used, mhz, limit, step = budget.usage(design), _GENERIC_MHZ, "", ""
+        used, mhz, limit, step = area.estimate(design), _GENERIC_MHZ, "", ""
         frames = {k: bitmill_hw.compile_model(m, design).frame_cycles for k, m in loaded.items()}
     else:
         limits = {"--family": family, "--luts": luts, "--memory-kib": memory_kib}
         _refuse(limits | {"--external-memory": external_memory or None}, "is for --board generic")
         made = bitmill_boards.generate(
-            output, board, list(loaded.values()), array, clock_mhz=clock, baud=baud, force=force
+            output,
+            board,
+            list(loaded.values()),
+            array,
+            latency=latency,
+            clock_mhz=clock,
+            baud=baud,
+            force=force,
         )
         design, chosen = made.design, made.board
         used, mhz, board = plan.modelled_area(chosen, design), chosen.clock_mhz, chosen.name
@@ -102,7 +117,7 @@ def generate(
                 "hash": f"{design.hash:08x}",
                 "board": board,
                 "array": str(design.array),
-                "modelled_area": asdict(used) | {"in_luts": [m.name.lower() for m in used.in_luts]},
+                "modelled_area": asdict(used),
                 "modelled_cycles_per_frame": frames,
                 **({"clock_mhz": mhz} | speeds if speeds else {}),
             }

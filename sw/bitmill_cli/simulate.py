@@ -64,7 +64,7 @@ def simulate(
 
 
 def print_report(report: "Report") -> None:
-    array = report.program.design.array
+    array, batch = report.program.design.array, report.program.design.batch
     print_table(
         ("layer", "shape", ">bits", ">cycles", ">array use", "match"),
         (
@@ -80,7 +80,7 @@ def print_report(report: "Report") -> None:
         ),
     )
     verdict = "Every layer is bit-exact" if report.bit_exact else "NOT bit-exact"
-    print(f"\n{verdict} on {report.samples} samples. Layer cycles are for a batch of {array.rows}.")
+    print(f"\n{verdict} on {report.samples} samples. Layer cycles are for a batch of {batch}.")
     print(
         f"Array {array}, simulated: {report.cycles_per_frame:,.0f} cycles a frame, "
         f"{report.latency_cycles:,} cycles of latency."

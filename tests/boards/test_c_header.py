@@ -23,7 +23,7 @@ needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C comp
 PROGRAM = """
 #include <stdio.h>
 #include "model.h"
-enum { BATCHES = (COUNT + BITMILL_ROWS - 1) / BITMILL_ROWS };
+enum { BATCHES = (COUNT + BITMILL_BATCH - 1) / BITMILL_BATCH };
 static float samples[COUNT * BITMILL_INPUT_SIZE], results[COUNT * BITMILL_OUTPUT_SIZE];
 static bitmill_word input[BATCHES * BITMILL_INPUT_WORDS], output[BATCHES * BITMILL_OUTPUT_WORDS];
 int main(void) {
@@ -48,7 +48,7 @@ def through_c(model, x, design, folder):
     (folder / "main.c").write_text(PROGRAM)
     strict = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"
     subprocess.run(["cc", *strict, f"-DCOUNT={len(x)}", "main.c", "-lm"], cwd=folder, check=True)
-    layers, batches = engine.trace(x), -(-len(x) // design.array.rows)
+    layers, batches = engine.trace(x), -(-len(x) // design.batch)
     names = {tensor: name for name, tensor in program.job.layers.items()}
     parts = [tensor.pack(layers[names[tensor]]) for tensor in program.job.outputs]
     stream = np.hstack([np.frombuffer(part, np.uint8).reshape(batches, -1) for part in parts])
@@ -64,12 +64,23 @@ def through_c(model, x, design, folder):
 
 
 @needs_cc
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_c_packs_and_scales_as_python_does(tmp_path, seed):
     model, x = (graph if seed % 2 else threshold_network)(seed, channels=20, size=6)
     x += np.random.default_rng(seed).choice([-0.5, 0, 0.3, 0.5, 900], x.shape).astype(np.float32)
-    design = list(designs.GENERAL.values())[seed % 3]
+    design = list(designs.GENERAL.values())[seed // 2 % len(designs.GENERAL)]
     results, expected, _ = through_c(model, x, design, tmp_path)
+    np.testing.assert_array_equal(results, expected)
+
+
+@needs_cc
+@pytest.mark.parametrize("name", ["external", "split"])
+def test_an_output_in_bundles_and_strips(tmp_path, name):
+    builder, design = Builder(0, (2, 11, 8), unsigned(3)), designs.GENERAL[name]
+    builder.layer(builder.conv(2, (1, 1), unsigned(1)), quantize=unsigned(2))
+    (output,) = bitmill_hw.compile_model(builder.model(), design).job.outputs
+    assert (output.bundle, output.strip) == (4, 4 if design.split else None)
+    results, expected, _ = through_c(builder.model(), builder.x, design, tmp_path)
     np.testing.assert_array_equal(results, expected)
 
 

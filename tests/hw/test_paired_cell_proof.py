@@ -10,7 +10,7 @@ from amaranth.back import rtlil
 
 from bitmill_hw import timing
 from bitmill_hw.design import Array
-from bitmill_hw.gateware import memory
+from bitmill_hw.gateware import CELLS
 from bitmill_hw.gateware.array import SystolicArray
 from bitmill_hw.gateware.pipeline import delay
 from bitmill_hw.gateware.popcount import popcount
@@ -22,9 +22,9 @@ FAMILIES = ["ecp5", "ice40", "xc7"]
 def holds(folder, m, ports, latency):
     """Whether a module's assertion holds after `latency` cycles, from any state."""
     (folder / "claim.il").write_text(rtlil.convert(m, ports=ports))
-    (folder / "memory.v").write_text(memory.VERILOG.read_text())
+    (folder / "cells.v").write_text(CELLS.read_text())
     script = (
-        "read_rtlil claim.il; read_verilog memory.v; hierarchy -top top; "
+        "read_rtlil claim.il; read_verilog cells.v; hierarchy -top top; "
         "setattr -mod -unset keep_hierarchy; prep -flatten; memory_map; chformal -lower; opt; "
         f"sat -seq {latency + 1} -prove-skip {latency} -set rst 0 -prove-asserts"
     )

@@ -43,7 +43,7 @@ def test_bit_positions(heading, layout):
 
 @pytest.mark.parametrize("kind", ["transfer", "compute"])
 def test_operands_are_listed_in_order(kind):
-    layout = getattr(isa, kind)(designs.EXTERNAL)
+    layout = getattr(isa, kind)(designs.SPLIT)
     assert [name for name, _ in table(f"{kind} field")] == list(layout.members)
 
 

@@ -1,5 +1,7 @@
 """Seeded random networks, in turn on one running device, against golden and the cycle model."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -12,13 +14,18 @@ from bitmill_hw.isa import Memory
 from support import designs, random_models
 from support.random_models import Builder
 
-SEEDS = {"roomy": range(25), "external": range(25, 50), "internal": range(50, 75)}
+SEEDS = {
+    "roomy": range(25),
+    "external": range(25, 50),
+    "internal": range(50, 75),
+    "split": range(75, 100),
+}
 """Each range takes the input through every encoding."""
 
 
 def assert_every_layer(device, model, x):
     """Returns the program, and each segment's cycles."""
-    program, rows = compile_model(model, device.design), device.design.array.rows
+    program, rows = compile_model(model, device.design), device.design.batch
     reference = golden.Engine(model)
     # The last samples are the extreme ones.
     expected, cycles = reference.trace(x[-rows:]), []
@@ -64,6 +71,27 @@ def test_the_cycle_model_is_within_five_percent_for_each_layer(name):
         for program, cycles in run_those_that_fit(device, random_models.graph, range(100, 112)):
             modelled = [program.cycles(segment=segment) for segment in program.segments[1:-1]]
             assert modelled == pytest.approx(cycles, rel=0.05)
+
+
+def test_tall_images_are_exact_in_strips():
+    def tall(seed, **_):
+        return random_models.graph(seed, channels=10, size=4, taller=8 + seed % 23)
+
+    with designs.running(designs.SPLIT) as simulator:
+        runs = list(run_those_that_fit(Device(designs.SPLIT, simulator), tall, range(60)))
+    seen = set()
+    for program, cycles in runs:
+        modelled = [program.cycles(segment=segment) for segment in program.segments[1:-1]]
+        assert modelled == pytest.approx(cycles, rel=0.05)
+        for step in (step for step in program.job.passes if step.source.strip):
+            kinds = {
+                "join": step.joins_strips, "delta": step.ternarize, "add": step.addend,
+                "packed": step.source.packed, "padded pool": step.pooling.padding[0],
+                "padded": step.window.padding[0], "bundled": step.source.bundle > 1,
+            }  # fmt: skip
+            off_chip = step.source in program.placement.off_chip
+            seen |= {(kind, off_chip) for kind, present in kinds.items() if present}
+    assert seen == set(product(kinds, (False, True)))
 
 
 def one_pixel():

@@ -33,7 +33,7 @@ def calibrated(case):
 @cache
 def design():
     """One for them all, with too little memory to hold their weights."""
-    budget = bitmill_hw.Budget(memory_kib=100, backing=bitmill_hw.sizing.external_memory())
+    budget = bitmill_hw.Budget(memory_kib=100, backing=bitmill_hw.budget.external_memory())
     models = list(map(calibrated, CASES))
     return bitmill_hw.size_design(models, bitmill_hw.Array.parse("1x16x64"), budget)
 

@@ -33,7 +33,10 @@ INTERNAL = Design(
     packer=Packer(channels=1, bits=8, taps=22, words=3), parameter_words=1536,
     backing=Backing(kind="internal", words=1 << 19), **_EVERY_UNIT, **_CRAMPED,
 )  # fmt: skip
-GENERAL = {"roomy": ROOMY, "external": EXTERNAL, "internal": INTERNAL}
+SPLIT = EXTERNAL.replace(
+    array=Array.parse("3x8x16"), split=True, units=2, family="xc7", packer=ROOMY.packer
+)
+GENERAL = {"roomy": ROOMY, "external": EXTERNAL, "internal": INTERNAL, "split": SPLIT}
 
 LEAN_ARRAY = Array.parse("2x8x16")
 

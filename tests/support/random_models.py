@@ -211,10 +211,11 @@ class Builder:
         return Model(input=self.input, layers=self.layers, outputs=edges)
 
 
-def _start(seed, channels, size):
+def _start(seed, channels, size, taller=0):
     rng = np.random.default_rng([seed, 1])
     depth = rng.integers(1, 4 if rng.random() < 0.5 else channels + 1)
     shape = (int(depth), *map(int, rng.integers(1, size + 1, 2)))
+    shape = (shape[0], shape[1] + taller, shape[2])
     return Builder(seed, shape, ENCODINGS[seed % len(ENCODINGS)])
 
 
@@ -228,9 +229,9 @@ def threshold_network(seed, channels=40, size=12):
     return builder.model(), builder.x
 
 
-def graph(seed, channels=40, size=12):
+def graph(seed, channels=40, size=12, taller=0):
     """A graph that may use every op, with branches and two outputs. Returns it and its inputs."""
-    builder = _start(seed, channels, size)
+    builder = _start(seed, channels, size, taller)
     for _ in range(builder.between(2, 4)):
         source = builder.types[builder.last]
         step = builder.pick(["conv", "residual", "average", "flatten", "codes", "pool"])

@@ -39,11 +39,12 @@ class _Crc:
 
 
 class Link(wiring.Component):
-    """One block RAM holds a request's payload, which the core sees only once its CRC has passed,
+    """One RAM holds a request's payload, which the core sees only once its CRC has passed,
     and the latest reply, in case the host asks again. Each has `frame_bytes`.
     """
 
-    def __init__(self, divisor: int, bus_bits: int, frame_bytes: int) -> None:
+    def __init__(self, divisor: int, bus_bits: int, frame_bytes: int, in_luts: bool) -> None:
+        self._in_luts = in_luts
         self._divisor, self._bus_bits, self._frame_bytes = divisor, bus_bits, frame_bytes
         super().__init__(
             {
@@ -61,7 +62,8 @@ class Link(wiring.Component):
         m.submodules.receiver = receiver = Receiver(self._divisor)
         m.submodules.transmitter = transmitter = Transmitter(self._divisor)
         m.d.comb += [receiver.rx.eq(self.rx), self.tx.eq(transmitter.tx)]
-        buffer = Ram(m, "frames", 2 * self._frame_bytes, parts=1, part_bits=8)
+        depth = 2 * self._frame_bytes
+        buffer = Ram(m, "frames", depth, depth * self._in_luts, parts=1, part_bits=8)
         crc, bus, out = _Crc(m), self.registers, transmitter.i
 
         size = range(self._frame_bytes + 1)

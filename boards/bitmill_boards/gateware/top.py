@@ -9,6 +9,7 @@ from amaranth.lib.wiring import In, Out
 
 from bitmill_boards.board import Board
 from bitmill_boards.gateware.link import Link
+from bitmill_boards.plan import buffers_in_luts
 from bitmill_boards.pll import PLL_MODULE
 from bitmill_hw.design import Design
 from bitmill_hw.gateware.accelerator import Accelerator
@@ -61,7 +62,9 @@ class Top(wiring.Component):
             m.d.sync += age.eq(age + 1)
         m.d.comb += sync.rst.eq(~age[-1])
 
-        m.submodules.link = link = Link(board.divisor, design.bus_bits, board.frame_bytes)
+        m.submodules.link = link = Link(
+            board.divisor, design.bus_bits, board.frame_bytes, buffers_in_luts(board)
+        )
         m.submodules.core = core = VerilogAccelerator(design)
         wiring.connect(m, link.registers, core.s_axi)
         wiring.connect(m, link.inputs, core.s_axis)

@@ -58,6 +58,8 @@ class Rows:
     origin: int
     """The address that row 0 would have."""
     words: range
+    wrap: int = 0
+    """How far on a row above a strip lies, and how far back one below it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,12 +146,14 @@ class Compute:
             "steps": self.tables[Memory.STEPS].start,
             "gap": self.gap,
             "pool_gap": self.pool_gap if self.counts["pool"] > 1 else 0,
-            "skip_outside": any(step.pooling.padding),
+            "skip_outside": any(step.pooling.padding) or step.finish == Finish.MEASURE,
             "finish": step.finish,
             "piece": self.piece,
             "last_plane": self.planes - 1,
             "first_slice": self.tiles.start % design.array.slices,
         }
+        if design.split:
+            fields |= self._strip_fields()
         if step.source.packed:
             assert design.packer is not None
             zero = -step.source.low if any(step.window.padding) else 0
@@ -169,6 +173,16 @@ class Compute:
                 "delta_shift": self.lead,
             }
         return fields
+
+    def _strip_fields(self) -> dict[str, Any]:
+        step, source, design = self.step, self.step.source, self.step.design
+        wrap = self.sources[0].wrap << (design.pixel_shift if source.packed else 0)
+        heights = (source.type.shape[1] - row * source.height for row in range(design.strips))
+        return {
+            "row_heights": {row: max(x, -step.extent) for row, x in enumerate(heights)},
+            "wraps": {0: wrap, 1: -wrap},
+            "first_row": self.rows.start // source.height if step.joins_strips else 0,
+        }
 
     def _last_lanes(self) -> int:
         step, design = self.step, self.step.design

@@ -30,6 +30,7 @@ from bitmill.model import (
 from bitmill_hw import cycles
 from bitmill_hw.compiler.bundling import bundle_layer, bundle_sizes, tiles_exactly
 from bitmill_hw.compiler.passes import Pass, Window
+from bitmill_hw.compiler.strips import Split, splits
 from bitmill_hw.compiler.tensors import Tensor
 from bitmill_hw.design import Design
 from bitmill_hw.isa import Finish
@@ -46,6 +47,15 @@ class Lowered:
         """For a batch, if nothing waited for a transfer."""
         return sum(map(cycles.pass_cycles, self.passes))
 
+    @property
+    def weight_words(self) -> int:
+        return sum(step.weight_words(tile) for step in self.passes for tile in range(step.tiles))
+
+    @property
+    def activation_words(self) -> int:
+        """The most that one pass touches."""
+        return max(sum(x.words for x in {*step.reads, step.target}) for step in self.passes)
+
 
 def lowerings(model: Model, design: Design) -> list[Lowered]:
     """The ways to compute `model`, fastest first, whether or not the design has their units."""
@@ -59,7 +69,33 @@ def lowerings(model: Model, design: Design) -> list[Lowered]:
         for layer in model.layers:
             lowering.add_layer(*bundle_layer(layer, model, sizes), sizes[layer.name])
         ways.append(Lowered(lowering.passes, lowering.tensors))
+    if design.split:
+        ways += [_in_strips(way, cut) for way in ways for cut in splits(way.passes, design.strips)]
     return sorted(ways, key=lambda way: way.array_cycles)
+
+
+def _in_strips(whole: Lowered, split: Split) -> Lowered:
+    parted = {tensor: replace(tensor, strip=rows) for tensor, rows in split.strips.items()}
+    passes = [
+        replace(
+            step,
+            source=parted[step.source],
+            target=parted[step.target],
+            addend=step.addend and parted[step.addend],
+        )
+        for step in whole.passes[: split.count]
+    ]
+    # Each layer joins its own inputs, so that it can also run alone.
+    joined = set()
+    for step in whole.passes[split.count :]:
+        for tensor in (read.storage for read in step.reads):
+            if tensor in parted and (step.layer, tensor) not in joined:
+                joined.add((step.layer, tensor))
+                passes.append(
+                    _pass(step.layer, _Sums.of(parted[tensor]), tensor, _copy(tensor.type))
+                )
+        passes.append(step)
+    return Lowered(passes, {name: parted.get(x, x) for name, x in whole.tensors.items()})
 
 
 def packable_reader(model: Model) -> Conv | None:
@@ -112,6 +148,25 @@ class _Sums:
     conv: Conv | None = None
     addend: Tensor | None = None
 
+    @classmethod
+    def of(cls, stored: Tensor) -> "_Sums":
+        return cls(stored, stored.type)
+
+
+def _pass(
+    layer: str,
+    sums: _Sums,
+    target: Tensor,
+    op: Threshold | Affine | None,
+    pool: MaxPool | None = None,
+) -> Pass:
+    bare = Pass(
+        layer, sums.source, target, Finish.BARE, sums.window, sums.conv, sums.addend, pool=pool
+    )
+    if isinstance(op, Threshold):
+        return replace(bare, finish=Finish.THRESHOLD, threshold=op)
+    return replace(bare, finish=Finish.AFFINE, affine=op) if op else bare
+
 
 class _Lowering:
     def __init__(self, design: Design, given: Tensor) -> None:
@@ -137,7 +192,7 @@ class _Lowering:
                 if isinstance(step, Add):
                     sums, step = self._add(sums.source, step)
                 result = self._finish(sums, step, pool if fused and last else None)
-                sums = _Sums(result, result.type)
+                sums = _Sums.of(result)
             if pool and not fused:
                 result = self._pool(result, pool)
         self.tensors[layer.name] = result
@@ -146,10 +201,10 @@ class _Lowering:
         self, source: Tensor, op: Conv | SumPool | Flatten | None, result: TensorType
     ) -> _Sums:
         if op is None:
-            return _Sums(source, source.type)
+            return _Sums.of(source)
         if isinstance(op, Flatten):
             view = source.flattened(self._name())
-            return _Sums(view, view.type)
+            return _Sums.of(view)
         if isinstance(op, SumPool):
             return _Sums(source, result, Window(op.kernel, op.stride, op.padding))
         if op.groups > 1 or any(op.padding):
@@ -188,14 +243,14 @@ class _Lowering:
                 ),
             ]
         for part in parts:
-            x = self._finish(_Sums(x, x.type), _copy(x.type), part)
+            x = self._finish(_Sums.of(x), _copy(x.type), part)
         return x
 
     def _widen(self, x: Tensor) -> Tensor:
         if x.type.encoding == WIDE:
             return x
         op = _identity(x.type.channels, WIDE, x.type.low, x.type.high)
-        return self._finish(_Sums(x, x.type), op)
+        return self._finish(_Sums.of(x), op)
 
     def _in_order(self, x: Tensor) -> Tensor:
         """Close the gaps that a flatten left between channels, for the few ops that mind them."""
@@ -218,7 +273,7 @@ class _Lowering:
         return target
 
     def _bare(self, sums: _Sums) -> Tensor:
-        first = self._pass(sums, sums.source, Finish.BARE)
+        first = _pass(self._layer, sums, sums.source, None)
         gain, x = first.arithmetic.gain, sums.type
         planes = max(1, (2 * (x.high - x.low) // gain).bit_length())
         slots = None if sums.conv else sums.source.slots
@@ -238,16 +293,8 @@ class _Lowering:
             slots=slots,
             bundle=self._bundle,
         )
-        if isinstance(op, Threshold):
-            self.passes.append(self._pass(sums, target, Finish.THRESHOLD, threshold=op, pool=pool))
-        else:
-            self.passes.append(self._pass(sums, target, Finish.AFFINE, affine=op, pool=pool))
+        self.passes.append(_pass(self._layer, sums, target, op, pool))
         return target
-
-    def _pass(self, sums: _Sums, target: Tensor, finish: Finish, **ops: Any) -> Pass:
-        return Pass(
-            self._layer, sums.source, target, finish, sums.window, sums.conv, sums.addend, **ops
-        )
 
     def _name(self) -> str:
         return f"{self._layer}#{len(self.passes)}"

@@ -57,6 +57,11 @@ class Pass:
         return self.finish != Finish.MEASURE
 
     @property
+    def joins_strips(self) -> bool:
+        """Whether this is the copy that puts a split tensor together in the array's first row."""
+        return self.source.strip is not None and self.target.strip is None
+
+    @property
     def row_wise(self) -> bool:
         """Whether each row of the target needs only the same row of what is read."""
         same_height = self.source.height == self.target.height
@@ -153,6 +158,8 @@ class Pass:
 
     def source_rows(self, rows: range) -> range:
         """The rows that some rows of the target depend on. They may reach into the padding."""
+        if self.joins_strips:
+            return range(first := rows.start % self.source.height, first + len(rows))
         for window in self.pooling, self.window:
             first = rows.start * window.stride[0] - window.padding[0]
             span = (window.kernel[0] - 1) * window.dilation[0] + 1

@@ -66,7 +66,8 @@ def _joins(stage: list[Pass], step: Pass, on_chip_limit: float, trailing: bool) 
     if step.row_wise:
         touched = (x for other in (*stage, step) for x in (*other.reads, other.target))
         return any(tensor.words > on_chip_limit for tensor in touched)
-    large = step.source.words > on_chip_limit
+    # A strip's first rows need its neighbour's last, which are made at the end.
+    large = step.source.words > on_chip_limit and not step.source.strip
     return trailing and large and not lead and not step.conv and _hides_transfers(stage[0])
 
 

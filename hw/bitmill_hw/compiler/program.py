@@ -82,7 +82,7 @@ class Program:
     @cached_property
     def frame_cycles(self) -> float:
         """Modelled, for each sample of a long run."""
-        return schedule.steady_cycles(self.design, self.issued) / self.design.array.rows
+        return schedule.steady_cycles(self.design, self.issued) / self.design.batch
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -176,10 +176,14 @@ def _placements(job: Job, design: Design) -> Iterator[list[Placement]]:
         yield list({(way.prefetch_after, len(way.stages)): way for way in ways}.values())
 
 
-def _compile(job: Job, design: Design) -> Program:
+def _residency(job: Job, design: Design) -> Residency:
     for step in job.passes:
         limits.check_units(step)
-    residency = Residency(design, job.passes)
+    return Residency(design, job.passes)
+
+
+def _compile(job: Job, design: Design) -> Program:
+    residency = _residency(job, design)
     programs: list[Program] = []
     for ways in _placements(job, design):
         for placement in ways:
@@ -193,6 +197,21 @@ def _compile(job: Job, design: Design) -> Program:
     if not programs:
         raise refusal
     return min(programs, key=lambda program: program.frame_cycles) if programs[1:] else programs[0]
+
+
+def smallest_program(model: Model, design: Design) -> Program:
+    """The plan that takes the fewest bits of a design's memories, which must have room to spare."""
+
+    def bits(program: Program) -> int:
+        return sum(program.words_used(m) * isa.word_beats(design, m) for m in Memory)
+
+    programs = []
+    for lowered in lowerings(model, design):
+        job = _job(model, lowered, None)
+        with suppress(DoesNotFit):
+            placement = Placement(job, math.inf, prefetch=False, trailing=False)
+            programs.append(Program(job, _residency(job, design), placement))
+    return min(programs, key=bits)
 
 
 def compile_model(model: Model, design: Design, layer: str | None = None) -> Program:

@@ -84,7 +84,7 @@ def _play(design: Design, program: Sequence[Issued], batches: int) -> Iterator[C
         for instruction, wait in program:
             clock.issue(instruction, wait, skip[instruction.when])
         yield clock
-        clock.now += 2
+        clock.now += 3
         clock.rewind()
 
 

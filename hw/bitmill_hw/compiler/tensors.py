@@ -28,6 +28,8 @@ class Tensor:
     packed: bool = False
     bundle: int = 1
     """The pixels of a row that each position holds. `type` counts them as its channels."""
+    strip: int | None = None
+    """The image rows that each row of the array holds, if the tensor is split among them."""
     slots: NDArray[np.int64] | None = None
     """Where each channel lies, if not in order. The lanes between hold code 0."""
     viewed: "Tensor | None" = field(default=None, repr=False)
@@ -45,7 +47,8 @@ class Tensor:
 
     @property
     def height(self) -> int:
-        return self.type.shape[1]
+        """As stored. On a design that splits images, a whole tensor is in the first row."""
+        return self.strip or self.type.shape[1]
 
     @property
     def width(self) -> int:
@@ -93,7 +96,10 @@ class Tensor:
         """The stream for NCHW values. The last batch is filled up with blank samples."""
         design, rows = self.design, self.design.array.rows
         codes = ((values - self.low) * 2 // self.halves).transpose(0, 2, 3, 1)
-        codes = codes.reshape(len(codes), self.height, self.width, -1)
+        if design.split:
+            blank = rows * self.height - codes.shape[1]
+            codes = np.pad(codes, ((0, 0), (0, blank), (0, 0), (0, 0)))
+        codes = codes.reshape(-1, self.height, self.width, self.type.channels)
         samples = ceil_div(len(codes), rows) * rows
         if self.packed:
             assert design.packer is not None
@@ -112,7 +118,7 @@ class Tensor:
         return beats_of(design, by_row.reshape(-1, rows * design.array.word_lanes))
 
     def unpack(self, stream: bytes) -> NDArray[np.int32]:
-        """The NCHW values of every row of every batch in a stream."""
+        """The NCHW values of every sample of every batch in a stream."""
         rows, lanes = self.design.array.rows, self.design.array.word_lanes
         word_bytes = self.design.beats(self.design.word_bits) * self.design.bus_bits // 8
         words = np.frombuffer(stream, np.uint8).reshape(-1, word_bytes)
@@ -126,9 +132,10 @@ class Tensor:
         grid = codes.transpose(0, 4, 1, 2, 3, 5).reshape(
             -1, self.height, self.width, self.channel_words * lanes
         )
+        strips = self.design.strips
         pixels = grid[..., self.places].reshape(
-            len(grid), self.height, self.width * self.bundle, -1
-        )
+            len(grid) // strips, strips * self.height, self.width * self.bundle, -1
+        )[:, : self.type.shape[1]]
         return (self.low + (pixels * self.halves >> 1)).astype(np.int32).transpose(0, 3, 1, 2)
 
 

@@ -26,8 +26,20 @@ Buffer = tuple[Tensor, bool]
 
 
 def _rows_read(step: Pass, rows: range) -> range:
+    """Less the padding. Past a strip's edges are the rows of its neighbours."""
     reach = step.source_rows(rows)
+    if step.source.strip:
+        return reach
     return range(max(reach.start, 0), min(reach.stop, step.source.height))
+
+
+def _stored_runs(rows: range, height: int) -> list[range]:
+    """Where some rows lie in a tensor. All strips share their addresses, so a strip wraps round."""
+    runs = (
+        range(max(rows.start - shift, 0), min(rows.stop - shift, height))
+        for shift in (-height, 0, height)
+    )
+    return [run for run in runs if run]
 
 
 def _bands(stage: list[Pass], rows: int) -> list[Band]:
@@ -40,6 +52,8 @@ def _bands(stage: list[Pass], rows: int) -> list[Band]:
             start = stop = stored[step.target]
             if step is stage[0]:
                 stop = min(start + rows, step.target.height)
+                if step.joins_strips:
+                    stop = min(stop, (start // step.source.height + 1) * step.source.height)
             elif step.row_wise:
                 stop = min(made[tensor] for tensor in step.reads if tensor in made)
             else:
@@ -172,19 +186,24 @@ class Tiler:
         def locate(buffer: Buffer, rows: range) -> Rows:
             tensor, size = buffer[0], buffer[0].row_words
             if buffer in turns:
-                origin = next(turns[buffer]).start - rows.start * size
+                start = next(turns[buffer]).start
+                place = Rows(start - rows.start * size, range(start, start + len(rows) * size))
             else:
-                origin = self._placement.on_chip[tensor.storage].start
-            words = range(origin + rows.start * size, origin + rows.stop * size)
-            located[buffer, rows] = Rows(origin, words)
-            return located[buffer, rows]
+                whole = self._placement.on_chip[tensor.storage]
+                wraps = rows.start < 0 or rows.stop > tensor.height
+                words = whole if wraps else whole[rows.start * size : rows.stop * size]
+                place = Rows(whole.start, words, len(whole) if wraps else 0)
+            located[buffer, rows] = place
+            return place
 
-        def moves(opcode: Opcode, tensor: Tensor, rows: range, place: Rows) -> list[Transfer]:
-            if not rows or tensor.storage not in self._placement.off_chip:
-                return []
-            size = tensor.beats // tensor.height
-            beats = self.backing(tensor)[rows.start * size : rows.stop * size]
-            return [Transfer(opcode, Memory.ACTIVATIONS, place.words, beats)]
+        def moves(opcode: Opcode, tensor: Tensor, rows: range, place: Rows) -> Iterator[Transfer]:
+            if tensor.storage in self._placement.off_chip:
+                size, words = tensor.beats // tensor.height, place.words
+                for run in _stored_runs(rows, tensor.height):
+                    count = len(run) * tensor.row_words
+                    beats = self.backing(tensor)[run.start * size : run.stop * size]
+                    yield Transfer(opcode, Memory.ACTIVATIONS, words[:count], beats)
+                    words = words[count:]
 
         for step, rows in band.items():
             needed = _rows_read(step, rows)

@@ -7,7 +7,7 @@ from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
 from bitmill_hw.design import Design
-from bitmill_hw.gateware import memory
+from bitmill_hw.gateware import CELLS
 from bitmill_hw.gateware.activations import Activations
 from bitmill_hw.gateware.array import SystolicArray
 from bitmill_hw.gateware.backing import AxiBacking, InternalBacking, axi_master
@@ -58,7 +58,7 @@ class Accelerator(wiring.Component):
         m = Module()
         design = self._design
         if platform is not None:
-            platform.add_file("bitmill_memory.v", memory.VERILOG.read_text())
+            platform.add_file("bitmill_cells.v", CELLS.read_text())
         m.submodules.control = control = Control(design)
         sequencer, loader, storer = Sequencer(design), Loader(design), Storer(design)
         windows, array, drain = Windows(design), SystolicArray(design), Drain(design)

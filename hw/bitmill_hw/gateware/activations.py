@@ -8,7 +8,7 @@ from amaranth.lib.wiring import In, Out
 
 from bitmill_hw import isa
 from bitmill_hw.design import Design, ceil_div
-from bitmill_hw.gateware.memory import Ram
+from bitmill_hw.gateware.memory import design_ram
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate
 
 
@@ -53,7 +53,7 @@ class Activations(wiring.Component):
         design = self._design
         columns = design.array.columns
         tiles = ceil_div(design.word_bits, columns)
-        ram = Ram(m, "words", design.activation_words, tiles, columns)
+        ram = design_ram(m, design, "words", isa.Memory.ACTIVATIONS, tiles, columns)
 
         first, second = self.reads
         data = delay(m, ram.read_data[: design.word_bits], name="read_data")

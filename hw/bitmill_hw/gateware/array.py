@@ -91,12 +91,15 @@ class SystolicArray(wiring.Component):
         addresses = wavefront(self.operands.weight_address)
         selects = wavefront(delay(m, self.column, timing.head_start(design)))
 
-        weights = []
+        weights, fill = [], self.fill
         edges = list(accumulate(isa.weight_beats(design), initial=0))
         for index, (first, stop) in enumerate(pairwise(edges)):
             beats = slice(first, stop)
-            name, depth = f"weights{index}", design.weight_words
-            stored = filled_ram(m, name, depth, self.fill, addresses[index], beats)
+            name, memory = f"weights{index}", isa.Memory.WEIGHTS
+            if len(edges) > 2:
+                # Each group's blocks fill a part of the chip, so writes go from group to group too.
+                fill = delay(m, fill, name="fill")
+            stored = filled_ram(m, design, name, memory, fill, addresses[index], beats)
             weights.append(delay(m, stored, handover - 1, name="weights"))
 
         for row, word in enumerate(self.operands.activations):

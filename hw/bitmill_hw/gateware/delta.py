@@ -12,39 +12,43 @@ from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate
 
 
 class DeltaUnit(wiring.Component):
-    """Δ for one row.
+    """Δ for one sample.
 
     Members
     -------
     start : In
         Multiplies the sum so far, a bit a cycle; Δ is ready `delta_shift` + 1 cycles later.
     measure : In
-        Adds the magnitudes of `values` to the sum, within four cycles.
+        For each strip: adds the magnitudes of its `values` to the sum, within four cycles.
     codes : Out
         The ternary code of each of `values`, in the same cycle.
     """
 
     def __init__(self, design: Design) -> None:
-        self._bits = design.delta_bits
+        self._bits, self._units = design.delta_bits, design.units
+        count = design.strips * design.units
         super().__init__(
             {
                 "start": In(1),
                 "instruction": In(isa.compute(design)),
-                "measure": In(1),
-                "values": In(data.ArrayLayout(signed(16), design.units)),
-                "codes": Out(data.ArrayLayout(2, design.units)),
+                "measure": In(design.strips),
+                "values": In(data.ArrayLayout(signed(16), count)),
+                "codes": Out(data.ArrayLayout(2, count)),
             }
         )
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         instruction = self.instruction
-        terms = [delay(m, abs(value)) for value in self.values]
+        terms = [abs(value) for value in self.values]
+        if len(self.measure) > 1:
+            terms = [gate(x, self.measure[index // self._units]) for index, x in enumerate(terms)]
+        terms = [delay(m, term) for term in terms]
         for _ in range(2):
             share = -(-len(terms) // 2) if len(terms) <= 4 else 4
             terms = [delay(m, sum(terms[i : i + share])) for i in range(0, len(terms), share)]
         total = Signal(self._bits, reset_less=True)
-        counted = delay_strobe(m, self.measure, 3)
+        counted = delay_strobe(m, self.measure.any(), 3)
         with m.If(self.start & instruction.clear_sum):
             m.d.sync += total.eq(0)
         with m.Elif(counted):

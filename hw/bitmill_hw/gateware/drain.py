@@ -1,5 +1,6 @@
 """The output side: from the array's held sums, through the output units, to memory."""
 
+from itertools import product
 from typing import Any
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
@@ -16,8 +17,8 @@ from bitmill_hw.gateware.memory import fill_layout, table
 from bitmill_hw.gateware.nest import Nest
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate
 from bitmill_hw.gateware.threshold import ThresholdUnit
-from bitmill_hw.gateware.windows import TILE
-from bitmill_hw.gateware.writer import EVENT, PlaneWriter
+from bitmill_hw.gateware.windows import tile_layout
+from bitmill_hw.gateware.writer import PlaneWriter, event_layout
 
 
 class Drain(wiring.Component):
@@ -40,7 +41,7 @@ class Drain(wiring.Component):
                 "start": In(1),
                 "instruction": In(isa.compute(design)),
                 "fill": In(fill_layout(design, isa.Memory.PARAMETERS)),
-                "tile": In(TILE),
+                "tile": In(tile_layout(design)),
                 "column": Out(range(design.drain)),
                 "values": In(values_layout(design, design.value_bits)),
                 "write": Out(write_port(design)),
@@ -65,14 +66,15 @@ class Drain(wiring.Component):
 
         layout = data.ArrayLayout(isa.parameter(design), design.units)
         address = nest.follow(isa.PARAMETER, instruction, late=drained - timing.WALK - 2)
-        word = table(m, design, "parameters", isa.Memory.PARAMETERS, self.fill, address)
+        word = table(m, design, isa.Memory.PARAMETERS, self.fill, address)
         parameters = layout(word[: layout.size])
 
         first_round = delay(m, ~draining | nest.ends["round"], drained + 1)
         codes = self._thresholds(m, parameters, first_round)
         if design.affine:
             measure = event.valid & (instruction.finish == isa.Finish.MEASURE)
-            lines = self._affines(m, parameters, delay_strobe(m, measure, drained + finished - 1))
+            measure = delay_strobe(m, gate(~event.skip, measure), drained + finished - 1)
+            lines = self._affines(m, parameters, measure)
             by_affine = delay(m, instruction.finish >= isa.Finish.AFFINE)
             early = delay(m, codes, finished - timing.THRESHOLD - 1)
             codes = delay(m, Mux(by_affine, lines, early), name="codes")
@@ -94,18 +96,19 @@ class Drain(wiring.Component):
     def _events(self, m: Module, nest: Nest, draining: Signal) -> Any:
         """Start a drain when a tile's sums are held, and say what each of its cycles is."""
         arriving = delay_strobe(m, self.tile, timing.sum_ready(self._design) - 1)
-        event, empty = Signal(EVENT), Signal(reset_less=True)
+        event = Signal(event_layout(self._design))
+        empty = Signal.like(event.first, reset_less=True)
         tile_ends = draining & nest.ends["column"]
         with m.If(arriving.ends):
             m.d.sync += [
                 draining.eq(1),
                 event.final.eq(arriving.final),
-                event.skip.eq(arriving.outside & self.instruction.skip_outside),
+                event.skip.eq(gate(arriving.outside, self.instruction.skip_outside)),
             ]
         with m.Elif(tile_ends):
             m.d.sync += draining.eq(0)
         with m.If(self.start | tile_ends):
-            m.d.sync += empty.eq(self.start | nest.ends["pool"] | empty & event.skip)
+            m.d.sync += empty.eq(Mux(self.start | nest.ends["pool"], -1, empty & event.skip))
         m.d.comb += [
             event.valid.eq(draining & nest.ends["round"]),
             event.first.eq(empty),
@@ -141,18 +144,22 @@ class Drain(wiring.Component):
                 unit.entry.eq(parameters[index].entry.affine),
             ]
         codes = Signal(values_layout(design, design.code_bits))
-        for row in range(design.array.rows):
-            results = [unit.results[row] + instruction.code_offset for unit in units]
+        for sample in range(design.batch):
+            rows = range(sample * design.strips, (sample + 1) * design.strips)
+            places = list(product(rows, range(design.units)))
+            values = [units[index].results[row] for row, index in places]
+            results = [value + instruction.code_offset for value in values]
             if design.delta_bits:
-                m.submodules[f"delta{row}"] = delta = DeltaUnit(design)
+                m.submodules[f"delta{sample}"] = delta = DeltaUnit(design)
                 m.d.comb += [
                     delta.start.eq(self.start),
                     delta.instruction.eq(instruction),
                     delta.measure.eq(measure),
-                    delta.values.eq(Cat(unit.results[row] for unit in units)),
+                    delta.values.eq(Cat(values)),
                 ]
                 ternarize = delay(m, instruction.finish == isa.Finish.TERNARIZE)
                 results = [Mux(ternarize, *pair) for pair in zip(delta.codes, results, strict=True)]
-            for index, (unit, result) in enumerate(zip(units, results, strict=True)):
-                m.d.comb += codes[index][row].eq(gate(result[: design.code_bits], unit.live))
+            for (row, index), result in zip(places, results, strict=True):
+                code = gate(result[: design.code_bits], units[index].live)
+                m.d.comb += codes[index][row].eq(code)
         return codes.as_value()

@@ -32,7 +32,7 @@ class WindowPacker(wiring.Component):
         array = design.array
         pixel = {
             "valid": 1,
-            "outside": 1,
+            "outside": array.rows,
             "ends": 1,
             "index": design.pixel_shift,
             "word": data.ArrayLayout(array.word_lanes, array.rows),
@@ -57,10 +57,8 @@ class WindowPacker(wiring.Component):
             for word in range(packer.words)
             for plane in range(packer.bits)
         }
-        for source, output in zip(pixel.word, self.lanes, strict=True):
-            value = Mux(
-                pixel.outside, self.padding, source.word_select(pixel.index, len(self.padding))
-            )
+        for source, outside, output in zip(pixel.word, pixel.outside, self.lanes, strict=True):
+            value = Mux(outside, self.padding, source.word_select(pixel.index, len(self.padding)))
             planes = []
             for plane in range(packer.bits):
                 held = Signal(packer.words * lanes, reset_less=True, name="held")

@@ -5,11 +5,9 @@ apiece, but it is quick to elaborate, and a simulator evaluates all the columns 
 """
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import zip_longest
 
-from amaranth import Cat, Const, Fragment, Module, Value
-from amaranth.lib import data, wiring
-from amaranth.lib.wiring import In, Out
+from amaranth import Cat, Const, Instance, Module, Signal, Value
 
 from bitmill_hw import timing
 from bitmill_hw.design import Family
@@ -32,7 +30,7 @@ def paired_products(m: Module, activations: Value, weights: Value, columns: int)
     return products
 
 
-def _add_bits(m: Module, bits: Sequence[Value]) -> list[Value]:
+def _counter(m: Module, bits: Sequence[Value]) -> list[Value]:
     """The sum of two to six bits, least significant first."""
     if len(bits) == 2:
         a, b = bits
@@ -40,37 +38,16 @@ def _add_bits(m: Module, bits: Sequence[Value]) -> list[Value]:
     if len(bits) == 3:
         a, b, c = bits
         return [wire(m, a ^ b ^ c, name="sum"), wire(m, a & b | c & (a | b), name="carry")]
-    (left, left_carry), (right, right_carry) = _add_bits(m, bits[:3]), _add_bits(m, bits[3:])
-    low, carry = _add_bits(m, [left, right])
-    return [low, *_add_bits(m, [left_carry, right_carry, carry])]
-
-
-class _KeptCounter(wiring.Component):
-    """A counter that synthesis must leave whole, so that each output is exactly one LUT6."""
-
-    def __init__(self, size: int, columns: int) -> None:
-        super().__init__(
-            {
-                "bits": In(data.ArrayLayout(columns, size)),
-                "total": Out(data.ArrayLayout(columns, size.bit_length())),
-            }
-        )
-
-    def elaborate(self, platform: Any) -> Fragment:
-        m = Module()
-        m.d.comb += self.total.eq(Cat(_add_bits(m, list(self.bits))))
-        fragment = Fragment.get(m, platform)
-        fragment.attrs["keep_hierarchy"] = 1
-        return fragment
-
-
-def _counter(m: Module, bits: Sequence[Value]) -> list[Value]:
-    if len(bits) <= 3:
-        return _add_bits(m, bits)
-    counter = _KeptCounter(len(bits), len(bits[0]))
-    m.submodules += counter
-    m.d.comb += counter.bits.eq(Cat(bits))
-    return list(counter.total)
+    columns = len(bits[0])
+    inputs = zip_longest("abcdef", bits, fillvalue=Const(0, columns))
+    outputs = {name: Signal(columns, name=name) for name in ("ones", "twos", "fours")}
+    m.submodules += Instance(
+        "bitmill_counter",
+        ("p", "COLUMNS", columns),
+        *(("i", name, bit) for name, bit in inputs),
+        *(("o", name, bit) for name, bit in outputs.items()),
+    )
+    return list(outputs.values())
 
 
 def popcount(m: Module, bits: Sequence[Value], family: Family) -> list[tuple[Value, Value]]:

@@ -9,7 +9,7 @@ from amaranth.lib.wiring import In, Out
 from bitmill_hw import isa, registers
 from bitmill_hw.design import Design
 from bitmill_hw.gateware.memory import fill_layout, filled_ram
-from bitmill_hw.gateware.pipeline import delay_strobe, gate, wire
+from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate, wire
 from bitmill_hw.isa import Opcode
 
 
@@ -76,13 +76,14 @@ class Sequencer(wiring.Component):
         counter = Signal.like(job.entry, reset_less=True)
         following = wire(m, Mux(rewind, job.entry, counter + fetched), name="following")
         m.d.sync += counter.eq(following)
+        at_stop = delay(m, counter == job.stop, name="at_stop")
         if design.backing:
             index = Signal(range(design.program_words + 1), reset_less=True)
             following = wire(m, Mux(paging, 0, index + fetched), name="following_index")
             last_header = design.program_words - isa.instruction_words(design, Opcode.COMPUTE)
             m.d.sync += index.eq(following)
             m.d.sync += stale.eq(~paging & (stale | rewind | (index > last_header)))
-        stored = filled_ram(m, "program", design.program_words, self.fill, following)
+        stored = filled_ram(m, design, "program", isa.Memory.PROGRAM, self.fill, following)
         word = Signal(design.bus_bits, reset_less=True)
         m.d.sync += word.eq(Mux(obeying, self.i.payload, stored))
         m.d.comb += self.i.ready.eq(wanted & obeying)
@@ -90,28 +91,31 @@ class Sequencer(wiring.Component):
         header, engine = Signal(isa.HEADER), Signal(len(orders))
         beats = [isa.instruction_words(design, opcode) - 1 for opcode in isa.ENGINES]
         beat = Signal(max(beats))
-        for order, chosen in zip(orders, engine, strict=True):
-            register = order.instruction.as_value()
+        held = [Signal.like(order.instruction, reset_less=True) for order in orders]
+        for order, operands, chosen in zip(orders, held, engine, strict=True):
+            m.d.comb += order.instruction.eq(operands)
+            register = operands.as_value()
             arrived = delay_strobe(m, gate(beat, fetched & chosen))
             for number, start in enumerate(range(0, len(register), design.bus_bits)):
                 with m.If(arrived[number]):
                     m.d.sync += register[start : start + design.bus_bits].eq(word)
         last_operand = (engine & Cat(beat[count - 1] for count in beats)).any()
 
-        with m.FSM() as fsm:
+        with m.FSM():
             with m.State("idle"):
                 m.d.sync += [obeying.eq(job.obey), batches.eq(job.batches), first_batch.eq(1)]
                 m.d.comb += rewind.eq(1)
                 with m.If(job.run | job.obey):
+                    m.d.sync += job.busy.eq(1)
                     m.next = "next"
             with m.State("next"):
                 with m.If(obeying):
                     # A LOAD's data comes down the same stream, and must pass first.
                     with m.If(~loading):
                         m.next = "header"
-                with m.Elif(job.failed | (counter == job.stop) & self.last_batch):
+                with m.Elif(job.failed | at_stop & self.last_batch):
                     m.next = "finish"
-                with m.Elif(counter == job.stop):
+                with m.Elif(at_stop):
                     m.next = "repeat"
                 with m.Elif(stale):
                     m.next = "page"
@@ -120,11 +124,13 @@ class Sequencer(wiring.Component):
             with m.State("repeat"):
                 m.d.comb += rewind.eq(1)
                 m.d.sync += [batches.eq(batches - 1), first_batch.eq(0)]
+                m.next = "rewound"
+            with m.State("rewound"):
                 m.next = "next"
             with m.State("page"):
                 if design.backing:
                     with m.If(~loading):
-                        self._load_page(m, counter)
+                        self._load_page(m, held[isa.ENGINES.index(Opcode.LOAD)], counter)
                         m.d.comb += starts.eq(1 << isa.ENGINES.index(Opcode.LOAD))
                         m.next = "paging"
             with m.State("paging"):
@@ -158,12 +164,12 @@ class Sequencer(wiring.Component):
                 m.next = "next"
             with m.State("finish"):
                 with m.If(working == 0):
+                    m.d.sync += job.busy.eq(0)
                     m.next = "idle"
-        m.d.comb += job.busy.eq(~fsm.ongoing("idle"))
         return m
 
-    def _load_page(self, m: Module, counter: Signal) -> None:
-        load, last = self.load.instruction, Const(self._design.program_words - 1)
+    def _load_page(self, m: Module, load: Any, counter: Signal) -> None:
+        last = Const(self._design.program_words - 1)
         m.d.sync += [
             load.memory.eq(isa.Memory.PROGRAM),
             load.address.eq(0),

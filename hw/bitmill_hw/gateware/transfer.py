@@ -158,7 +158,7 @@ class Storer(wiring.Component):
         with m.Elif(self.read.valid):
             m.d.sync += self.read.address.eq(self.read.address + 1)
         m.d.comb += [
-            self.read.valid.eq(delay_strobe(m, self.claim, timing.FETCH - 1 - timing.READ)),
+            self.read.valid.eq(delay_strobe(m, self.claim, timing.request(design))),
             queue.w_en.eq(delay_strobe(m, self.read.valid, timing.READ)),
             queue.w_data.eq(self.read.data),
             queue.r_en.eq(sent & word_ends),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Const, Module, Mux, Signal, Value
+from amaranth import Const, Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -14,13 +14,12 @@ from bitmill_hw.gateware.memory import fill_layout, table
 from bitmill_hw.gateware.nest import Nest
 from bitmill_hw.gateware.packer import WindowPacker
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate, wire
+from bitmill_hw.gateware.taps import Taps
 
-TILE = data.StructLayout({"ends": 1, "final": 1, "outside": 1})
-"""Marks a tile's last word; the instruction's last tile; and a word outside the image."""
 
-# Cycles after a nest's step.
-_ADDRESS = timing.WALK + 1
-_DATA = timing.FETCH - 1
+def tile_layout(design: Design) -> data.StructLayout:
+    """Marks a tile's last word; the instruction's last tile; and strips where a word is padding."""
+    return data.StructLayout({"ends": 1, "final": 1, "outside": design.strips})
 
 
 def _from_lane(first: Value, lanes: int) -> Value:
@@ -39,9 +38,9 @@ class Windows(wiring.Component):
     start : In
         A pulse. `instruction` is steady from then on.
     pause : In
-        Leaves the read port free ``timing.FETCH - 1 - timing.READ`` cycles later.
+        Leaves the read port free ``timing.request`` cycles later.
     operands, tile : Out
-        ``timing.FETCH`` cycles after the nests' step.
+        ``timing.fetch`` cycles after the nests' step.
     """
 
     def __init__(self, design: Design) -> None:
@@ -54,7 +53,7 @@ class Windows(wiring.Component):
                 "pause": In(1),
                 "read": Out(read_port(design)),
                 "operands": Out(operands_layout(design)),
-                "tile": Out(TILE),
+                "tile": Out(tile_layout(design)),
             }
         )
 
@@ -72,18 +71,25 @@ class Windows(wiring.Component):
         tile_ends = wire(m, multiplying & products.ends["step"], name="tile_ends")
         final = self._pace(m, packed, reading, multiplying, reads, products, window_ends, tile_ends)
 
-        # The table runs backwards, so that the loop's own counter indexes it.
-        address = delay(m, instruction.steps + products.remaining["step"])
-        step = isa.STEP(
-            table(m, design, "steps", isa.Memory.STEPS, self.fill, address)[: isa.STEP.size]
-        )
+        # Cycles after a nest's step.
+        request, fetch = timing.request(design), timing.fetch(design)
+        arrival = fetch - 1
 
-        source = delay(m, reads.follow(isa.SOURCE, instruction))
-        x, y = reads.follow(isa.X, instruction), reads.follow(isa.Y, instruction)
-        outside = delay(m, Cat(x >= instruction.width, y >= instruction.height)).any()
-        outside = delay(m, outside, _DATA - 1 - _ADDRESS, name="outside")
+        # The table runs backwards, so that the loop's own counter indexes it.
+        address = delay(m, instruction.steps + products.remaining["step"], request - 2)
+        step = isa.STEP(table(m, design, isa.Memory.STEPS, self.fill, address)[: isa.STEP.size])
+
+        m.submodules.taps = taps = Taps(design)
         m.d.comb += [
-            self.read.valid.eq(delay_strobe(m, reading, _ADDRESS)),
+            taps.instruction.eq(instruction),
+            taps.source.eq(reads.follow(isa.SOURCE, instruction)),
+            taps.x.eq(reads.follow(isa.X, instruction)),
+            taps.y.eq(reads.follow(isa.Y, instruction)),
+            taps.stored.eq(self.read.data),
+        ]
+        source, outside = taps.address, taps.outside
+        m.d.comb += [
+            self.read.valid.eq(delay_strobe(m, reading, request)),
             self.read.address.eq(
                 Mux(packed, source >> design.pixel_shift, source + step.activation_plane)
             ),
@@ -96,47 +102,49 @@ class Windows(wiring.Component):
                 fresh_tile.eq(self.start | products.ends["step"]),
             ]
 
-        layout = data.ArrayLayout(design.array.word_lanes, design.array.rows)
-        words = layout(self.read.data[: layout.size])
-        early = _DATA - 1 - _ADDRESS
-        inside = delay(m, ~outside & ~packed)
-        pad = delay(m, outside & ~packed & delay(m, step.pad, early))
-        lanes = [gate(word, inside) | pad.replicate(len(word)) for word in words]
+        early = arrival - 1 - request
+        inside = delay(m, gate(~outside, ~packed))
+        pad = delay(m, gate(outside, ~packed & delay(m, step.pad, early)))
+        lanes = [
+            gate(word, inside[row % design.strips]) | pad[row % design.strips].replicate(len(word))
+            for row, word in enumerate(taps.words)
+        ]
         if design.packer:
             m.submodules.packer = packer = WindowPacker(design)
+            terms = products.remaining["term"][: len(packer.word)]
             m.d.comb += [
-                packer.pixel.valid.eq(delay(m, reading, _DATA)),
-                packer.pixel.ends.eq(delay(m, window_ends, _DATA)),
-                packer.pixel.outside.eq(delay(m, outside)),
-                packer.pixel.index.eq(delay(m, source[: design.pixel_shift], _DATA - _ADDRESS)),
-                packer.pixel.word.eq(words),
+                packer.pixel.valid.eq(delay(m, reading, arrival)),
+                packer.pixel.ends.eq(delay(m, window_ends, arrival)),
+                packer.pixel.outside.eq(delay(m, outside).replicate(design.batch)),
+                packer.pixel.index.eq(delay(m, source[: design.pixel_shift], arrival - request)),
+                packer.pixel.word.eq(taps.words),
                 packer.padding.eq(instruction.pad_pixel),
                 packer.active.eq(packed),
-                packer.word.eq(delay(m, products.remaining["term"][: len(packer.word)], _DATA - 1)),
+                packer.word.eq(delay(m, terms, arrival - 1)),
                 packer.plane.eq(delay(m, step.activation_plane, early)),
             ]
             lanes = [word | packer.lanes[row] for row, word in enumerate(lanes)]
 
         # The lanes past the end of a partly filled word hold anything, and must count as zeros.
-        partial = delay(m, Mux(packed, fresh_step, reads.ends["word"]), _DATA - 1)
+        partial = delay(m, Mux(packed, fresh_step, reads.ends["word"]), arrival - 1)
         mask = delay(m, ~gate(_from_lane(instruction.last_lanes, design.array.lanes), partial))
         for row, word in enumerate(lanes):
             m.d.comb += self.operands.activations[row].eq(delay(m, word & mask, name="lanes"))
 
-        double = delay(m, fresh_step & ~fresh_tile, _ADDRESS) & step.double
-        keep = ~delay(m, fresh_tile, _ADDRESS) & ~double
-        operands, late = self.operands, timing.FETCH - _ADDRESS
-        weight = products.follow(isa.WEIGHT, instruction, late=timing.FETCH - 1 - timing.WALK)
+        double = delay(m, fresh_step & ~fresh_tile, request) & step.double
+        keep = ~delay(m, fresh_tile, request) & ~double
+        operands, late = self.operands, fetch - request
+        weight = products.follow(isa.WEIGHT, instruction, late=arrival - timing.WALK)
         weight += delay(m, step.weight_plane, late - 1)
         m.d.comb += [
-            operands.control.valid.eq(delay_strobe(m, multiplying, timing.FETCH)),
+            operands.control.valid.eq(delay_strobe(m, multiplying, fetch)),
             operands.control.keep.eq(delay(m, keep, late)),
             operands.control.double.eq(delay(m, double, late)),
             operands.control.last.eq(self.tile.ends),
             operands.correction.eq(delay(m, step.correction, late)),
             operands.weight_address.eq(delay(m, weight)),
-            self.tile.ends.eq(delay_strobe(m, tile_ends, timing.FETCH)),
-            self.tile.final.eq(delay(m, final, timing.FETCH)),
+            self.tile.ends.eq(delay_strobe(m, tile_ends, fetch)),
+            self.tile.final.eq(delay(m, final, fetch)),
             self.tile.outside.eq(delay(m, outside, 2)),
         ]
         return m

@@ -6,15 +6,17 @@ from amaranth import Array, Cat, Module, Mux, Signal
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
-from bitmill_hw import isa
+from bitmill_hw import isa, timing
 from bitmill_hw.design import Design
 from bitmill_hw.gateware.activations import write_port
 from bitmill_hw.gateware.array import values_layout
+from bitmill_hw.gateware.pipeline import delay, delay_strobe
 
-EVENT = data.StructLayout(
-    {"valid": 1, "first": 1, "skip": 1, "complete": 1, "last_slice": 1, "final": 1}
-)
-"""Codes arrive; they open a pool window; they lie outside it; they are the window's last."""
+
+def event_layout(design: Design) -> data.StructLayout:
+    """Codes arrive; they open a pool window; they lie outside it; they are the window's last."""
+    by_strip = dict.fromkeys(("first", "skip"), design.strips)
+    return data.StructLayout({"valid": 1, **by_strip, "complete": 1, "last_slice": 1, "final": 1})
 
 
 class PlaneWriter(wiring.Component):
@@ -36,7 +38,7 @@ class PlaneWriter(wiring.Component):
             {
                 "start": In(1),
                 "instruction": In(isa.compute(design)),
-                "event": In(EVENT),
+                "event": In(event_layout(design)),
                 "codes": In(values_layout(design, design.code_bits)),
                 "minimum": In(design.units),
                 "address": In(isa.address_bits(design, isa.Memory.ACTIVATIONS)),
@@ -52,14 +54,14 @@ class PlaneWriter(wiring.Component):
 
         words = []
         for row in range(design.array.rows):
-            held = []
+            held, strip = [], row % design.strips
             for unit, codes in enumerate(self.codes):
                 planes = [
                     Signal(design.drain, reset_less=True, name=f"plane{bit}")
                     for bit in range(design.code_bits)
                 ]
                 old, new = Cat(bits[-1] for bits in planes), codes[row]
-                keep = event.skip | ~event.first & ((old > new) ^ self.minimum[unit])
+                keep = event.skip[strip] | ~event.first[strip] & ((old > new) ^ self.minimum[unit])
                 with m.If(event.valid):
                     for bits, bit in zip(planes, Mux(keep, old, new), strict=True):
                         m.d.sync += bits.eq(Cat(bit, bits))
@@ -79,12 +81,15 @@ class PlaneWriter(wiring.Component):
         with m.If(self.start | ends):
             wraps = self.start | last_slice
             m.d.sync += tile_index.eq(Mux(wraps, instruction.first_slice, tile_index + 1))
+        # Later tiles of the word get a copy for now, so that no lane is left undefined.
+        slices = Cat(tile_index <= index for index in range(design.array.slices))
+        valid = writing & delay(m, instruction.finish != isa.Finish.MEASURE)
+        late = timing.written(design)
         m.d.comb += [
-            self.write.valid.eq(writing & (instruction.finish != isa.Finish.MEASURE)),
-            self.write.address.eq(address),
-            # Later tiles of the word get a copy for now, so that no lane is left undefined.
-            self.write.slices.eq(Cat(tile_index <= index for index in range(design.array.slices))),
-            self.write.data.eq(Cat(words)),
-            self.done.eq(ends & final),
+            self.write.valid.eq(delay_strobe(m, valid, late)),
+            self.write.address.eq(delay(m, address, late)),
+            self.write.slices.eq(delay(m, slices, late)),
+            self.write.data.eq(delay(m, Cat(words), late, name="word")),
+            self.done.eq(delay_strobe(m, ends & final, late)),
         ]
         return m
