@@ -1,10 +1,6 @@
-"""LUT4s per binary product on ECP5, by nextpnr's count: the array, its drain and its thresholds.
-
-python bench/fpga/array_area.py [RxCxL]
-"""
+"""LUT4s per binary product on ECP5, by nextpnr's count: the array, its drain and its thresholds."""
 
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -47,8 +43,8 @@ class ArrayWithDrain(wiring.Component):
         return m
 
 
-def main():
-    array = Array.parse(sys.argv[1] if sys.argv[1:] else "2x32x64")
+def measure():
+    array = Array.parse("2x32x64")
     design = Design(
         array=array, units=max(1, array.columns // 8), accumulator_bits=14, code_bits=2,
         comparators=3, affine=False, delta_bits=0, packer=None, extent_bits=6, pool_bits=1,
@@ -68,8 +64,4 @@ def main():
         f"{array}, 14-bit accumulators, 2-bit thresholds: {luts:,} LUT4, {flip_flops:,} flip-flops"
     )
     print(f"{luts / array.products:.2f} LUT4 a product (target: at most {TARGET})")
-    return luts / array.products > TARGET
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return luts / array.products <= TARGET

@@ -1,14 +1,10 @@
 """The papers' networks through the simulator on real images, every layer against golden.
 
-python bench/fpga/networks.py DATA [papers | zynq]
-
 `papers` runs them all on one design with external memory. `zynq` runs Bi-Real ResNet-18 at batch 4
 on a design for the Zynq-7020, and synthesizes that design.
 """
 
-import sys
 import time
-from pathlib import Path
 
 import xilinx
 import zoo_models
@@ -58,13 +54,7 @@ def zynq(data):
     )  # fmt: skip
     print(design, flush=True)
     # The slices' own multiplexers take over the drain's and the writer's 16:1 selects.
-    area = xilinx.synthesize(design, "-widemux 5")
+    area = xilinx.synthesize(design, "-flatten -nosrl -widemux 5")
     print(xilinx.describe(area), flush=True)
     report = run(data, "resnet18-bireal", model, design, 4)
-    fits = all(area[name] <= most for name, most in xilinx.ZYNQ_7020.items())
-    return report.bit_exact and fits and report.cycles_per_frame <= TARGET_CYCLES
-
-
-if __name__ == "__main__":
-    parts = [{"papers": papers, "zynq": zynq}[name] for name in sys.argv[2:] or ("papers", "zynq")]
-    sys.exit(not all([part(Path(sys.argv[1])) for part in parts]))  # noqa: C419
+    return report.bit_exact and xilinx.fits(area) and report.cycles_per_frame <= TARGET_CYCLES

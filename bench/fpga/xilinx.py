@@ -14,14 +14,10 @@ from bitmill_hw.verilog import TOP, accelerator_verilog
 
 ZYNQ_7020 = {"luts": 53_200, "flip_flops": 106_400, "bram36": 140, "dsps": 220}
 
-# Without -flatten, YoWASP aborts on large designs. Flip-flops are plentiful, so -nosrl.
-_OPTIONS = "-family xc7 -abc9 -nowidelut -flatten -nosrl -noiopad -noclkbuf"
-# A shallow, wide parameter memory would waste block RAMs.
+# Flattening afterwards changes no cell. It lets paths be followed from module to module.
 _SCRIPT = """
 read_verilog top.v
-{synthesize} -run :map_memory
-setattr -set ram_style "distributed" c:*.parameters*.words r:SIZE<=128 %i
-{synthesize} -run map_memory:
+synth_xilinx -family xc7 -abc9 -nowidelut {options} -top {top}
 setattr -mod -unset keep_hierarchy; flatten; opt_clean; write_json top.json
 """
 
@@ -53,8 +49,7 @@ def _lut_levels(cells):
 
 def synthesize(design, options=""):
     """LUTs include those used as memory, as shift registers and as lone inverters."""
-    verilog = accelerator_verilog(design)
-    script = _SCRIPT.format(synthesize=f"synth_xilinx {_OPTIONS} {options} -top {TOP}")
+    verilog, script = accelerator_verilog(design), _SCRIPT.format(options=options, top=TOP)
     key = hashlib.sha256(verilog + script.encode() + Path(__file__).read_bytes()).hexdigest()[:24]
     kept = files.cache_folder("xilinx") / f"{key}.json"
     if not kept.exists():
@@ -79,10 +74,13 @@ def synthesize(design, options=""):
     return json.loads(kept.read_bytes())
 
 
+def fits(area):
+    return all(area[name] <= most for name, most in ZYNQ_7020.items())
+
+
 def describe(area):
-    fits = all(area[name] <= most for name, most in ZYNQ_7020.items())
     return (
         f"{area['luts']:,} LUT6, {area['flip_flops']:,} flip-flops, {area['bram36']:g} BRAM36, "
         f"{area['dsps']} DSP, {area['lut_levels']} LUT levels: "
-        f"{'fits' if fits else 'DOES NOT FIT'} a Zynq-7020"
+        f"{'fits' if fits(area) else 'DOES NOT FIT'} a Zynq-7020"
     )

@@ -59,7 +59,7 @@ def build(design: str | Path, progress: Callable[[str], None] = lambda step: Non
 
     target.bitstream.unlink(missing_ok=True)
     with filelock.FileLock(kept.with_suffix(".lock")):
-        cached = report.exists()
+        cached = report.exists() and (bits.exists() or _fmax(report) < board.clock_mhz)
         if not cached:
             with tempfile.TemporaryDirectory(prefix="bitmill-") as name:
                 work = Path(name)
@@ -85,6 +85,10 @@ def build(design: str | Path, progress: Callable[[str], None] = lambda step: Non
         )
     files.write(target.bitstream, bits.read_bytes())
     return Build(target.bitstream, board.clock_mhz, cached=cached, **results)
+
+
+def _fmax(report: Path) -> float:
+    return float(json.loads(report.read_bytes())["fmax_mhz"])
 
 
 def _implement(board: Board, work: Path, progress: Callable[[str], None]) -> dict[str, Any]:

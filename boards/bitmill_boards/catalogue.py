@@ -66,8 +66,8 @@ def find_board(board: str | Path | Board) -> Board:
         return _read(Path(board))
     if str(board).lower() not in boards():
         raise BitmillError(
-            f"there is no board '{board}'. Choose generic, {', '.join(boards())}, or give a "
-            ".toml file that describes your own."
+            f"there is no board '{board}'. Choose {', '.join(boards())}, or give a .toml "
+            "file that describes your own."
         )
     return boards()[str(board).lower()]
 

@@ -1,5 +1,6 @@
 """The open tools' commands for each FPGA family. They run in a folder, on relative paths."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -103,6 +104,7 @@ def run(command: Sequence[str], folder: Path, watch: Callable[[str], None] | Non
         subprocess.Popen(
             [*launch, *arguments], cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT, text=True, errors="replace",
+            env=os.environ | {"TMPDIR": str(folder.absolute())},  # a killed tool leaves files
         ) as process,
     ):  # fmt: skip
         try:

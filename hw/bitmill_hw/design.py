@@ -41,6 +41,8 @@ def read_stored(
     try:
         stored = dict(json.loads(path.read_bytes()))
         found, stated_hash = stored.pop("version"), stored.pop("hash")
+        if not isinstance(found, int):
+            raise ValueError(f"its version is {found!r}, which is not a number")
         if found != version:
             raise BitmillError(
                 f"'{path}' has format version {found!r}, and this bitmill reads version "

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from bitmill.errors import BitmillError
 from bitmill.model import Conv, Model
 from bitmill_hw import area, depths
 from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget
@@ -21,6 +21,10 @@ _WIDER_CODES = (4, 8)
 """A bare sum takes a pass for every `code_bits` of it, so more than the least can pay."""
 _MOST_ROWS = 6
 _MOST_STRIPS = 8
+_USUAL_ARRAYS = (
+    "4x64x64", "3x64x64", "2x64x64", "1x64x64", "1x32x64", "1x32x32", "1x16x32", "1x8x32", "1x8x16",
+    "1x4x16", "1x2x16",
+)  # fmt: skip
 _SHORTLIST = 3
 _WORTHWHILE = 1.05
 """A larger design must be this much faster than a smaller one to be chosen over it."""
@@ -36,13 +40,11 @@ def size_design(
     """The design with the best frame rate for `models`, with only the units that they need.
 
     With `latency` it is the one that answers a single image soonest: its rows share that image.
-    Without models, it has every unit, and memories as large as the budget allows.
+    Without models, it has every unit, and is as large as the budget allows.
     """
     budget = budget or Budget()
     if not models:
-        if array is None:
-            raise BitmillError("say what to generate: --for MODEL, --array RxCxL, or both.")
-        return _general_purpose(array, budget, latency)
+        return _general_purpose(array, budget, latency) if array else _largest(budget, latency)
     if budget.backing and budget.memory_kib is None:
         budget = replace(budget, memory_kib=DEFAULT_MEMORY_KIB)
     for model in models:
@@ -211,6 +213,19 @@ def _needs(passes: Sequence[Pass]) -> dict[str, int]:
     thresholds = (step.target.type.encoding.count - 1 for step in passes if step.threshold)
     comparators = min(max(thresholds, default=1), _MOST_COMPARATORS)
     return {name: max(w[name] for w in widths) for name in widths[0]} | {"comparators": comparators}
+
+
+def _largest(budget: Budget, latency: bool) -> Design:
+    budget = replace(budget, luts=budget.luts or DEFAULT_LUTS)
+    *larger, smallest = map(Array.parse, _USUAL_ARRAYS)
+    for array in larger:
+        with suppress(OverBudget):
+            return _general_purpose(array, budget, latency)
+    try:
+        return _general_purpose(smallest, budget, latency)
+    except OverBudget as refusal:
+        advice = "Give --for MODEL, to leave out the units that it does not need"
+        raise OverBudget(f"with every unit, {refusal.reason}. {advice}") from None
 
 
 def _general_purpose(array: Array, budget: Budget, latency: bool) -> Design:

@@ -91,7 +91,7 @@ def test_train_refuses_before_it_trains(command, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--board", "icebraker"], "Choose generic, icebreaker"),
+        (["--board", "icebraker"], "Choose icebreaker"),
         (["--board", "missing.toml"], "no board file"),
         (["--board", "icebreaker", "--luts", 9], "--luts is for --board generic"),
         (["--clock", 30], "--clock needs a board"),
