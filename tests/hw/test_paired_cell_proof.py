@@ -47,7 +47,7 @@ def cell_claim(family, error=lambda a, w: 0, lanes=6):
     w0, w1, correction = w[:pairs], w[pairs:], Mux(digit[1], 2, digit)
     operands = array.operands
     m.d.comb += [
-        array.fill.beat.eq(1),
+        array.fill.valid.eq(1),
         array.fill.data.eq(Cat(w1, ~(w0 ^ w1))),
         # The weights can be read a cycle after they are written.
         operands.activations[0].eq(delay(m, a)),

@@ -96,7 +96,7 @@ class SystolicArray(wiring.Component):
         for index, (first, stop) in enumerate(pairwise(edges)):
             beats = slice(first, stop)
             name, memory = f"weights{index}", isa.Memory.WEIGHTS
-            if len(edges) > 2:
+            if index:
                 # Each group's blocks fill a part of the chip, so writes go from group to group too.
                 fill = delay(m, fill, name="fill")
             stored = filled_ram(m, design, name, memory, fill, addresses[index], beats)

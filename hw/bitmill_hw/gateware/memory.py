@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from amaranth import ClockSignal, Instance, Module, Mux, Signal, Value
+from amaranth import Cat, ClockSignal, Instance, Module, Mux, Signal, Value
 from amaranth.lib import data
 
 from bitmill_hw import isa, timing
 from bitmill_hw.area import FABRICS
 from bitmill_hw.design import Design, index_bits
 from bitmill_hw.gateware.pipeline import delay, gate
+
+_NEARBY_BLOCKS = 4
+"""More blocks than this lie too far apart to be chosen and written in one cycle."""
 
 
 def instantiate(m: Module, module: str, name: str, depth: int, **connections: Any) -> None:
@@ -58,11 +61,12 @@ def design_ram(
 
 
 def fill_layout(design: Design, target: isa.Memory) -> data.StructLayout:
-    """A write of one beat. `beat` is one-hot, or zero for no write."""
+    """A write of one beat of a word."""
     return data.StructLayout(
         {
             "address": isa.address_bits(design, target),
-            "beat": isa.word_beats(design, target),
+            "beat": range(isa.word_beats(design, target)),
+            "valid": 1,
             "data": design.bus_bits,
         }
     )
@@ -78,7 +82,10 @@ def filled_ram(
     beats: slice = slice(None),
 ) -> Signal:
     """A memory that holds some of the beats of each word; returns its read data."""
-    enable = fill.beat[beats]
+    numbers = range(isa.word_beats(design, memory))[beats]
+    enable = Cat(fill.valid & (fill.beat == number) for number in numbers)
+    if len(enable) > _NEARBY_BLOCKS and not timing.frugal(design):
+        enable, fill = delay(m, enable, name="enable"), delay(m, fill, name="fill")
     ram = design_ram(m, design, name, memory, len(enable), len(fill.data))
     m.d.comb += [
         ram.write_address.eq(fill.address),

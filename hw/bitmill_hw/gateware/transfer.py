@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Const, Module, Mux, Signal
+from amaranth import Array, Cat, Const, Module, Mux, Signal
 from amaranth.lib import data, fifo, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -11,7 +11,7 @@ from bitmill_hw.design import Design, ceil_div
 from bitmill_hw.gateware.activations import read_port, write_port
 from bitmill_hw.gateware.backing import backing_port
 from bitmill_hw.gateware.memory import fill_layout
-from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate, wire
+from bitmill_hw.gateware.pipeline import delay, delay_strobe, wire
 from bitmill_hw.gateware.sequencer import order_port
 
 _FILLED = tuple(memory for memory in isa.Memory if memory != isa.Memory.ACTIVATIONS)
@@ -62,16 +62,22 @@ class Loader(wiring.Component):
 
         beats = {memory: isa.word_beats(design, memory) for memory in isa.Memory}
         chosen = {memory: delay(m, instruction.memory == memory) for memory in isa.Memory}
-        beat = Signal(max(beats.values()), reset_less=True)
+        single = Cat(instruction.memory == x for x, count in beats.items() if count == 1).any()
+        last_but_one = delay(m, Array(beats[x] - 2 for x in isa.Memory)[instruction.memory])
+        beat, word_ends = (
+            Signal(range(max(beats.values())), reset_less=True),
+            Signal(reset_less=True),
+        )
         address = Signal.like(instruction.address, reset_less=True)
-        word_ends = Cat(chosen[memory] & beat[count - 1] for memory, count in beats.items()).any()
         with m.If(self.order.start):
-            m.d.sync += [loading.eq(1), beat.eq(1), address.eq(instruction.address)]
+            m.d.sync += [loading.eq(1), address.eq(instruction.address)]
         with m.Elif(taken & word_ends):
-            m.d.sync += [loading.eq(address != instruction.last_word)]
-            m.d.sync += [beat.eq(1), address.eq(address + 1)]
-        with m.Elif(taken):
-            m.d.sync += beat.eq(beat << 1)
+            m.d.sync += [loading.eq(address != instruction.last_word), address.eq(address + 1)]
+        with m.If(self.order.start | taken):
+            with m.If(self.order.start | word_ends):
+                m.d.sync += [beat.eq(0), word_ends.eq(single)]
+            with m.Else():
+                m.d.sync += [beat.eq(beat + 1), word_ends.eq(beat == last_but_one[: len(beat)])]
 
         # The newest beat is at the top, and the whole is an activation word once all have come.
         word = Signal(beats[isa.Memory.ACTIVATIONS] * design.bus_bits, reset_less=True)
@@ -80,13 +86,14 @@ class Loader(wiring.Component):
             m.d.sync += whole.eq(taken & word_ends & chosen[isa.Memory.ACTIVATIONS])
         with m.If(taken):
             m.d.sync += [word.eq(Cat(word[design.bus_bits :], payload)), word_address.eq(address)]
+        taken_beat = delay(m, beat)
         for memory in _FILLED:
             fill = getattr(self, memory.name.lower())
-            enable = gate(beat[: beats[memory]], taken & chosen[memory])
             m.d.comb += [
                 fill.address.eq(word_address),
                 fill.data.eq(word[-design.bus_bits :]),
-                fill.beat.eq(delay_strobe(m, enable)),
+                fill.beat.eq(taken_beat),
+                fill.valid.eq(delay_strobe(m, taken & chosen[memory])),
             ]
 
         write = self.write
