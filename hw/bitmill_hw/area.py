@@ -25,6 +25,13 @@ class Ram(NamedTuple):
     part_bits: int
 
 
+class Bank(NamedTuple):
+    """Some of a RAM's words."""
+
+    words: range
+    in_luts: bool
+
+
 @dataclass(frozen=True)
 class Fabric:
     array_share: float
@@ -44,6 +51,14 @@ class Fabric:
         blocks, rest = divmod(depth, self.block_shapes[0][0])
         return rest if self.lut_ram_bits and (not blocks or rest <= _LONGEST_TAIL) else 0
 
+    def banks(self, depth: int) -> list[Bank]:
+        """Falling powers of two, so that a block is as deep as it can be and few need choosing."""
+        start, stop, banks = 0, depth - self.lut_words(depth), []
+        while start < stop:
+            size = max(self.block_shapes[0][0], 1 << (stop - start).bit_length() - 1)
+            banks.append(Bank(range(start, start := min(start + size, stop)), False))
+        return banks + [Bank(range(stop, depth), True)] * (stop < depth)
+
     def blocks(self, ram: Ram) -> tuple[int, int]:
         """The fewest blocks for a RAM, and the LUTs that choose among them."""
         parts, rest = divmod(ram.bits, ram.part_bits)
@@ -53,9 +68,12 @@ class Fabric:
             lane = 1 if width == 16 else min(width, _BYTE_BITS)
             lanes = parts * ceil_div(ram.part_bits, lane) + ceil_div(rest, lane)
             banks = ceil_div(ram.depth, depth)
-            options.append((banks * ceil_div(lanes * lane, width), banks - 1))
-        blocks, choices = min(options)
-        return blocks, round(self.logic_share * ram.bits * (0.7 * choices + 0.3 * bool(choices)))
+            options.append((banks * ceil_div(lanes * lane, width), banks))
+        blocks, banks = min(options)
+        return blocks, self.choosing_luts(ram, banks)
+
+    def choosing_luts(self, ram: Ram, banks: int) -> int:
+        return round(self.logic_share * ram.bits * (0.7 * banks - 0.4)) if banks > 1 else 0
 
     def ram_luts(self, ram: Ram) -> int:
         depth = ceil_div(ram.depth, LUT_RAM_WORDS) * LUT_RAM_WORDS
@@ -145,10 +163,10 @@ def estimate(design: Design) -> Area:
 
 @cache
 def ram_area(fabric: Fabric, ram: Ram) -> Area:
-    tail = fabric.lut_words(ram.depth)
-    luts = fabric.ram_luts(ram._replace(depth=tail)) if tail else 0
-    if tail == ram.depth:
-        return Area(luts, 0, 0, 0)
-    blocks, choosing = fabric.blocks(ram._replace(depth=ram.depth - tail))
-    luts += choosing + ram.bits * bool(tail)
+    banks = fabric.banks(ram.depth)
+    blocks, luts = 0, fabric.choosing_luts(ram, len(banks))
+    for bank in banks:
+        part = ram._replace(depth=len(bank.words))
+        taken, more = (0, fabric.ram_luts(part)) if bank.in_luts else fabric.blocks(part)
+        blocks, luts = blocks + taken, luts + more
     return Area(luts, 0, blocks, blocks * fabric.block_bits / 8192)

@@ -9,6 +9,7 @@ from amaranth.lib.wiring import In, Out
 from bitmill_boards import frames
 from bitmill_boards.frames import Kind
 from bitmill_boards.gateware.uart import Receiver, Transmitter
+from bitmill_hw.area import Bank
 from bitmill_hw.gateware.accelerator import axi_stream
 from bitmill_hw.gateware.control import AXI_LITE
 from bitmill_hw.gateware.memory import Ram
@@ -62,8 +63,8 @@ class Link(wiring.Component):
         m.submodules.receiver = receiver = Receiver(self._divisor)
         m.submodules.transmitter = transmitter = Transmitter(self._divisor)
         m.d.comb += [receiver.rx.eq(self.rx), self.tx.eq(transmitter.tx)]
-        depth = 2 * self._frame_bytes
-        buffer = Ram(m, "frames", depth, depth * self._in_luts, parts=1, part_bits=8)
+        bank = Bank(range(2 * self._frame_bytes), self._in_luts)
+        buffer = Ram(m, "frames", [bank], parts=1, part_bits=8)
         crc, bus, out = _Crc(m), self.registers, transmitter.i
 
         size = range(self._frame_bytes + 1)

@@ -53,10 +53,12 @@ class Activations(wiring.Component):
         design = self._design
         columns = design.array.columns
         tiles = ceil_div(design.word_bits, columns)
-        ram = design_ram(m, design, "words", isa.Memory.ACTIVATIONS, tiles, columns)
+        ram = design_ram(
+            m, design, "words", isa.Memory.ACTIVATIONS, tiles, columns, registered=True
+        )
 
         first, second = self.reads
-        data = delay(m, ram.read_data[: design.word_bits], name="read_data")
+        data = ram.read_data[: design.word_bits]
         m.d.comb += [
             ram.read_address.eq(delay(m, Mux(first.valid, first.address, second.address))),
             first.data.eq(data),

@@ -99,8 +99,9 @@ class SystolicArray(wiring.Component):
             if index:
                 # Each group's blocks fill a part of the chip, so writes go from group to group too.
                 fill = delay(m, fill, name="fill")
-            stored = filled_ram(m, design, name, memory, fill, addresses[index], beats)
-            weights.append(delay(m, stored, handover - 1, name="weights"))
+            weights.append(
+                filled_ram(m, design, name, memory, fill, addresses[index], beats, handover > 1)
+            )
 
         for row, word in enumerate(self.operands.activations):
             activations, term = self._head(m, delay(m, word, row), corrections[row], controls[row])

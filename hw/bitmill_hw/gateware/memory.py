@@ -1,14 +1,15 @@
 """On-chip memories, and the port through which LOAD fills them a bus word at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from amaranth import Cat, ClockSignal, Instance, Module, Mux, Signal, Value
+from amaranth import Cat, ClockSignal, Instance, Module, Signal, Value
 from amaranth.lib import data
 
 from bitmill_hw import isa, timing
-from bitmill_hw.area import FABRICS
+from bitmill_hw.area import FABRICS, Bank
 from bitmill_hw.design import Design, index_bits
-from bitmill_hw.gateware.pipeline import delay, gate
+from bitmill_hw.gateware.pipeline import any_of, delay, gate
 
 _NEARBY_BLOCKS = 4
 """More blocks than this lie too far apart to be chosen and written in one cycle."""
@@ -23,41 +24,43 @@ def instantiate(m: Module, module: str, name: str, depth: int, **connections: An
 class Ram:
     """Gives `read_data` a cycle after `read_address`. Each part of a word has its own enable.
 
-    The last `lut_words` are held in LUTs, and the rest in block RAM.
+    A block RAM's output is slow, so a `registered` one takes a cycle more, and chooses among its
+    banks only after that.
     """
 
     def __init__(
-        self, m: Module, name: str, depth: int, lut_words: int, parts: int, part_bits: int
-    ) -> None:
-        self.write_address, self.read_address = Signal(index_bits(depth)), Signal(index_bits(depth))
+        self, m: Module, name: str, banks: Sequence[Bank], parts: int, part_bits: int,
+        registered: bool = False,
+    ) -> None:  # fmt: skip
+        bits = index_bits(banks[-1].words.stop)
+        self.write_address, self.read_address = Signal(bits), Signal(bits)
         self.write_data, self.read_data = Signal(parts * part_bits), Signal(parts * part_bits)
         self.write_enable = Signal(parts)
-        self._m, self._parts, self._part_bits = m, parts, part_bits
-        head = depth - lut_words
-        if not head or not lut_words:
-            m.d.comb += self.read_data.eq(self._bank(name, depth, not head, self.write_enable))
-            return
-        writes_tail = self.write_address >= head
-        main = self._bank(name, head, False, gate(self.write_enable, ~writes_tail))
-        rest = self._bank(f"{name}_tail", lut_words, True, gate(self.write_enable, writes_tail))
-        m.d.comb += self.read_data.eq(Mux(delay(m, self.read_address >= head), rest, main))
-
-    def _bank(self, name: str, depth: int, in_luts: bool, enable: Value) -> Signal:
-        read_data, bits = Signal.like(self.read_data), index_bits(depth)
-        instantiate(
-            self._m, "bitmill_ram", name, depth, p_PARTS=self._parts, p_PART_BITS=self._part_bits,
-            p_STYLE="distributed" if in_luts else "block",
-            i_write_address=self.write_address[:bits], i_write_data=self.write_data,
-            i_write_enable=enable, i_read_address=self.read_address[:bits], o_read_data=read_data,
-        )  # fmt: skip
-        return read_data
+        outputs = []
+        for index, bank in enumerate(banks):
+            low, stored = index_bits(len(bank.words)), Signal.like(self.read_data)
+            written, read = (
+                address[low:] == bank.words.start >> low
+                for address in (self.write_address, self.read_address)
+            )
+            instantiate(
+                m, "bitmill_ram", f"{name}_bank{index}", len(bank.words), p_PARTS=parts,
+                p_PART_BITS=part_bits, p_STYLE="distributed" if bank.in_luts else "block",
+                i_write_address=self.write_address[:low], i_write_data=self.write_data,
+                i_write_enable=gate(self.write_enable, written),
+                i_read_address=self.read_address[:low], o_read_data=stored,
+            )  # fmt: skip
+            stored = delay(m, stored, registered, name=name)
+            outputs.append(gate(stored, delay(m, read, 1 + registered)) if banks[1:] else stored)
+        m.d.comb += self.read_data.eq(any_of(outputs))
 
 
 def design_ram(
-    m: Module, design: Design, name: str, memory: isa.Memory, parts: int, part_bits: int
-) -> Ram:
-    depth = isa.depth(design, memory)
-    return Ram(m, name, depth, FABRICS[design.family].lut_words(depth), parts, part_bits)
+    m: Module, design: Design, name: str, memory: isa.Memory, parts: int, part_bits: int,
+    registered: bool,
+) -> Ram:  # fmt: skip
+    banks = FABRICS[design.family].banks(isa.depth(design, memory))
+    return Ram(m, name, banks, parts, part_bits, registered)
 
 
 def fill_layout(design: Design, target: isa.Memory) -> data.StructLayout:
@@ -80,13 +83,14 @@ def filled_ram(
     fill: Any,
     address: Value,
     beats: slice = slice(None),
+    registered: bool = False,
 ) -> Signal:
     """A memory that holds some of the beats of each word; returns its read data."""
     numbers = range(isa.word_beats(design, memory))[beats]
     enable = Cat(fill.valid & (fill.beat == number) for number in numbers)
     if len(enable) > _NEARBY_BLOCKS and not timing.frugal(design):
         enable, fill = delay(m, enable, name="enable"), delay(m, fill, name="fill")
-    ram = design_ram(m, design, name, memory, len(enable), len(fill.data))
+    ram = design_ram(m, design, name, memory, len(enable), len(fill.data), registered)
     m.d.comb += [
         ram.write_address.eq(fill.address),
         ram.write_data.eq(fill.data.replicate(len(enable))),
@@ -97,11 +101,11 @@ def filled_ram(
 
 
 def table(m: Module, design: Design, memory: isa.Memory, fill: Any, address: Value) -> Any:
-    """Like `filled_ram`, with two cycles from address to data: a block RAM's output is slow.
+    """Like `filled_ram`, with two cycles from address to data.
 
     Where flip-flops are scarcer than time, the extra register is on the narrow side.
     """
     name = memory.name.lower()
     if timing.frugal(design):
         return filled_ram(m, design, name, memory, fill, delay(m, address))
-    return delay(m, filled_ram(m, design, name, memory, fill, address), name=name)
+    return filled_ram(m, design, name, memory, fill, address, registered=True)

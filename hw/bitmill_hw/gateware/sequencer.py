@@ -74,12 +74,16 @@ class Sequencer(wiring.Component):
         wanted, rewind, paging, stale = Signal(), Signal(), Signal(), Signal()
         fetched = wire(m, wanted & (~obeying | self.i.valid), name="fetched")
         counter = Signal.like(job.entry, reset_less=True)
-        following = wire(m, Mux(rewind, job.entry, counter + fetched), name="following")
+        following = wire(
+            m, Mux(rewind, job.entry, Mux(wanted, counter + 1, counter)), name="following"
+        )
         m.d.sync += counter.eq(following)
         at_stop = delay(m, counter == job.stop, name="at_stop")
         if design.backing:
             index = Signal(range(design.program_words + 1), reset_less=True)
-            following = wire(m, Mux(paging, 0, index + fetched), name="following_index")
+            following = wire(
+                m, Mux(paging, 0, Mux(wanted, index + 1, index)), name="following_index"
+            )
             last_header = design.program_words - isa.instruction_words(design, Opcode.COMPUTE)
             m.d.sync += index.eq(following)
             m.d.sync += stale.eq(~paging & (stale | rewind | (index > last_header)))
