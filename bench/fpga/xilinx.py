@@ -18,6 +18,7 @@ ZYNQ_7020 = {"luts": 53_200, "flip_flops": 106_400, "bram36": 140, "dsps": 220}
 _SCRIPT = """
 read_verilog top.v
 synth_xilinx -family xc7 -abc9 -nowidelut {options} -top {top}
+check -assert
 setattr -mod -unset keep_hierarchy; flatten; opt_clean; write_json top.json
 """
 

@@ -78,8 +78,8 @@ RESOURCES: dict[Family, dict[str, str]] = {
 
 
 def synthesis_script(board: Board, verilog: Sequence[str], top: str) -> str:
-    """For Yosys."""
-    return f"read_verilog {' '.join(verilog)}\n{flow(board).synthesize} -top {top}\n"
+    """For Yosys. It fails if synthesis has left a net undriven."""
+    return f"read_verilog {' '.join(verilog)}\n{flow(board).synthesize} -top {top}\ncheck -assert\n"
 
 
 def version(tool: str) -> str:

@@ -25,6 +25,8 @@ def convert(component: Any, name: str) -> str:
         for path, _, value in component.signature.flatten(component)
     ]
     text = verilog.convert(component, name=name, ports=ports, emit_src=False)
+    # Yosys 0.71 takes a wire named \x[1] for bit 1 of x, and leaves that bit undriven.
+    text = re.sub(r"\\\S+", lambda name: name[0].replace("[", ".").replace("]", ""), text)
     return f"{text}\n{CELLS.read_text()}"
 
 
