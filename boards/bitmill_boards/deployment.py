@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from bitmill import golden
+from bitmill.arguments import checked
+from bitmill.batches import random_values
 from bitmill.errors import BitmillError, MismatchError
 from bitmill.model import INPUT, Model
 from bitmill_boards.bitstream import build
@@ -27,6 +29,8 @@ _REAPPEAR_SECONDS = 5
 
 @dataclass(frozen=True)
 class Deployment:
+    """What `deploy` had to do."""
+
     programmed: bool
     """Whether the FPGA had to be given the bitstream."""
     loaded: bool
@@ -37,6 +41,7 @@ class Deployment:
     """Frames that the link sent again."""
 
 
+@checked
 def deploy(
     model: Model,
     design: str | Path,
@@ -114,11 +119,8 @@ def _reconnect(model: Model, target: BoardDesign, port: Path) -> Engine:
 
 
 def _self_test(engine: Engine) -> int:
-    model, encoding = engine.model, engine.model.input.encoding
-    samples = _SELF_TEST_BATCHES * engine.program.design.array.rows
-    shape = (samples, *model.input.shape)
-    codes = np.random.default_rng(0).integers(encoding.count, size=shape, dtype=np.int32)
-    values = codes * encoding.step + encoding.low
+    model, samples = engine.model, _SELF_TEST_BATCHES * engine.program.design.array.rows
+    values = random_values(model, samples, seed=0)
     names = [output.layer for output in model.outputs]
     got = engine.device.run(engine.program, {INPUT: values}).tensors
     for name, expected in golden.Engine(model).compute(values, names).items():

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill_boards.folder import BoardDesign
-from bitmill_boards.link import SerialLink, serial_ports
+from bitmill_boards.link import SerialLink
+from bitmill_boards.ports import serial_ports
 from bitmill_boards.pynq_link import PynqLink
 from bitmill_hw.driver import Device, DeviceEngine
 from bitmill_hw.folder import compile_for_folder
@@ -44,6 +46,7 @@ def connect(target: BoardDesign, port: str | Path | None) -> Link:
 class Engine(DeviceEngine):
     """Runs a model on a programmed board. The model is loaded unless the board holds it."""
 
+    @checked
     def __init__(self, model: Model, design: str | Path, port: str | Path | None = None) -> None:
         target = BoardDesign.load(design)
         program = compile_for_folder(model, target.design, design)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill_boards import plan, pll, sources
@@ -71,6 +72,7 @@ class BoardDesign:
         return loaded
 
 
+@checked
 def generate(
     output: str | Path,
     board: str | Path | Board,

@@ -1,16 +1,14 @@
 """The host's end of the link: a transport for the driver, over a serial port."""
 
-import errno
 import time
-from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
-import serial
-
+from bitmill.closing import Closing
 from bitmill.errors import BitmillError
 from bitmill_boards import frames
 from bitmill_boards.board import Board
 from bitmill_boards.frames import Kind
+from bitmill_boards.ports import open_port
 from bitmill_hw import registers
 from bitmill_hw.registers import Register
 
@@ -20,7 +18,6 @@ _FIRST_WAIT_SECONDS = 0.5
 _LEAST_WAIT_SECONDS = 0.04
 _LATENCY_BYTES = 64
 """A round trip takes about as long as its own bytes and this many more."""
-_READ_SECONDS = 0.01
 _TURNAROUND_SECONDS = 0.001
 """Of a USB bridge, at best."""
 
@@ -41,42 +38,7 @@ def seconds_to_move(board: Board, sent: int, received: int) -> float:
     return 10 * on_the_wire / board.baud + trips * _TURNAROUND_SECONDS
 
 
-def open_port(port: str, baud: int) -> serial.Serial:
-    try:
-        opened = serial.Serial(port, baud, timeout=_READ_SECONDS, write_timeout=10, exclusive=True)
-    except (serial.SerialException, ValueError) as error:
-        raise BitmillError(_why_not(port, baud, error)) from None
-    # Linux otherwise lets an FTDI bridge sit on each reply for 16 ms. Other ports lack the setting.
-    with suppress(ValueError, AttributeError, NotImplementedError):
-        opened.set_low_latency_mode(True)
-    return opened
-
-
-def serial_ports() -> list[str]:
-    """The USB serial ports of this computer, each with its description."""
-    from serial.tools.list_ports import comports
-
-    return [f"{port.device} ({port.description})" for port in sorted(comports()) if port.vid]
-
-
-def _why_not(port: str, baud: int, error: Exception) -> str:
-    code = getattr(error, "errno", None)
-    if code == errno.EACCES:
-        return (
-            f"you may not open '{port}'. On Linux, join its group with "
-            "`sudo usermod -aG dialout $USER`, and log in again."
-        )
-    if code in (errno.EBUSY, errno.EAGAIN):
-        return f"another program is using '{port}'. Close it, and try again."
-    problem = f"'{port}' is not a serial port that can run at {baud:,} baud ({error})"
-    if code == errno.ENOENT:
-        problem = f"there is no serial port '{port}'"
-    if found := serial_ports():
-        return f"{problem}. This computer has: {', '.join(found)}."
-    return f"{problem}. Plug the board in, or start one with `bitmill virtual-board DESIGN`."
-
-
-class SerialLink:
+class SerialLink(Closing):
     """Sends one request at a time, and repeats it until its reply comes back whole.
 
     The board obeys a request once, however often it arrives. Raises `Silent` if nothing answers.
@@ -140,12 +102,6 @@ class SerialLink:
 
     def close(self) -> None:
         self._serial.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _resynchronize(self, attempts: int = _ATTEMPTS) -> None:
         """The board may take the first request for a repeat of another host's, but not both."""

@@ -1,10 +1,11 @@
 """A transport for a Zynq board that runs PYNQ, with the overlay that ``vivado.tcl`` builds."""
 
 import time
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from bitmill.closing import Closing
 from bitmill.errors import BitmillError
 from bitmill_boards import vivado
 from bitmill_boards.folder import BoardDesign
@@ -19,7 +20,7 @@ _GRACE_SECONDS = 1.0
 _RECEIVE_LENGTH, _DMA_CONTROL, _DMA_RESET = 0x58, 0x00, 0b100
 
 
-class PynqLink:
+class PynqLink(Closing):
     """Loads the overlay, and moves the streams through its DMA engine."""
 
     retries = 0
@@ -97,12 +98,6 @@ class PynqLink:
         if self._memory is not None:
             self._memory.freebuffer()
             self._memory = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _end_job(self) -> None:
         """One that was interrupted must take no more input, and write to no more memory."""

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.model import Model
 from bitmill_hw.compiler.program import STREAMS, Program
 from bitmill_hw.design import Design
@@ -14,6 +15,7 @@ from bitmill_hw.header import c_header
 HEADER_FILE = "bitmill_model.h"
 
 
+@checked
 def compile_to(
     model: Model, design: str | Path, output: str | Path, force: bool = False
 ) -> tuple[Program, list[Path]]:
@@ -23,9 +25,9 @@ def compile_to(
     files.refuse_overwrite(*paths, force=force)
     program = compile_for_folder(model, Design.load(design), design)
     word_bytes = program.design.bus_bits // 8
+    contents: dict[str, str | bytes] = {HEADER_FILE: c_header(model, program)}
     for name, stream in program.streams.items():
-        files.write(Path(output, f"{name}.bin"), stream)
         big_endian = np.frombuffer(stream, f"<u{word_bytes}").byteswap().tobytes()
-        files.write(Path(output, f"{name}.hex"), big_endian.hex("\n", word_bytes) + "\n")
-    files.write(Path(output, HEADER_FILE), c_header(model, program))
+        contents |= {f"{name}.bin": stream, f"{name}.hex": big_endian.hex("\n", word_bytes) + "\n"}
+    files.write_all({path: contents[path.name] for path in paths})
     return program, paths

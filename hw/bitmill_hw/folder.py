@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill_hw.compiler.limits import DoesNotFit
@@ -13,6 +14,7 @@ from bitmill_hw.sizing import Budget, size_design
 from bitmill_hw.verilog import accelerator_verilog, stated_hash
 
 
+@checked
 def generate(
     output: str | Path,
     models: Sequence[Model] = (),

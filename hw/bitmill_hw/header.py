@@ -6,6 +6,7 @@ from importlib import resources
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.c_text import string_literal
 from bitmill.model import INPUT, Model, Output
 from bitmill_hw import registers
 from bitmill_hw.compiler.program import Program
@@ -49,7 +50,7 @@ def c_header(model: Model, program: Program) -> str:
         words = np.frombuffer(stream, f"<u{design.bus_bits // 8}").tolist()
         lines.append(_table("bitmill_word", name, (f"{word:#x}u" for word in words)))
     if model.classes:
-        lines.append(_table("char *const", "classes", map(_string, model.classes)))
+        lines.append(_table("char *const", "classes", map(string_literal, model.classes)))
     lines += _input(model, program.job.inputs[INPUT])
     entries = []
     for index, output in enumerate(model.outputs):
@@ -114,11 +115,6 @@ def _floats(values: NDArray[np.float32]) -> list[str]:
         f"{value.hex()}f".replace("inff", "INFINITY").replace("0000000p", "p")
         for value in values.ravel().tolist()
     ]
-
-
-def _string(text: str) -> str:
-    plain = (chr(b) if chr(b).isalnum() and b < 128 else f"\\{b:03o}" for b in text.encode())
-    return f'"{"".join(plain)}"'
 
 
 def _table(kind: str, name: str, entries: Iterable[str]) -> str:

@@ -4,9 +4,8 @@ import shutil
 from dataclasses import dataclass
 from importlib import metadata
 
-from bitmill import files
 from bitmill_boards.deployment import LOADER, LOADER_ADVICE
-from bitmill_boards.link import serial_ports
+from bitmill_boards.ports import serial_ports
 from bitmill_sim import verilator
 
 _PACKAGES = {
@@ -33,15 +32,15 @@ class Finding:
 
 
 def check_tools() -> list[Finding]:
+    """Each tool that bitmill can use, whether it is here, and how to get it."""
     import find_libpython
 
-    installed = (files.cache_folder("tools") / "verilator" / "complete").exists()
     return [
         *(Finding(n, use, _version(n), f"Run `pip install {n}`.") for n, use in _PACKAGES.items()),
         Finding(
             "Verilator",
             "simulate, virtual-board",
-            verilator.on_path() or ("in bitmill's cache" if installed else None),
+            verilator.on_path() or ("in bitmill's cache" if verilator.in_cache() else None),
             "The first simulation installs it from conda-forge into the cache (250 MB). Or put "
             "version {}.{:03} or later on PATH.".format(*verilator.OLDEST),
         ),

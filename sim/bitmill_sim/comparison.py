@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill import golden
-from bitmill.batches import as_batch
+from bitmill import files, golden
+from bitmill.arguments import checked
+from bitmill.batches import as_batch, random_values
 from bitmill.errors import BitmillError
 from bitmill.model import INPUT, Model
 from bitmill_hw.compiler.program import Program
@@ -68,6 +69,8 @@ class LayerResult:
 
 @dataclass(frozen=True)
 class Report:
+    """What a simulation found."""
+
     program: Program
     samples: int
     cycles_per_frame: float
@@ -102,6 +105,7 @@ class Report:
         }
 
 
+@checked
 def simulate(
     model: Model,
     design: DesignSource = None,
@@ -134,6 +138,8 @@ def simulate(
     progress
         Called with the cycles simulated so far, and the modelled total.
     """
+    if waves:
+        files.check_place(Path(waves))
     program, verilog = prepare(model, design, layer)
     rows = program.design.array.rows
     values = _input_values(model, inputs, samples, rows, seed)
@@ -199,9 +205,8 @@ def _input_values(
 ) -> NDArray[np.int32]:
     if samples is not None and samples < 1:
         raise BitmillError(f"simulate needs at least one sample, not {samples}.")
+    if seed < 0:
+        raise BitmillError(f"a seed is 0 or more, not {seed}.")
     if inputs is not None:
         return model.input.quantize(as_batch(model, inputs)[:samples])
-    encoding = model.input.encoding
-    shape = (samples or rows * ceil_div(DEFAULT_SAMPLES, rows), *model.input.shape)
-    codes = np.random.default_rng(seed).integers(encoding.count, size=shape, dtype=np.int32)
-    return codes * encoding.step + encoding.low
+    return random_values(model, samples or rows * ceil_div(DEFAULT_SAMPLES, rows), seed)

@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import engine
+from bitmill.arguments import checked
+from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill_hw.design import ceil_div
 from bitmill_hw.driver import Device, DeviceEngine
@@ -19,10 +21,13 @@ from bitmill_sim.target import DesignSource, prepare
 class Engine(engine.Engine):
     """Runs a model on a design's Verilog. A large batch is shared among `processes` simulators."""
 
+    @checked
     def __init__(
         self, model: Model, design: DesignSource = None, processes: int | None = None
     ) -> None:
         super().__init__(model)
+        if processes is not None and processes < 1:
+            raise BitmillError(f"the number of processes must be 1 or more, not {processes}.")
         self.program, self._verilog = prepare(model, design)
         self._processes = processes or os.cpu_count() or 1
         self._simulators = ExitStack()

@@ -4,9 +4,11 @@ import hashlib
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -79,15 +81,26 @@ def _compile(folder: Path) -> None:
 
 
 def _run(command: Sequence[str], folder: Path) -> str:
-    result = subprocess.run(
+    """In a process group of its own, so that an interruption can end make's compilers too."""
+    with subprocess.Popen(
         command,
         cwd=folder,
-        env=verilator.environment(),
+        env=verilator.environment() | {"TMPDIR": "."},
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-    )
-    if result.returncode:
-        log = "\n".join(result.stdout.splitlines()[-_LOG_LINES:])
+        errors="replace",
+        process_group=0,
+    ) as process:
+        try:
+            output = process.communicate()[0]
+        except BaseException:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            raise
+    if process.returncode:
+        log = "\n".join(output.splitlines()[-_LOG_LINES:])
         raise BitmillError(f"building the simulator failed in {command[0]}:\n{log}")
-    return result.stdout
+    return output

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill_hw.compiler.program import Program
 from bitmill_hw.design import ceil_div
 from bitmill_hw.performance import memory_map
@@ -25,6 +26,7 @@ _NARROWEST = 0.004
 """The share of a strip that stays visible."""
 
 
+@checked
 def write_page(report: Report, title: str, path: str | Path) -> None:
     """Cycles and utilization by layer, the memory map, and where the first mismatch lies."""
     style = resources.files("bitmill_sim").joinpath("page.css").read_text()

@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from bitmill import files
+from bitmill.closing import Closing
 from bitmill.errors import BitmillError
 from bitmill_hw.cycles import MEMORY_LATENCY
 from bitmill_hw.design import VERILOG_FILE, Design
@@ -40,7 +41,7 @@ def build_simulator(design: Design, verilog: bytes, waves: bool = False) -> Path
     return build(top, sources, [*options, "--trace" if waves else f"-GBURST={_BURST}"])
 
 
-class Simulator:
+class Simulator(Closing):
     """One running simulation. Registers and memories start with random contents.
 
     Parameters
@@ -68,10 +69,10 @@ class Simulator:
         """Called with the cycles that have passed, now and then during a job."""
         self._patience = _PATIENCE * max(1, memory_latency / MEMORY_LATENCY) / (1 - stalls)
         self._waves = waves
+        environment = cocotb_environment(_TOP, "bitmill_sim.bench")
         self._scratch = tempfile.TemporaryDirectory(prefix="bitmill-")
         self._folder = Path(self._scratch.name)
         self._bench, theirs = multiprocessing.Pipe()
-        environment = cocotb_environment(_TOP, "bitmill_sim.bench")
         tracing = ["--trace", "--trace-file", _WAVES_FILE] if waves else []
         with theirs, (self._folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
@@ -88,7 +89,12 @@ class Simulator:
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-        self._call("reset", round(stalls * 256), seed % 2**32, memory_latency)
+        try:
+            self._call("reset", round(stalls * 256), seed % 2**32, memory_latency)
+        except BaseException:
+            self._waves = None
+            self.close()
+            raise
 
     def read(self, register: Register) -> int:
         return int(self._call("read", int(register)))
@@ -113,12 +119,6 @@ class Simulator:
             with files.atomic(self._waves) as scratch:
                 shutil.move(self._folder / _WAVES_FILE, scratch)
         self._scratch.cleanup()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _call(self, *request: Any) -> Any:
         try:

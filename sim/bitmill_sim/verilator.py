@@ -28,12 +28,20 @@ def on_path() -> str | None:
     return found[0] if found and tuple(map(int, found.groups())) >= OLDEST else None
 
 
+def _marker() -> Path:
+    """The file that an install writes last."""
+    return files.cache_folder("tools") / "verilator" / "complete"
+
+
+def in_cache() -> bool:
+    return _marker().exists()
+
+
 def installed() -> Path:
     """The folder of conda-forge's Verilator, which brings a C++ compiler, make and perl."""
-    prefix = files.cache_folder("tools") / "verilator"
-    complete = prefix / "complete"
+    prefix = _marker().parent
     with filelock.FileLock(prefix.with_suffix(".lock")):
-        if not complete.exists():
+        if not in_cache():
             print("Installing Verilator from conda-forge, once (250 MB)…", file=sys.stderr)
             shutil.rmtree(prefix, ignore_errors=True)
             try:
@@ -43,7 +51,7 @@ def installed() -> Path:
                     f"could not install Verilator from conda-forge: {error}\n"
                     f"Check the network, or put {_REQUIREMENT} on PATH."
                 ) from error
-            complete.touch()
+            _marker().touch()
     return prefix
 
 

@@ -5,8 +5,9 @@ import subprocess
 import tty
 from importlib import resources
 from pathlib import Path
-from typing import Self
 
+from bitmill.arguments import checked
+from bitmill.closing import Closing
 from bitmill.errors import BitmillError
 from bitmill_boards import pll, sources
 from bitmill_boards.folder import BoardDesign
@@ -18,7 +19,7 @@ MOST_FAULTS = 0.01
 _MAIN = "virtual_board.cpp"
 
 
-class VirtualBoard:
+class VirtualBoard(Closing):
     """A programmed board, with its UART on `port`. Only the PLL is replaced, by a wire.
 
     Parameters
@@ -31,6 +32,7 @@ class VirtualBoard:
         Simulate what Yosys makes of the Verilog, with its models of the family's cells.
     """
 
+    @checked
     def __init__(
         self, design: str | Path, *, faults: float = 0.0, seed: int = 0, netlist: bool = False
     ) -> None:
@@ -63,8 +65,12 @@ class VirtualBoard:
         )
         os.close(board_end)
         assert self._process.stdout is not None
-        if not self._process.stdout.readline():
-            self.wait()
+        try:
+            if not self._process.stdout.readline():
+                self.wait()
+        except BaseException:
+            self.close()
+            raise
 
     def wait(self) -> None:
         """Serve hosts until interrupted."""
@@ -77,9 +83,3 @@ class VirtualBoard:
                 self._process.kill()
             os.close(self._host_end)
             self._host_end = -1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -1,6 +1,7 @@
 """Turning the arrays that users hold into the batch that a model's source network takes."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +15,9 @@ Batch = NDArray[np.float32]
 
 _FLOAT32 = np.dtype(np.float32)
 _COLOURS = (1, 3)
+_WHITEST = 65535
+_NEAR = 1e-3
+"""Of a pixel's step: far above float32's rounding."""
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,39 @@ def as_batch(model: Model, x: ArrayLike) -> Batch:
     return from_images(model, as_images(model, x))
 
 
-def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
-    """One sample or a batch, in any layout that `as_batch` takes, as an NHWC view."""
+def as_array(x: Any) -> NDArray[Any]:
+    """`numpy.asarray`, also for torch tensors that need gradients, are on a GPU or are bfloat16."""
+    if hasattr(x, "detach"):
+        x = x.detach().cpu()
+        x = x.float() if x.is_floating_point() else x
+    elif isinstance(x, list | tuple) and any(hasattr(sample, "detach") for sample in x):
+        x = list(map(as_array, x))
     try:
-        x = np.asarray(x)
+        return np.asarray(x)
     except ValueError as error:
         raise BitmillError("the input's samples differ in shape.") from error
+
+
+def _with_pixels(model: Model, x: Any) -> Any:
+    """Pillow's images, read as their files would be. NumPy would take a palette for greys."""
+    if isinstance(x, str | os.PathLike):
+        raise BitmillError(
+            f"an engine takes arrays, not the path '{x}'. For files, call "
+            "bitmill.prediction.predict(engine, paths)."
+        )
+    if isinstance(x, list | tuple) and x and not np.isscalar(x[0]):
+        return [_with_pixels(model, sample) for sample in x]
+    if not hasattr(x, "getexif"):
+        return x
+    from bitmill.data import images
+
+    crop = model.preprocessing.crop if model.preprocessing else None
+    return images.from_pillow(x, Layout.of(model.input).shape, crop)
+
+
+def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
+    """One sample or a batch, in any layout that `as_batch` takes, as an NHWC view."""
+    x = as_array(_with_pixels(model, x))
     if x.dtype != np.uint8 and x.dtype.kind != "f":
         raise BitmillError(
             f"the input is {x.dtype}. Give uint8 pixels, or floats as the source takes them."
@@ -126,17 +157,36 @@ def pixel_values(model: Model) -> Batch:
     return preprocessing(np.arange(256, dtype=np.uint8)[:, None].repeat(channels, axis=1))
 
 
+def random_values(model: Model, samples: int, seed: int) -> NDArray[np.int32]:
+    """Quantized inputs, in which each value of the model's input encoding is as likely."""
+    encoding, shape = model.input.encoding, (samples, *model.input.shape)
+    codes = np.random.default_rng(seed).integers(encoding.count, size=shape, dtype=np.int32)
+    return codes * encoding.step + encoding.low
+
+
 def refuse_raw_pixels(model: Model, batch: Batch) -> None:
     """Catch pixels that were saved as floats, which would give wrong answers without a sign."""
     if model.preprocessing is None:
         return
     expected = pixel_values(model)
-    if 16 * np.abs(expected).max() < batch.max() <= 255 and batch.min() >= 0:
+    low, high = batch.min(), batch.max()
+    unscaled = 16 * np.abs(expected).max() < high <= _WHITEST
+    if low >= 0 and (unscaled or (high <= 1 and _divided_by_255(batch, expected))):
         raise BitmillError(
-            f"the input holds floats from {batch.min():g} to {batch.max():g}, which look like "
-            f"pixels, but the model's floats run from {expected.min():.3g} to "
-            f"{expected.max():.3g}. Save pixels as uint8, and the model will normalize them."
+            f"the input holds values from {low:g} to {high:g}, which look like pixels"
+            f"{'' if unscaled else ' divided by 255'}, but the model's floats run from "
+            f"{expected.min():.3g} to {expected.max():.3g}. Save pixels as uint8, and the model "
+            "will normalize them."
         )
+
+
+def _divided_by_255(batch: Batch, expected: Batch) -> bool:
+    """Whether every value is a whole number of 255ths, and some are not among `expected`."""
+    pixels = np.rint(batch * 255)
+    if np.abs(batch * 255 - pixels).max() > _NEAR:
+        return False
+    used = np.flatnonzero(np.bincount(pixels.astype(np.uint8).ravel()))
+    return bool(np.abs(used[:, None] - 255 * expected.ravel()).min(axis=1).max() > _NEAR)
 
 
 def _finite(batch: Batch) -> Batch:

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bitmill.arguments import checked
 from bitmill.batches import as_batch
+from bitmill.closing import Closing
 from bitmill.model import Model
 
 Tensors = dict[str, NDArray[Any]]
@@ -15,9 +17,13 @@ Tensors = dict[str, NDArray[Any]]
 Result = NDArray[np.float32] | tuple[NDArray[np.float32], ...]
 
 
-class Engine(ABC):
-    """Runs a model. All engines give the same integers in every layer."""
+class Engine(Closing, ABC):
+    """Runs a model. All engines give the same integers in every layer.
 
+    Use one in a `with` block, or `close` it.
+    """
+
+    @checked
     def __init__(self, model: Model) -> None:
         self.model = model
 
@@ -39,12 +45,3 @@ class Engine(ABC):
     def quantize(self, x: ArrayLike) -> NDArray[np.int32]:
         """The integers that the first layer reads."""
         return self.model.input.quantize(as_batch(self.model, x))
-
-    def close(self) -> None:  # noqa: B027
-        """Release the device or process behind the engine, if it has one."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

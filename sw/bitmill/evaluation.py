@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bitmill import inputs
+from bitmill.arguments import checked
 from bitmill.data import Dataset, load_framed
 from bitmill.data.splits import Labels, Part
 from bitmill.engine import Engine
@@ -21,6 +22,8 @@ _NAMES_SHOWN = 12
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A classifier's scores."""
+
     accuracy: float
     """From 0 to 1. Of equal scores, the first is the prediction."""
     top5: float
@@ -29,6 +32,7 @@ class Evaluation:
     """What was done to the data that its owner might not expect."""
 
 
+@checked
 def evaluate(
     engine: Engine,
     data: Dataset | str | Path,
@@ -53,7 +57,7 @@ def evaluate(
         )
     if not isinstance(data, Dataset):
         data = load_framed(data, inputs.framing(model))
-    splits = [getattr(data, split)] if split else [data.open(part) for part in data.parts]
+    splits = data.splits(split)
     labels = np.concatenate([part.labels for part in splits])
     numbers, notes = _class_numbers(model, count, data, np.unique(labels))
     notes += split_notes(data, split)

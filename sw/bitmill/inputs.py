@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import batches
+from bitmill.arguments import checked
 from bitmill.batches import Batch, Layout
 from bitmill.data import Framing, images, npz
 from bitmill.errors import BitmillError
@@ -43,7 +44,8 @@ class Inputs:
         """One for each sample: a file's path, with an index if the file holds several."""
         self.files: list[str | None] = []
         """One for each sample: its image file, or None if it is from an array."""
-        self._sources: list[tuple[str, NDArray[Any] | None]] = []
+        self._sources: list[tuple[str, bool]] = []
+        """Each file, and whether it is an image."""
         for path in map(Path, [paths] if isinstance(paths, str | Path) else paths):
             if not path.exists():
                 raise BitmillError(f"there is no input '{path}'.")
@@ -55,16 +57,19 @@ class Inputs:
             raise BitmillError("no input was given. Give image files, a folder or an .npy.")
 
     def _add_array(self, path: Path) -> None:
+        name, count = images.readable(str(path)), len(self._mapped(path))
+        self.names += [f"{name}[{index}]" for index in range(count)] if count > 1 else [name]
+        self.files += [None] * count
+        self._sources.append((str(path), False))
+
+    def _mapped(self, path: Path) -> NDArray[Any]:
+        """It holds the file open, and a process may open only so many: keep none for long."""
         with npz.reading(path):
             stored = np.lib.format.open_memmap(path, "r")
         try:
-            x = batches.as_images(self.model, stored)
+            return batches.as_images(self.model, stored)
         except BitmillError as error:
             raise BitmillError(f"'{path}': {error}") from None
-        name = images.readable(str(path))
-        self.names += [f"{name}[{index}]" for index in range(len(x))] if len(x) > 1 else [name]
-        self.files += [None] * len(x)
-        self._sources.append((str(path), x))
 
     def _add_images(self, path: Path) -> None:
         if path.suffix.lower() == ".npz":
@@ -74,7 +79,7 @@ class Inputs:
             )
         found = images.find(path) if path.is_dir() else [str(path)]
         if not found:
-            raise BitmillError(f"the folder '{path}' holds no images.")
+            raise BitmillError(f"the folder '{path}' holds no images. Give any .npy by its name.")
         if not Layout.of(self.model.input).picture:
             raise BitmillError(
                 f"'{found[0]}' cannot be used: the model takes samples of shape "
@@ -83,19 +88,19 @@ class Inputs:
         batches.pixel_values(self.model)  # refuses a model without preprocessing before any work
         self.names += map(images.readable, found)
         self.files += found
-        self._sources += [(name, None) for name in found]
+        self._sources += [(name, True) for name in found]
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Batch]:
         size = batch_size(self.model)
-        for are_images, group in itertools.groupby(self._sources, lambda pair: pair[1] is None):
+        for are_images, group in itertools.groupby(self._sources, lambda pair: pair[1]):
             if are_images:
                 yield from self._decode([name for name, _ in group], size)
                 continue
-            for name, x in group:
-                assert x is not None
+            for name, _ in group:
+                x = self._mapped(Path(name))
                 for start in range(0, len(x), size):
                     yield convert(self.model, x[start : start + size], name)
 
@@ -117,6 +122,7 @@ def convert(model: Model, x: NDArray[Any], name: str) -> Batch:
     return batch
 
 
+@checked
 def read(model: Model, paths: Paths, limit: int | None = None) -> Batch:
     """The samples in `paths`, or the first `limit`, as the source network takes them."""
     parts, count = [], 0

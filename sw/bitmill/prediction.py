@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import bitmill.detection
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.data import images
 from bitmill.engine import Engine, Result
 from bitmill.errors import BitmillError
@@ -28,6 +29,8 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Prediction:
+    """A sample's class, or one of its boxes."""
+
     input: str
     index: int
     """The class: the first of the largest outputs."""
@@ -40,13 +43,18 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Results:
+    """What `predict` found."""
+
     outputs: tuple[NDArray[np.float32], ...]
     """One array for each of the model's outputs, with a row for each sample, if they were kept."""
     predictions: list[Prediction]
     """A classifier's for each sample, or a detector's for each box; otherwise empty."""
 
+    @checked
     def save(self, path: str | Path) -> None:
         """Write an ``.npy``, or an ``.npz`` of ``arr_0``, ``arr_1``, … if `path` ends so."""
+        if not self.outputs:
+            raise BitmillError("the outputs were not kept. Predict with keep_outputs=True.")
         check_output(Path(path), len(self.outputs))
         with files.atomic(path) as scratch, scratch.open("wb") as file:
             if scratch.suffix.lower() == ".npz":
@@ -57,8 +65,12 @@ class Results:
 
 def check_output(path: Path, outputs: int) -> None:
     """Refuse a path that cannot hold a model's outputs."""
-    if path.is_dir():
-        raise BitmillError(f"'{path}' is a folder. Name a file for the outputs, such as out.npy.")
+    files.check_place(path)
+    if path.suffix.lower() not in (".npy", ".npz"):
+        raise BitmillError(
+            f"outputs are saved as NumPy arrays, so '{path}' must end in .npy or .npz. For the "
+            "predictions as text, use --json."
+        )
     if outputs > 1 and path.suffix.lower() != ".npz":
         raise BitmillError(f"the model has {outputs} outputs, so '{path}' must end in .npz.")
 
@@ -74,6 +86,7 @@ def each_output(result: Result) -> tuple[NDArray[np.float32], ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+@checked
 def predict(
     engine: Engine,
     paths: Paths | Inputs,

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from bitmill.arguments import checked
 from bitmill.model import (
     Add,
     Affine,
@@ -73,6 +74,7 @@ class Summary:
     sha256: str
 
 
+@checked
 def summarize(model: Model) -> Summary:
     """The model's layers, bit widths, sizes and operation counts."""
     layers = tuple(_layer(model, layer) for layer in model.layers)

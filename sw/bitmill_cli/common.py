@@ -1,7 +1,9 @@
 """Arguments and printing that commands share."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,12 +11,19 @@ import typer
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .bml file, or pretrained:NAME.")
 ]
+BOARD_DESIGN = "A folder from `generate --board`."
+DesignArgument = Annotated[Path, typer.Argument(metavar="DESIGN", help=BOARD_DESIGN)]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 
 
 def print_json(report: Mapping[str, Any]) -> None:
     print(json.dumps(report, default=str))
+
+
+def printable(text: object) -> str:
+    """With control characters spelt out, so that no name from a file can steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -29,7 +38,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         justify: Any = "right" if heading.startswith(">") else "left"
         table.add_column(heading.removeprefix(">"), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     if not console.is_terminal:
         console.width = 200

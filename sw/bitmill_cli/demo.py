@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from bitmill.errors import MismatchError
-from bitmill_cli.boards import print_build
+from bitmill_cli.build import print_build
 from bitmill_cli.common import JsonOption, print_json
 from bitmill_cli.progress import progress_bar, steps
 from bitmill_cli.simulate import print_report
@@ -19,20 +19,31 @@ _FILL = 0.94
 """A full iCE40 takes several times as long to route."""
 _SAMPLES = 32
 _SIMULATED = 4
-_MARKER = ".bitmill-demo"
 
 
 def demo(
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")
     ] = Path("bitmill-demo"),
-    seed: Annotated[int, typer.Option(min=0, help="For training.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For training.")] = 0,
     force: Annotated[
         bool, typer.Option("--force", help="Replace files that the demo did not write.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Go from 8×8 digits to a bitstream and to answers from a virtual board. No data is fetched."""
+    """Go from 8×8 digits to a bitstream and a virtual board. No data is fetched.
+
+    JSON: accuracy, model, design, bit_exact, cycles_per_frame, latency_cycles, layers, bitstream,
+    clock_mhz, fmax_mhz, resources, answers, labels.
+    """
+    from bitmill_cli.demo_folder import claimed
+
+    outputs = output / "run", output / "design", output / "digits.npy"
+    with claimed(output, outputs, force):
+        _tour(*outputs, seed, as_json)
+
+
+def _tour(run: Path, design: Path, digits: Path, seed: int, as_json: bool) -> None:
     import numpy as np
 
     import bitmill
@@ -42,16 +53,13 @@ def demo(
     def announce(text: str) -> None:
         typer.echo(text, err=as_json)
 
-    run, design, digits = output / "run", output / "design", output / "digits.npy"
-    bitmill.files.refuse_overwrite(run, design, digits, force=force or (output / _MARKER).exists())
-    bitmill.files.write(output / _MARKER, "`bitmill demo` may replace what it wrote here.\n")
-
     announce(
         "1. Training a LeNet with ternary inputs and binary weights, and folding it to integers"
     )
     trained = bitmill.train.fit(
         "lenet5", "digits", run, method="tbn", epochs=_EPOCHS, seed=seed, force=True
     )
+    assert isinstance(trained, bitmill.train.Result)
     announce(f"   {trained.accuracy:.1%} of {trained.samples} held-out digits right, in integers")
     model, held_out = trained.model, bitmill.data.load("digits").test
     images, labels = held_out.read()[:_SAMPLES], held_out.labels[:_SAMPLES]

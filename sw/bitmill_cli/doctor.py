@@ -6,7 +6,10 @@ from bitmill_cli.common import JsonOption, print_json, print_table
 
 
 def doctor(as_json: JsonOption = False) -> None:
-    """Show which tools were found, and how to get the rest."""
+    """Show which tools were found, and how to get the rest.
+
+    JSON: tools.
+    """
     from bitmill_sim.checkup import check_tools
 
     findings = check_tools()

@@ -20,7 +20,12 @@ class BackEnd(StrEnum):
     BOARD = "board"
 
 
-OnOption = Annotated[BackEnd, typer.Option("--on", help="The back end. All give the same results.")]
+OnOption = Annotated[
+    BackEnd,
+    typer.Option(
+        "--on", metavar="|".join(BackEnd), help="The back end. All give the same results."
+    ),
+]
 DesignOption = Annotated[
     Path | None,
     typer.Option(
@@ -31,7 +36,9 @@ PortOption = Annotated[
     str | None,
     typer.Option("--port", metavar="PORT", help="The board's serial port, such as /dev/ttyUSB1."),
 ]
-ThreadsOption = Annotated[int, typer.Option("--threads", min=1, help="Threads, with --on cpu.")]
+ThreadsOption = Annotated[
+    int, typer.Option("--threads", min=1, metavar="N", help="Threads, with --on cpu.")
+]
 
 
 def open_engine(

@@ -34,7 +34,9 @@ def evaluate(
             help="A data set's name, an .npz, a folder of class folders, or a VOC folder.",
         ),
     ],
-    split: Annotated[Split, typer.Option(help="The part of the data to score.")] = Split.TEST,
+    split: Annotated[
+        Split, typer.Option(metavar="|".join(Split), help="The part of the data to score.")
+    ] = Split.TEST,
     samples: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Score a fixed random choice of N.")
     ] = None,
@@ -44,7 +46,11 @@ def evaluate(
     threads: ThreadsOption = 1,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a classifier's accuracy, or a detector's mean average precision."""
+    """Measure a classifier's accuracy, or a detector's mAP.
+
+    JSON: accuracy, top5, samples, notes. A detector has map and average_precision instead of the
+    first two.
+    """
     from bitmill import detection, evaluation, load
 
     model = load(model_path)

@@ -13,11 +13,16 @@ def export(
     to: Annotated[
         str, typer.Option(metavar="TARGET", help="qonnx, or a CPU target such as aarch64-linux.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write it.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="PATH", help="Where to write it.")
+    ],
     force: ForceOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Write a model as a QONNX file, or as compiled code for a CPU."""
+    """Write a model as QONNX, or as compiled code for a CPU.
+
+    JSON: target, files.
+    """
     import bitmill
     from bitmill import files
 

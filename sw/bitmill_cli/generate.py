@@ -1,4 +1,4 @@
-"""`bitmill generate` and `bitmill compile`."""
+"""`bitmill generate`."""
 
 import shlex
 from dataclasses import asdict
@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from bitmill.errors import BitmillError
-from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json
+from bitmill_cli.common import ForceOption, JsonOption, print_json
 
 _GENERIC_MHZ = 100.0
 
@@ -37,16 +37,21 @@ def generate(
     clock: Annotated[
         float | None, typer.Option(metavar="MHZ", help="Instead of the board's usual clock.")
     ] = None,
-    baud: Annotated[int | None, typer.Option(help="Instead of the board's usual rate.")] = None,
+    baud: Annotated[
+        int | None, typer.Option(metavar="N", help="Instead of the board's usual rate.")
+    ] = None,
     family: Annotated[
         Literal["ecp5", "ice40", "gowin", "xc7"] | None,
-        typer.Option(help="For `generic`: the FPGA family. Default: ecp5."),
+        typer.Option(
+            metavar="NAME", help="For `generic`: ecp5 (the default), ice40, gowin or xc7."
+        ),
     ] = None,
     luts: Annotated[
-        int | None, typer.Option(min=1, help="For `generic`: the most LUTs to use.")
+        int | None, typer.Option(min=1, metavar="N", help="For `generic`: the most LUTs to use.")
     ] = None,
     memory_kib: Annotated[
-        int | None, typer.Option(min=1, help="For `generic`: the most block RAM to use.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="For `generic`: the most block RAM to use."),
     ] = None,
     external_memory: Annotated[
         bool,
@@ -57,7 +62,11 @@ def generate(
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write an accelerator as Verilog, sized for a board and some models, or to a given array."""
+    """Write an accelerator's Verilog, for a board and models.
+
+    JSON: design, verilog, hash, board, array, modelled_area, modelled_cycles_per_frame. A board
+    adds clock_mhz, modelled_frames_per_second, link_frames_per_second.
+    """
     import bitmill
     import bitmill_boards
     import bitmill_hw
@@ -128,29 +137,3 @@ def _refuse(options: dict[str, object], why: str) -> None:
     for name, value in options.items():
         if value is not None:
             raise BitmillError(f"{name} {why}.")
-
-
-def compile_(
-    model_path: ModelArgument,
-    design: Annotated[
-        Path, typer.Option("--design", metavar="DESIGN", help="A folder from `generate`.")
-    ],
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")
-    ],
-    force: ForceOption = False,
-    as_json: JsonOption = False,
-) -> None:
-    """Write the streams that load a model into a design: .bin, $readmemh files and a C header."""
-    import bitmill
-    import bitmill_hw
-
-    program, paths = bitmill_hw.compile_to(bitmill.load(model_path), design, output, force)
-    sizes = {name: len(stream) for name, stream in program.streams.items()}
-    if as_json:
-        print_json(
-            {"files": paths, "bytes": sizes, "modelled_cycles_per_frame": program.frame_cycles}
-        )
-        return
-    print(f"Wrote {', '.join(path.name for path in paths)} into {output}.")
-    print("; ".join(f"{name}: {size:,} bytes" for name, size in sizes.items()))

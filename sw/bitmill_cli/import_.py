@@ -17,7 +17,9 @@ _PER_CHANNEL = "One number, or one a channel with commas between."
 
 def import_(
     network: Annotated[Path, typer.Argument(metavar="NET.onnx", help="A QONNX file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .bml file to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="MODEL", help="The .bml file to write.")
+    ],
     pixel_scale: Annotated[
         str | None,
         typer.Option(
@@ -31,7 +33,10 @@ def import_(
     force: ForceOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Turn a QONNX file into an integer model, and check it against qonnx's executor."""
+    """Turn a QONNX file into an integer model. It is checked against qonnx's executor.
+
+    JSON: model, layers, exact, samples, codes, differing, differing_share, notes.
+    """
     from bitmill import files
 
     files.refuse_overwrite(output, force=force)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bitmill_cli.common import JsonOption, ModelArgument, print_json, print_table
+from bitmill_cli.common import JsonOption, ModelArgument, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from bitmill_hw.performance import Forecast
@@ -25,7 +25,11 @@ def inspect(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a model's layers, bit widths, sizes and operation counts."""
+    """Show a model's layers, bit widths, sizes and products.
+
+    JSON: layers, weights, weight_bytes, products, products_by_bits, binary_products, input_shape,
+    output_shapes, preprocessing, classes, host, sha256. With --design it adds modelled.
+    """
     from rich.filesize import decimal
 
     from bitmill import load
@@ -63,7 +67,7 @@ def inspect(
     print(f"Output    {', '.join(map(_shape, summary.output_shapes))}")
     if summary.classes:
         more = ", …" * (len(summary.classes) > _CLASSES_SHOWN)
-        print(f"Classes   {', '.join(summary.classes[:_CLASSES_SHOWN])}{more}")
+        print(f"Classes   {printable(', '.join(summary.classes[:_CLASSES_SHOWN]))}{more}")
     print(f"Weights   {summary.weights:,} in {decimal(summary.weight_bytes)}")
     print(f"Products  {summary.products:,} a sample{by_bits}")
     if host := summary.host:

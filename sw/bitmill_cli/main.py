@@ -1,13 +1,19 @@
 """The entry point. Command modules import their libraries late, so that `--help` is quick."""
 
+import io
+import signal
 import sys
+from typing import Annotated, NoReturn
 
 import typer
 
 from bitmill.errors import BitmillError, MismatchError
 from bitmill_cli import (
     boards,
+    build,
+    compile,
     demo,
+    deploy,
     doctor,
     eval,
     export,
@@ -17,14 +23,16 @@ from bitmill_cli import (
     run,
     simulate,
     train,
+    virtual_board,
 )
+from bitmill_cli.common import printable
 
 app = typer.Typer(
-    help="Low-bit convolutional networks, from PyTorch to an FPGA.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("demo")(demo.demo)
 app.command("train")(train.train)
@@ -34,18 +42,49 @@ app.command("inspect")(inspect.inspect)
 app.command("run")(run.run)
 app.command("eval")(eval.evaluate)
 app.command("generate")(generate.generate)
-app.command("compile")(generate.compile_)
+app.command("compile")(compile.compile_)
 app.command("simulate")(simulate.simulate)
 app.command("boards")(boards.boards)
-app.command("build")(boards.build)
-app.command("deploy")(boards.deploy)
-app.command("virtual-board")(boards.virtual_board)
+app.command("build")(build.build)
+app.command("deploy")(deploy.deploy)
+app.command("virtual-board")(virtual_board.virtual_board)
 app.command("doctor")(doctor.doctor)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print("bitmill", metadata.version("bitmill"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Low-bit convolutional networks, from PyTorch to an FPGA."""
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # A kill or a closed terminal then ends children and removes scratch files, as Ctrl-C does.
+    for number in signal.SIGTERM, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="bitmill")
-    except (BitmillError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, MismatchError) else 2)
+    except BitmillError as error:
+        _fail(str(error), 1 if isinstance(error, MismatchError) else 2)
+    except OSError as error:
+        _fail(f"'{error.filename}': {error.strerror}." if error.filename else str(error))
+    except MemoryError:
+        _fail("this needs more memory than there is. Use fewer samples, or smaller ones.")
+
+
+def _fail(message: str, status: int = 2) -> NoReturn:
+    print("error:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    sys.exit(status)

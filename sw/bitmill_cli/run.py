@@ -24,7 +24,7 @@ def run(
     model_path: ModelArgument,
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT...", help="Image files, folders of them, or .npy batches."),
+        typer.Argument(metavar="INPUT", help="Image files, folders of them, or .npy batches."),
     ],
     output: Annotated[
         Path | None,
@@ -45,7 +45,11 @@ def run(
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a model on images or arrays."""
+    """Run a model on images or arrays.
+
+    JSON: predictions, shapes, output. A prediction has input, class, label and score. A detector
+    adds box to each, and with --draw lists its pictures.
+    """
     from bitmill import files, load, prediction
     from bitmill.detection import drawing
     from bitmill.inputs import Inputs

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bitmill.errors import MismatchError
+from bitmill.errors import BitmillError, MismatchError
 from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json, print_table
 from bitmill_cli.engines import DesignOption
 from bitmill_cli.progress import progress_bar
@@ -23,7 +23,9 @@ def simulate(
             metavar="INPUT", help="An image, a folder or an .npy batch. Default: random inputs."
         ),
     ] = None,
-    samples: Annotated[int | None, typer.Option(min=1, help="How many inputs to use.")] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many inputs to use.")
+    ] = None,
     layer: Annotated[
         str | None, typer.Option(metavar="NAME", help="Run only this layer, from golden's input.")
     ] = None,
@@ -35,17 +37,27 @@ def simulate(
         typer.Option("--report", metavar="FILE.html", help="Write the results as a page."),
     ] = None,
     stalls: Annotated[
-        float, typer.Option(min=0, max=0.9, help="The share of cycles in which each bus stalls.")
+        float,
+        typer.Option(
+            min=0, max=0.9, metavar="SHARE", help="The share of cycles in which each bus stalls."
+        ),
     ] = 0.0,
-    seed: Annotated[int, typer.Option(min=0, help="For random inputs and stalls.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="For random inputs and stalls.")
+    ] = 0,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Run a model on the generated Verilog, and compare every layer with the golden model."""
+    """Run a model on the Verilog, and check every layer.
+
+    JSON: bit_exact, cycles_per_frame, latency_cycles, samples, array, layers.
+    """
     import bitmill
     import bitmill_sim
 
     bitmill.files.refuse_overwrite(*filter(None, (waves, page)), force=force)
+    if waves and page and waves.resolve() == page.resolve():
+        raise BitmillError("--waves and --report name the same file. Give each its own.")
     model = bitmill.load(model_path)
     batch = bitmill.inputs.read(model, inputs, limit=samples) if inputs else None
     with progress_bar("Simulating") as progress:

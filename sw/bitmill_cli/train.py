@@ -44,7 +44,11 @@ def train(
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier run.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Train a classifier or a detector, and fold it into RUN/model.bml."""
+    """Train a classifier or a detector into RUN/model.bml.
+
+    JSON: model, accuracy, top5, torch_accuracy, agreement, saturation, plain_layers, samples,
+    epochs. A detector has map, torch_map and average_precision instead of the four scores.
+    """
     settings = {
         "name": method,
         "bits": _numbers(bits, r"\d+,\d+(,\d+)?", "--bits", "1,2 or 1,2,6"),
@@ -52,6 +56,8 @@ def train(
     }
     extents = _numbers(size, r"[1-9]\d*[xX×][1-9]\d*", "--size", "32x48")
     check = None
+    if board == "generic":
+        raise BitmillError("`generic` is sized to fit any network. Leave --board out.")
     if board is not None:
         from bitmill_boards import plan
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bitmill import engine
+from bitmill.arguments import checked
 from bitmill.batches import as_batch
 from bitmill.cpu import native, plan
 from bitmill.errors import BitmillError
@@ -46,6 +47,7 @@ class Engine(engine.Engine):
     call one engine at once.
     """
 
+    @checked
     def __init__(
         self, model: Model, threads: int | None = None, instruction_set: str | None = None
     ) -> None:

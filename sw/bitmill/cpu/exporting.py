@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bitmill import files
+from bitmill.arguments import checked
+from bitmill.c_text import string_literal
 from bitmill.cpu import isa, native, plan
 from bitmill.cpu.memory import ALIGNMENT
 from bitmill.cpu.program import ENTRY, Program
@@ -44,6 +46,7 @@ TARGETS = {
 }
 
 
+@checked
 def export(model: Model, target: str, path: str | Path, force: bool = False) -> tuple[Path, Path]:
     """Write the object file `path`, and a header of the same name beside it. Returns both paths.
 
@@ -62,8 +65,7 @@ def export(model: Model, target: str, path: str | Path, force: bool = False) -> 
     chosen = TARGETS[target]
     program = plan.generate(model, chosen.instruction_set, model.outputs, softmax=True)
     code = native.compile_module(_module(program, name), program.isa, chosen.triple)
-    files.write(path, code)
-    files.write(header, _header(model, program, name, target))
+    files.write_all({path: code, header: _header(model, program, name, target)})
     return path, header
 
 
@@ -82,13 +84,6 @@ define i32 @{name}_run({tensors}, {word} %count, ptr %workspace) #0 {{
 %status = call i32 @{ENTRY}(ptr @constants, ptr %arena, {word} %count, {tensors})
 ret i32 %status
 }}"""
-
-
-def _string(text: str) -> str:
-    """A C literal in which nothing can end the string, start a trigraph or join the next digit."""
-    plain = re.compile(rb"[\w ,.'()+:;=-]")
-    pieces = (bytes([byte]) for byte in text.encode(errors="replace"))
-    return '"' + "".join(b.decode() if plain.match(b) else f"\\{b[0]:03o}" for b in pieces) + '"'
 
 
 def _header(model: Model, program: Program, name: str, target: str) -> str:
@@ -119,7 +114,7 @@ def _header(model: Model, program: Program, name: str, target: str) -> str:
             f"#define {prefix}_STD {{{std}}}",
         ]
     if model.classes:
-        names = "".join(f"    {_string(label)}, \\\n" for label in model.classes)
+        names = "".join(f"    {string_literal(label)}, \\\n" for label in model.classes)
         lines += ["", f"#define {prefix}_CLASSES {{ \\\n{names}}}"]
     constants = "\n".join(lines)
     outputs = "".join(f"float *{tensor}, " for tensor in list(tensors)[1:])

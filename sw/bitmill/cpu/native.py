@@ -100,7 +100,7 @@ def _cached_object(program: Program) -> bytes:
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
     code = compile_module(program.text, isa, triple)
-    with suppress(OSError):
+    with suppress(OSError, BitmillError):
         files.write(files.cache_folder("cpu") / name, hashlib.sha256(code).digest() + code)
     return code
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bitmill.arguments import checked
+from bitmill.batches import as_array
 from bitmill.cpu import copies, native
 from bitmill.cpu.bit_convolution import BitConvolution
 from bitmill.cpu.ir import Function
@@ -27,6 +29,7 @@ _DEPTH = 1 << 14
 """So many products of 8-bit values fit in a sum."""
 
 
+@checked
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -50,7 +53,7 @@ def matmul(
 
 
 def _codes(name: str, matrix: ArrayLike, encoding: Encoding) -> Codes:
-    values = np.asarray(matrix)
+    values = as_array(matrix)
     if not encoding.narrow:
         raise BitmillError(f"matmul takes encodings of up to 8 bits, not {encoding}.")
     if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bitmill.arguments import checked
 from bitmill.cpu.products import partial_sums
 from bitmill.errors import BitmillError
 from bitmill.model import Encoding, odd, unsigned
@@ -21,6 +22,7 @@ _FEW_POSITIONS = 16
 
 
 @contextmanager
+@checked
 def bit_kernels(network: nn.Module) -> Iterator[list[str]]:
     """Within the block, the network's DoReFa layers train on bit kernels. Gives their names.
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from bitmill.errors import BitmillError
+from bitmill.model.encoding import MAX_ELEMENTS
 
 Pixels = NDArray[np.uint8]
 Box = tuple[float, float, float, float]
@@ -23,6 +24,7 @@ SUFFIXES = (
 )  # fmt: skip
 # Pillow reads more, but hands some of them, such as EPS, to an interpreter.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+_UNREADABLE = (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError)
 _SMALLEST_SHARE = 0.08
 _WIDEST_ASPECT = 4 / 3
 _PIXELS_WORTH_THREADS = 96 * 96
@@ -39,8 +41,11 @@ class Framing:
     """An image of another size is stretched or, given this, cut to this share of its centre."""
 
     def __post_init__(self) -> None:
-        if self.size and min(self.size) < 1:
-            raise BitmillError(f"an image cannot be {self.size[0]}×{self.size[1]}. Check --size.")
+        if self.size and not (min(self.size) >= 1 and math.prod(self.size) <= MAX_ELEMENTS):
+            raise BitmillError(
+                f"an image cannot be {self.size[0]}×{self.size[1]}: a model takes from 1 to 2^28 "
+                "values. Check --size."
+            )
 
     def shape(self, own: Sequence[int]) -> tuple[int, int, int]:
         """Height, width and channels, for images whose own are `own`."""
@@ -103,7 +108,7 @@ def _stored(path: str | Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
             yield image
-    except (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError) as error:
+    except _UNREADABLE as error:
         raise BitmillError(
             f"cannot read the image '{path}': {str(error).rstrip('.')}. "
             "Save it again as PNG or JPEG, or remove it."
@@ -123,6 +128,15 @@ def frame(
         box = _random_box(image, rng) if rng else _centre_box(image, width / height, crop)
         image = image.resize((width, height), Image.Resampling.BILINEAR, box)
     return np.asarray(image).reshape(shape)
+
+
+def from_pillow(image: Image.Image, shape: tuple[int, int, int], crop: float | None) -> Pixels:
+    """`frame`, for an image that the user opened, and which must stay as it is."""
+    try:
+        turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        return frame(ImageOps.exif_transpose(image) if turned else image, shape, crop)
+    except _UNREADABLE as error:
+        raise BitmillError(f"cannot read the image: {str(error).rstrip('.')}.") from error
 
 
 def read(

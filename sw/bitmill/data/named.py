@@ -20,7 +20,14 @@ from bitmill.errors import BitmillError
 
 _DIGITS = tuple("0123456789")
 _IMAGENET_CROP = 0.875
-_UNREADABLE = (RuntimeError, OSError, EOFError, AssertionError, http.client.HTTPException)
+_UNREADABLE = (
+    RuntimeError,
+    OSError,
+    EOFError,
+    ValueError,
+    AssertionError,
+    http.client.HTTPException,
+)
 
 
 def root() -> Path:
@@ -48,6 +55,10 @@ def _fetch(name: str, kind: str, part: Part) -> Any:
     try:
         lock = filelock.FileLock(files.cache_folder("locks") / f"{name}.lock")
         with lock, contextlib.redirect_stdout(sys.stderr):
+            # torchvision trusts whatever an interrupted unpacking of MNIST left behind.
+            for archive in (root() / kind / "raw").glob("*.gz"):
+                if not _is_unpacked(archive):
+                    archive.with_suffix("").unlink(missing_ok=True)
             return open_(download=True)
     except _UNREADABLE as error:
         raise BitmillError(
@@ -55,6 +66,13 @@ def _fetch(name: str, kind: str, part: Part) -> Any:
             f"({' '.join(str(error).split())}). Set BITMILL_DATA to a folder where torchvision's "
             f"{kind} finds it, or give the data as an .npz."
         ) from error
+
+
+def _is_unpacked(archive: Path) -> bool:
+    """A gzip file ends with the size of its contents."""
+    unpacked = archive.with_suffix("")
+    size = int.from_bytes(archive.read_bytes()[-4:], "little")
+    return unpacked.is_file() and unpacked.stat().st_size == size
 
 
 def _small(kind: str, digits: bool, name: str, framing: Framing) -> Dataset:

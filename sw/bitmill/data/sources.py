@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from bitmill.arguments import checked
 from bitmill.data import folders, named, npz
 from bitmill.data.images import Framing
 from bitmill.data.splits import Dataset
@@ -11,6 +12,7 @@ from bitmill.errors import BitmillError
 NAMES = tuple(named.LOADERS)
 
 
+@checked
 def load(source: str | Path, *, size: tuple[int, int] | None = None, grey: bool = False) -> Dataset:
     """Open one of `NAMES`, an ``.npz``, or a folder with one sub-folder of images per class.
 

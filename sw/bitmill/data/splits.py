@@ -109,7 +109,7 @@ class FileSplit(Split):
 
 @dataclass
 class Dataset:
-    """Each split is opened when it is first used."""
+    """Labelled images. Each split is opened when it is first used."""
 
     name: str
     classes: tuple[str, ...]
@@ -132,6 +132,10 @@ class Dataset:
     @cached_property
     def test(self) -> Split:
         return self._filled("test")
+
+    def splits(self, part: Part | None) -> list[Split]:
+        """One split, or with None all that there are."""
+        return [getattr(self, part)] if part else [self.open(each) for each in self.parts]
 
     def _filled(self, part: Part) -> Split:
         if part not in self.parts:

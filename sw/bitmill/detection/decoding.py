@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from bitmill.arguments import checked
+from bitmill.batches import as_array
 from bitmill.detection.boxes import Detections
 from bitmill.detection.stages import SingleShot, TwoStage
 from bitmill.errors import BitmillError
@@ -18,12 +20,14 @@ SCORED_FROM = 0.01
 class Decoder:
     """``decoder(engine(x))`` gives each sample's boxes, in the pixels of the model's input."""
 
+    @checked
     def __init__(self, model: Model, min_score: float = SCORED_FROM) -> None:
         if model.detector is None:
             raise BitmillError("the model is not a detector. Train an ssd300 or a faster-rcnn.")
         if not 0 <= min_score <= 1:
             raise BitmillError(f"a box's score is from 0 to 1, so {min_score} is no limit for it.")
         self.min_score = min_score
+        self._shapes = [output.source_shape for output in model.outputs]
         classes, size = len(model.classes or ()), model.input.shape[1:]
         self._stage = (
             SingleShot(model.detector, classes, size)
@@ -32,7 +36,13 @@ class Decoder:
         )
 
     def __call__(self, outputs: Sequence[Any]) -> list[Detections]:
-        return decode(self._stage, outputs, self.min_score)
+        arrays = [as_array(y) for y in outputs]
+        if [y.shape[1:] for y in arrays] != self._shapes:
+            raise BitmillError(
+                f"the detector gives batches of the shapes {self._shapes}, and these are not such. "
+                "Give the decoder what an engine of the same model returned."
+            )
+        return decode(self._stage, [y.astype("f4", copy=False) for y in arrays], self.min_score)
 
 
 @torch.no_grad()

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torchvision.models.detection import rpn, ssd
 
 from bitmill import tracing
+from bitmill.arguments import checked
 from bitmill.detection.boxes import Size
 from bitmill.detection.stages import SingleShot, TwoStage
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
 from bitmill.model.detector import DefaultBoxes
 from bitmill.nn import Method
-from bitmill.nn.settings import unknown
+from bitmill.settings import unknown
 from bitmill.zoo import resnet
 from bitmill.zoo.parts import Shape
 from bitmill.zoo.resnet import Residual, ResNet
@@ -131,9 +132,10 @@ def build(name: str, method: Method, shape: Shape, classes: int, backbone: str) 
     return kind(BACKBONES[backbone], method, shape, classes)
 
 
+@checked
 def convert(
     network: Detector,
-    calibration: Tensor,
+    calibration: Tensor | np.ndarray,
     classes: Sequence[str],
     preprocessing: Preprocessing | None = None,
 ) -> Model:

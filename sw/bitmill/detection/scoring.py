@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitmill import batches, inputs
+from bitmill.arguments import checked
 from bitmill.data import Dataset, images
 from bitmill.data.splits import Part
 from bitmill.detection import voc
@@ -31,6 +32,7 @@ class Scores:
     notes: tuple[str, ...] = ()
 
 
+@checked
 def evaluate(
     engine: Engine,
     data: Dataset | str | Path,
@@ -45,9 +47,7 @@ def evaluate(
     channels, height, width = model.input.shape
     if not isinstance(data, Dataset):
         data = voc.load(data, (height, width))
-    splits: list[Any] = (
-        [getattr(data, split)] if split else [data.open(part) for part in data.parts]
-    )
+    splits: list[Any] = data.splits(split)
     if not all(isinstance(part, voc.PhotoSplit) for part in splits):
         raise BitmillError(f"'{data.name}' has no boxes. Give a folder in VOC layout.")
     photos = [photo for part in splits for photo in part.photos]

@@ -1,11 +1,13 @@
 """A generated data set of discs, squares and triangles, for trying a detector in minutes."""
 
+import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from bitmill import files
+from bitmill.arguments import checked
+from bitmill.errors import BitmillError
 
 CLASSES = ("disc", "square", "triangle")
 
@@ -15,10 +17,19 @@ _OBJECT = (
 )
 
 
+@checked
 def write(folder: str | Path, count: int = 1000, seed: int = 0) -> None:
     """Fill a new folder, in VOC layout, with images of many sizes that hold one to three shapes."""
     folder = Path(folder)
-    files.refuse_overwrite(folder, force=False)
+    if folder.exists():
+        raise BitmillError(f"'{folder}' already exists. Choose another folder.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        _fill(Path(scratch, "shapes"), count, seed)
+        Path(scratch, "shapes").rename(folder)
+
+
+def _fill(folder: Path, count: int, seed: int) -> None:
     for name in "JPEGImages", "Annotations":
         (folder / name).mkdir(parents=True)
     rng = np.random.default_rng(seed)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,32 +17,18 @@ from bitmill.detection.networks import Detector
 from bitmill.detection.targets import BoxFeed, Detection
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
-from bitmill.nn.settings import unknown
-from bitmill.tracing import convert_with_report
+from bitmill.settings import unknown
 from bitmill.train import folder
 from bitmill.train.feed import Feed, default_preprocessing
 from bitmill.train.job import Job
 from bitmill.train.loop import Task
 from bitmill.train.plan import Plan
-from bitmill.train.result import Outcome, calibration
+from bitmill.train.result import DetectorResult, calibration, convert_trained
+from bitmill.train.weights import finished
 
 _FOR_CLASSIFIERS = ("loss", "label_smoothing", "distillation", "temperature", "early_scales")
 _EPOCHS = 100
 _PIXELS_A_BATCH = 32 * 300 * 300
-
-
-@dataclass(frozen=True)
-class DetectorResult(Outcome):
-    map: float
-    """The integer model's VOC07 mean average precision, from 0 to 1."""
-    torch_map: float
-    average_precision: dict[str, float]
-
-    def headline(self) -> str:
-        return (
-            f"Integer model: mAP {self.map:.2%} on {self.samples} test images, after "
-            f"{self.epochs} epochs. Torch network: {self.torch_map:.2%}."
-        )
 
 
 class DetectorJob(Job):
@@ -61,9 +46,7 @@ class DetectorJob(Job):
                 raise unknown("backbone or training run", str(self.source), networks.BACKBONES)
             # Bi-Real Net's final weights are bare signs, which further training could hardly flip.
             latent = folder.RunFolder(self.source).checkpoint
-            self.classifier = (
-                folder.load(latent) if latent.exists() else folder.finished(self.source)
-            )
+            self.classifier = folder.load(latent) if latent.exists() else finished(self.source)
             settings = self.classifier["settings"]
             name = settings["architecture"]
             if name not in networks.BACKBONES:
@@ -145,11 +128,9 @@ class DetectorJob(Job):
         test: Feed,
         path: Path | None,
         advance: Callable[[float], None],
-    ) -> Outcome:
+    ) -> DetectorResult:
         data = plan.data
-        model, report = convert_with_report(
-            network, calibration(train), preprocessing=plan.preprocessing, classes=data.classes
-        )
+        model, report = convert_trained(network, calibration(train), plan.preprocessing, data, test)
         model = networks.with_host(model, network)
         with cpu.Engine(model) as engine:
             integer = scoring.evaluate(engine, data, progress=lambda done, of: advance(done / of))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.data import Dataset, Split, images
+from bitmill.data import Dataset, Framing, Split, images
 from bitmill.data.splits import PARTS, Indices, Part, hold_out, sorted_names
 from bitmill.detection import annotation
 from bitmill.detection.annotation import Annotation
@@ -62,7 +62,7 @@ def load(source: str | Path, size: Size, grey: bool = False) -> Dataset:
 
     Its splits are `PhotoSplit`s, whose images are stretched to `size` (height, width).
     """
-    folder = Path(source)
+    folder, framing = Path(source), Framing(size, 1 if grey else 3)
     inner = sorted(p for p in folder.glob("*") if images.visible(p.name))
     homes = [_Home(path) for path in ([folder] if _child(folder, "annotations") else inner)]
     homes = [home for home in homes if home.files]
@@ -78,7 +78,7 @@ def load(source: str | Path, size: Size, grey: bool = False) -> Dataset:
 
     def open_(part: Part) -> Split:
         photos = [home.photo(notes[path], numbers) for home, path in members[part]]
-        return PhotoSplit(photos, (*size, 1 if grey else 3))
+        return PhotoSplit(photos, framing.shape(()))
 
     # Other classes, such as road signs, may not survive a mirror.
     mirror = set(classes) <= set(CLASSES)

@@ -25,6 +25,7 @@ class Preprocessing(Record):
     @field_validator("mean", "std", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
         return (value,) if np.isscalar(value) else value
 
     def __call__(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:

@@ -8,6 +8,7 @@ import safetensors
 import safetensors.numpy
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model.graph import Model
 from bitmill.record import first_problem
@@ -28,6 +29,7 @@ def save(model: Model, path: str | Path) -> None:
     files.write(path, safetensors.numpy.save(tensors, {"bitmill": json.dumps(header)}))
 
 
+@checked
 def load(path: str | Path) -> Model:
     """Read and check a ``.bml`` file, or one of the package's own as ``pretrained:NAME``."""
     try:
@@ -65,5 +67,7 @@ def _locate(path: str | Path) -> Path:
             raise BitmillError(f"no pretrained model is named '{name}'. Try: {', '.join(models)}.")
         return models[name]
     if not Path(path).is_file():
-        raise BitmillError(f"there is no model file '{path}'.")
+        inside = Path(path, "model.bml")
+        hint = f" Did you mean '{inside}'?" if inside.is_file() else ""
+        raise BitmillError(f"there is no model file '{path}'.{hint}")
     return Path(path)

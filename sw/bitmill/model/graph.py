@@ -8,6 +8,7 @@ from typing import Any, Self
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model.detector import Detector
 from bitmill.model.edges import Input, Output, Preprocessing
@@ -93,6 +94,7 @@ class Model(Record):
         """A checked copy with some fields changed."""
         return type(self)(**{name: getattr(self, name) for name in Model.model_fields} | fields)
 
+    @checked
     def save(self, path: str | Path) -> None:
         """Write a ``.bml`` file, atomically."""
         from bitmill.model.file import save

@@ -6,15 +6,17 @@ from typing import Any
 
 from torch import nn
 
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.nn.layers import QuantConv2d, QuantLayer, QuantLinear
 from bitmill.nn.methods import Method
-from bitmill.nn.settings import unknown
 from bitmill.nn.wiring import Wiring
+from bitmill.settings import unknown
 
 
+@checked
 def quantize(
-    network: nn.Module, method: str | Method, keep: Collection[str] = (), **settings: Any
+    network: nn.Module, method: str | Method, keep: str | Collection[str] = (), **settings: Any
 ) -> nn.Module:
     """A copy of a float network whose convolutions and dense layers use `method`.
 

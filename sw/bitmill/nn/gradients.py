@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from bitmill.arguments import checked
 from bitmill.nn.steps import check_bits
 
 
@@ -16,6 +17,7 @@ class DoReFaGradient(nn.Module):
     Zhou et al., DoReFa-Net, 2016.
     """
 
+    @checked
     def __init__(self, bits: int = 6, noise: bool = True) -> None:
         super().__init__()
         self.bits, self.noise = check_bits(bits, "gradients", most=16), noise

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import BIPOLAR, TERNARY, Encoding, unsigned
 from bitmill.nn.steps import check_bits, inside, sign, ternary
@@ -82,6 +83,7 @@ class TernaryInput(InputQuantizer):
     encoding = TERNARY
     running_delta: Tensor
 
+    @checked
     def __init__(
         self,
         ratio: float = 0.4,
@@ -89,11 +91,8 @@ class TernaryInput(InputQuantizer):
         momentum: float = 0.1,
     ) -> None:
         super().__init__()
-        if not 0 <= ratio < float("inf") or delta not in ("frozen", "sample"):
-            raise BitmillError(
-                f"TernaryInput needs a ratio of 0 or more and delta 'frozen' or 'sample', "
-                f"not {ratio!r} and {delta!r}."
-            )
+        if not 0 <= ratio < float("inf"):
+            raise BitmillError(f"TernaryInput needs a ratio of 0 or more, not {ratio}.")
         self.ratio, self.per_sample, self.momentum = ratio, delta == "sample", momentum
         # It starts at the Δ of a standard normal, which is what a batch norm gives.
         self.register_buffer("running_delta", torch.tensor(ratio * (2 / torch.pi) ** 0.5))
@@ -123,6 +122,7 @@ class DoReFaInput(InputQuantizer):
 
     window = (0.0, 1.0)
 
+    @checked
     def __init__(self, bits: int = 2) -> None:
         super().__init__()
         self.encoding = unsigned(check_bits(bits, "activations"))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bitmill.arguments import checked
 from bitmill.nn.gradients import DoReFaGradient
 from bitmill.nn.inputs import InputQuantizer
 from bitmill.nn.weights import WeightQuantizer
@@ -23,6 +24,7 @@ class QuantLayer(nn.Module):
     relaxed = False
     """While set, weights stay real and the input is only clipped: Bi-Real Net's first stage."""
 
+    @checked
     def __init__(
         self,
         *arguments: Any,

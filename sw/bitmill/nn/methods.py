@@ -6,9 +6,9 @@ from pydantic import Field, model_validator
 
 from bitmill.nn.gradients import DoReFaGradient
 from bitmill.nn.inputs import BiRealInput, DoReFaInput, InputQuantizer, SignInput, TernaryInput
-from bitmill.nn.settings import parse
 from bitmill.nn.weights import BinaryWeights, DoReFaWeights, TernaryWeights, WeightQuantizer
 from bitmill.record import Record, require
+from bitmill.settings import parse
 
 MethodName = Literal["bireal", "tbn", "dorefa", "float", "bnn", "xnor", "bwn", "twn"]
 

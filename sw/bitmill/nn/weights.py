@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from bitmill.errors import BitmillError
+from bitmill.arguments import checked
 from bitmill.model import BIPOLAR, TERNARY, Encoding, odd
 from bitmill.nn.steps import check_bits, inside, sign, ternary
 
@@ -62,12 +62,11 @@ class BinaryWeights(WeightQuantizer):
 
     encoding = BIPOLAR
 
+    @checked
     def __init__(
         self, scale: Literal["filter", "layer", "none"] = "filter", clipped: bool = True
     ) -> None:
         super().__init__()
-        if scale not in ("filter", "layer", "none"):
-            raise BitmillError(f"a weight scale is 'filter', 'layer' or 'none', not {scale!r}.")
         self.scale, self.clipped = scale, clipped
 
     def split(self, latent: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,6 +100,7 @@ class DoReFaWeights(WeightQuantizer):
     unclipped gradient. Zhou et al., DoReFa-Net, 2016.
     """
 
+    @checked
     def __init__(self, bits: int = 1) -> None:
         super().__init__()
         self.encoding = odd(check_bits(bits, "weights"))

@@ -10,6 +10,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.transformation.infer_shapes import InferShapes
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.model import (
     BIPOLAR,
     INPUT,
@@ -31,7 +32,7 @@ from bitmill.model import (
     Threshold,
     unsigned,
 )
-from bitmill.qonnx.file import DOMAIN, QUANTIZERS
+from bitmill.qonnx.file import DOMAIN, PRODUCER, QUANTIZERS
 
 _EXACT_SUM = 2**24 - 2**16
 """Sums that float32 holds exactly, less room for the largest single product."""
@@ -43,6 +44,7 @@ class _Tensor(NamedTuple):
     dtype: type = np.float32
 
 
+@checked
 def export(model: Model, path: str | Path) -> None:
     """Write a file, for batches of one, that qonnx's executor runs to the model's own outputs."""
     writer = _Writer()
@@ -62,7 +64,7 @@ def export(model: Model, path: str | Path) -> None:
     graph = helper.make_graph(writer.nodes, "bitmill", [source], outputs, writer.constants)
     opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(DOMAIN, 1)]
     proto = helper.make_model(
-        graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="bitmill"
+        graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name=PRODUCER
     )
     shaped = ModelWrapper(proto).transform(InferShapes(), make_deepcopy=False, cleanup=False)
     files.write(path, shaped.model.SerializeToString())
@@ -193,11 +195,12 @@ class _Writer:
     ) -> _Tensor:
         """A convolution, in as many parts as float32 needs to sum each exactly."""
         options |= {"kernel_shape": op.kernel, "strides": op.stride, "pads": op.padding}
-        running = np.abs(weights).reshape(len(weights), -1).cumsum(axis=1, dtype=np.int64)
-        part = (running * max(-given.low, given.high) // _EXACT_SUM).reshape(weights.shape)
-        if not part.any():
+        magnitudes, largest = np.abs(weights).reshape(len(weights), -1), max(-given.low, given.high)
+        if magnitudes.sum(axis=1, dtype=np.int64).max() * largest < _EXACT_SUM:
             quantized = self.quant(self.constant(weights, np.float32), encoding)
             return self.node("Conv", x, quantized, **options)
+        running = magnitudes.cumsum(axis=1, dtype=np.int64)
+        part = (running * largest // _EXACT_SUM).reshape(weights.shape)
         total, *others = (
             self.cast(self.node("Conv", x, weights * (part == number), **options), np.float64)
             for number in range(part.max() + 1)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import NodeProto, helper
 from qonnx.core.modelwrapper import ModelWrapper
-from qonnx.core.onnx_exec import execute_onnx
+from qonnx.core.onnx_exec import execute_node
 from qonnx.transformation.fold_constants import FoldConstants, FoldConstantsFiltered
 from qonnx.transformation.general import RemoveStaticGraphInputs, SortGraph
 from qonnx.transformation.infer_shapes import InferShapes
@@ -25,6 +25,7 @@ from bitmill.model.encoding import MAX_ELEMENTS
 from bitmill.record import require
 
 DOMAIN = "qonnx.custom_op.general"
+PRODUCER = "bitmill"
 QUANTIZERS = ("Quant", "IntQuant", "BipolarQuant", "Trunc", "MultiThreshold")
 
 _QONNX_DOMAINS = (DOMAIN, "onnx.brevitas", "finn.custom_op.general", "finn")
@@ -33,6 +34,8 @@ _QCDQ = ("QuantizeLinear", "DequantizeLinear")
 _CONSTANT_FOR_A_FILE = ("Shape", "Size")
 
 Tensors = dict[str, NDArray[Any]]
+Step = tuple[NodeProto, onnx.GraphProto]
+"""A node, and a graph that declares only its tensors: the executor searches that for each one."""
 
 
 class Network:
@@ -50,11 +53,28 @@ class Network:
         # The executor would round tensors to these annotations, and hide what the nodes compute.
         del self.model.graph.quantization_annotation[:]
         self.opset: int = self.model.get_opset_imports()[""]
+        with self._in_qonnx():
+            self.tensors: Tensors = self.model.make_empty_exec_context()
+            """For an input of zeros: every constant's value, and every tensor's shape."""
+            steps = list(_steps(self.model.graph))
+        self._execute(steps, self.tensors)
+        varying, self._varying_steps = {self.input.name}, []
+        for node, declarations in steps:
+            if varying.intersection(node.input):
+                varying.update(node.output)
+                self._varying_steps.append((node, declarations))
 
     def run(self, batch: NDArray[np.float32]) -> Tensors:
         """Every tensor of the file, constants too, by qonnx's executor."""
+        tensors = self.tensors | {self.input.name: batch}
+        self._execute(self._varying_steps, tensors)
+        return tensors
+
+    def _execute(self, steps: Iterable[Step], tensors: Tensors) -> None:
+        opsets = self.model.get_opset_imports()
         with self._in_qonnx():
-            return execute_onnx(self.model, {self.input.name: batch}, True)
+            for node, declarations in steps:
+                execute_node(node, tensors, declarations, opsets[node.domain])
 
     @contextmanager
     def _in_qonnx(self) -> Iterator[None]:
@@ -69,6 +89,15 @@ class Network:
             ) from error
 
 
+def _steps(graph: onnx.GraphProto) -> Iterator[Step]:
+    declared = {x.name: x for x in (*graph.value_info, *graph.input, *graph.output)}
+    for node in graph.node:
+        names = dict.fromkeys(filter(None, [*node.input, *node.output]))
+        for name in names:
+            require(name in declared, f"the tensor '{name}' has no source, or no known shape")
+        yield node, onnx.GraphProto(value_info=[declared[name] for name in names])
+
+
 def attributes(node: NodeProto) -> dict[str, Any]:
     values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
@@ -80,6 +109,8 @@ def _read(path: str | Path) -> onnx.ModelProto:
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         require(proto.graph.node and proto.graph.output and proto.opset_import, "it is empty")
+        # protobuf gives bytes for a string that is not UTF-8.
+        require(all(isinstance(name, str) for name in _names(proto.graph)), "a name is damaged")
     except (DecodeError, ValueError) as error:
         raise BitmillError(
             f"'{path}' is not a whole ONNX file. Make one with brevitas.export.export_qonnx."
@@ -92,6 +123,14 @@ def _read(path: str | Path) -> onnx.ModelProto:
             f"{error}"
         ) from error
     return proto
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from (node.op_type, node.domain, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
+    for named in graph.node, graph.input, graph.output, graph.initializer:
+        yield from (item.name for item in named)
 
 
 def _the_input(graph: onnx.GraphProto, path: str | Path) -> onnx.ValueInfoProto:
@@ -131,6 +170,12 @@ def _vet(proto: onnx.ModelProto, source: str, supported: Collection[str]) -> Non
         if varying.intersection(node.input) and node.op_type not in _CONSTANT_FOR_A_FILE:
             varying.update(node.output)
             known = known and node.op_type in (*supported, *_QCDQ)
+        if not known and proto.producer_name == PRODUCER:
+            raise BitmillError(
+                f"`bitmill export` wrote this file, with fixed-point steps such as '{node.name}' "
+                "spelt out as arithmetic, which import does not read back. Use the .bml file that "
+                "it was exported from."
+            )
         with blame("node", node.name):
             require(
                 known,

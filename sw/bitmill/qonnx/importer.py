@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bitmill.arguments import checked
 from bitmill.batches import Layout, as_batch, from_images
 from bitmill.errors import BitmillError
 from bitmill.fold import blame, build, fold
@@ -39,6 +40,7 @@ class Report:
         return self.differing / max(self.codes, 1)
 
 
+@checked
 def load(path: str | Path, *, preprocessing: Preprocessing | None = None) -> Model:
     """The integer model of a QONNX file. It takes the same float32 array as the file does.
 
@@ -47,6 +49,7 @@ def load(path: str | Path, *, preprocessing: Preprocessing | None = None) -> Mod
     return load_with_report(path, preprocessing=preprocessing)[0]
 
 
+@checked
 def load_with_report(
     path: str | Path,
     *,

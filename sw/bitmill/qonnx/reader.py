@@ -31,9 +31,7 @@ class Reader:
     """Describes a network to a builder, and remembers which of its tensors are which nodes."""
 
     def __init__(self, network: Network) -> None:
-        self.network = network
-        # One run gives every constant's value and every tensor's shape.
-        self.tensors = network.run(np.zeros((network.batch, *network.shape), np.float32))
+        self.network, self.tensors = network, network.tensors
 
     def describe(self, builder: Builder) -> list[View]:
         self.builder = builder

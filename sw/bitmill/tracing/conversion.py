@@ -1,6 +1,7 @@
 """From a PyTorch network to an integer model."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bitmill.arguments import checked
 from bitmill.batches import pixel_values
 from bitmill.errors import BitmillError
 from bitmill.fold import Folded, fold
 from bitmill.model import Model, Preprocessing
+from bitmill.model.encoding import MAX_ELEMENTS
 from bitmill.tracing.calibration import calibrate
 from bitmill.tracing.report import Report, affordable, compare
 from bitmill.tracing.trace import Traced, trace
@@ -21,12 +24,13 @@ Samples = Tensor | np.ndarray
 _log = logging.getLogger("bitmill")
 
 
+@checked
 def convert(
     net: nn.Module,
     calibration: Samples,
     *,
     preprocessing: Preprocessing | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Sequence[str | int] | None = None,
 ) -> Model:
     """The integer model of a network, which is left as it was.
 
@@ -42,12 +46,13 @@ def convert(
     return model
 
 
+@checked
 def convert_with_report(
     net: nn.Module,
     calibration: Samples,
     *,
     preprocessing: Preprocessing | None = None,
-    classes: Sequence[str] | None = None,
+    classes: Sequence[str | int] | None = None,
     held_out: Samples | None = None,
 ) -> tuple[Model, Report]:
     """`convert`, and a comparison with torch on all of `held_out` or on part of `calibration`."""
@@ -65,12 +70,15 @@ def convert_with_report(
         )
 
 
+@checked
 def check(net: nn.Module, shape: Sequence[int]) -> Model:
     """Raise `BitmillError` if a network, for samples of `shape`, could not be converted.
 
     It needs no data and no training. The model that it returns is calibrated on noise: it is good
     for sizing an accelerator, not for predictions.
     """
+    if not 1 <= len(shape) <= 3 or min(shape) < 1 or math.prod(shape) > MAX_ELEMENTS:
+        raise BitmillError(f"a sample has 1 to 3 axes and 1 to 2^28 values, not the shape {shape}.")
     noise = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         return _fold(net, noise, None)[1].model

@@ -18,6 +18,8 @@ _FEWEST_SAMPLES = 8
 
 @dataclass(frozen=True)
 class Report:
+    """How closely an integer model follows its network."""
+
     samples: int
     """How many inputs the figures rest on."""
     agreement: float

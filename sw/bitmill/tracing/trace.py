@@ -42,8 +42,6 @@ class Traced:
 
 def trace(net: nn.Module, shape: tuple[int, ...]) -> Traced:
     """The fold's graph for a network that takes samples of `shape`."""
-    if not isinstance(net, nn.Module):
-        raise BitmillError(f"convert takes a torch.nn.Module, not a {type(net).__name__}.")
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         net = net.module
     for name, module in net.named_modules():

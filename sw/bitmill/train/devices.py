@@ -76,6 +76,22 @@ def start(device: str = "auto") -> Iterator[Worker]:
             distributed.destroy_process_group()
 
 
+@contextmanager
+def within_memory() -> Iterator[None]:
+    """Say what to change when torch cannot allocate. On a CPU it raises a plain RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(
+            error
+        ):
+            raise
+        raise BitmillError(
+            "training needs more memory than there is. Use a smaller --size, or lower the "
+            "recipe's batch_size."
+        ) from error
+
+
 def _device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "auto":

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from bitmill import files, tracing, zoo
+from bitmill.arguments import checked
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
@@ -23,11 +24,14 @@ from bitmill.train.loop import Trainer
 from bitmill.train.plan import Plan, choose_method, choose_recipe
 from bitmill.train.progress import Display
 from bitmill.train.recipe import read
+from bitmill.train.result import DetectorResult, Result
+from bitmill.train.weights import restore_weights, start_from
 
 _MONITORED_SAMPLES = 2000
 _PLOT_SECONDS = 60
 
 
+@checked
 def fit(
     network: str | nn.Module,
     data: str | Path | Dataset,
@@ -48,7 +52,7 @@ def fit(
     force: bool = False,
     progress: bool = True,
     before_training: Callable[[Model], None] | None = None,
-) -> Any:
+) -> Result | DetectorResult:
     """Train a network, convert it, and measure the integer model on the test split.
 
     `network` is an architecture's name, built with `method` (TBN by default), or one's own module,
@@ -74,7 +78,7 @@ def fit(
     job = _job(network, backbone)
     chosen = choose_method(network, method, settings.pop("method", job.method))
     architecture = network if isinstance(network, str) else None
-    with devices.start(device) as worker, ExitStack() as stack:
+    with devices.start(device) as worker, devices.within_memory(), ExitStack() as stack:
         run = run if worker.first else None
         if run:
             run.check_free(resume, force)
@@ -93,7 +97,7 @@ def fit(
         if isinstance(network, str):
             network = job.build(plan)
         if start is not None and worker.first:
-            folder.start_from(start, network)
+            start_from(start, network)
         stack.callback(_hand_back, network)
         train, test = (job.feed(x, preprocessing, worker.device) for x in (data.train, data.test))
         task = job.task(plan, network, teacher, train.images(sample(data.train, 2)))
@@ -112,7 +116,7 @@ def fit(
                 run.clear()
         saved = worker.share(run.resume(identity) if run and resume else None)
         if saved:
-            folder.restore_weights(network, saved["network"], str(output))
+            restore_weights(network, saved["network"], str(output))
             trainer.restore_optimizers(saved)
         history: list[Row] = saved["history"] if saved else []
         display = stack.enter_context(Display(steps.epochs, progress and worker.first))

@@ -15,7 +15,7 @@ from bitmill.train.classification import Classification
 from bitmill.train.feed import Feed, default_preprocessing
 from bitmill.train.loop import Task
 from bitmill.train.plan import Plan
-from bitmill.train.result import Outcome, Result, calibration, deploy
+from bitmill.train.result import DetectorResult, Result, calibration, deploy
 
 
 class Job:
@@ -32,6 +32,12 @@ class Job:
             data = bitmill.data.load(data, size=size, grey=grey)
         if len(data.classes) < 2:
             raise BitmillError(f"'{data.name}' has one class, and a classifier needs two or more.")
+        train, test = (f"{split.dtype} {split.shape}" for split in (data.train, data.test))
+        if train != test:
+            raise BitmillError(
+                f"the training samples of '{data.name}' are {train}, and its test samples are "
+                f"{test}. Save both in the same way."
+            )
         return data
 
     def preprocessing(self, data: Dataset) -> Preprocessing | None:
@@ -63,7 +69,7 @@ class Job:
         test: Feed,
         path: Path | None,
         advance: Callable[[float], None],
-    ) -> Outcome:
+    ) -> Result | DetectorResult:
         """Convert the trained network, and measure it."""
         measured = deploy(network, calibration(train), plan.preprocessing, plan.data, test, advance)
         return Result(**measured, path=path, epochs=plan.recipe.epochs)

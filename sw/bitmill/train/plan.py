@@ -14,10 +14,11 @@ from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
 from bitmill.nn import Method
-from bitmill.train import folder, recipe
+from bitmill.train import recipe
 from bitmill.train.augment import augment
 from bitmill.train.feed import sample
 from bitmill.train.recipe import Recipe
+from bitmill.train.weights import finished, load_network
 
 # Bi-Real Net's three stages, unless the recipe says otherwise.
 _BIREAL = {"pretrain": 0.15, "plain_sign": True}
@@ -58,14 +59,14 @@ class Plan:
         """A network as given, or a finished run's, which must have seen the same kind of data."""
         if isinstance(source, nn.Module):
             return source
-        theirs, ours = folder.finished(source)["settings"], self.settings(True)
+        theirs, ours = finished(source)["settings"], self.settings(True)
         for key in ("shape", "classes", "preprocessing"):
             if theirs[key] != ours[key]:
                 raise BitmillError(
                     f"the teacher '{source}' was trained with {key} {theirs[key]}, and this run "
                     f"has {ours[key]}. Train the teacher on the same data."
                 )
-        return folder.load_network(source)
+        return load_network(source)
 
     @torch.no_grad()
     def place(self, network: nn.Module, images: Tensor, role: str) -> None:

@@ -1,8 +1,6 @@
 """A recipe: every choice that training makes, with defaults that depend on network and data."""
 
-import tomllib
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,12 +15,13 @@ from pydantic import (
 
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
-from bitmill.nn.settings import parse, unknown
+from bitmill.nn import Method
 from bitmill.record import Record, require
+from bitmill.settings import check_keys, parse, read_toml, unknown
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
-_PRESETS = resources.files(__package__) / "presets"
+_PRESETS = Path(__file__).parent / "presets"
 _EPOCHS = {"mlp": 15, "lenet5": 15, "alexnet": 90, "resnet18": 90, "resnet34": 90}
 _FEWEST_STEPS = 1000
 
@@ -86,25 +85,28 @@ class Recipe(Record):
 
 
 def presets() -> list[str]:
-    return sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir())
+    """The names of the recipes that come with bitmill."""
+    return sorted(file.stem for file in _PRESETS.glob("*.toml"))
 
 
 def read(source: str | Path | Mapping[str, Any] | None) -> dict[str, Any]:
     """The settings of a preset, a TOML file or a mapping. Key ``method`` holds the method's."""
     if source is None or isinstance(source, Mapping):
-        return dict(source or {})
-    if source in presets():
-        content = (_PRESETS / f"{source}.toml").read_bytes()
+        settings = dict(source or {})
+    elif source in presets():
+        settings = read_toml(_PRESETS / f"{source}.toml")
     elif Path(source).is_file():
-        content = Path(source).read_bytes()
+        settings = read_toml(Path(source))
     else:
         raise unknown("recipe file or preset", str(source), presets())
-    try:
-        settings = tomllib.loads(content.decode("utf-8-sig"))
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise BitmillError(f"the recipe '{source}' is not TOML in UTF-8: {error}.") from None
-    if not isinstance(settings.get("method", {}), dict):
-        raise BitmillError(f"in '{source}', method is a table: write [method], then name = \"…\".")
+    for key in settings.keys() & Method.model_fields.keys():
+        raise BitmillError(f"'{key}' is a setting of the method. Put it below [method].")
+    check_keys(settings, [*Recipe.model_fields, "method"], "recipe")
+    method = settings.get("method", {})
+    if not isinstance(method, Mapping):
+        raise BitmillError('a recipe\'s method is a table: write [method], then name = "…".')
+    for key in method.keys() & Recipe.model_fields.keys():
+        raise BitmillError(f"'{key}' is a setting of the recipe. Put it above [method].")
     return settings
 
 

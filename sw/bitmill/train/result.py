@@ -1,6 +1,7 @@
-"""Converting a trained classifier, and measuring the integer model beside it."""
+"""What a finished run gives: its integer model, and that model's figures beside torch's."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from bitmill import cpu
 from bitmill.data import Dataset
 from bitmill.model import Model, Preprocessing
-from bitmill.tracing import convert_with_report
+from bitmill.tracing import Report, convert_with_report
 from bitmill.train.classification import ranks
 from bitmill.train.feed import Feed, in_batches, sample
 
@@ -20,7 +21,7 @@ _CALIBRATION_VALUES = 1 << 21
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(ABC):
     """A finished run. Every figure is of the last epoch, on the whole test split."""
 
     model: Model = field(repr=False)
@@ -33,8 +34,9 @@ class Outcome:
     samples: int
     epochs: int
 
+    @abstractmethod
     def headline(self) -> str:
-        raise NotImplementedError
+        """The main figures, in a sentence or two."""
 
     def __str__(self) -> str:
         lines = [self.headline()]
@@ -54,7 +56,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Result(Outcome):
-    """A classifier's."""
+    """A classifier's finished run."""
 
     accuracy: float
     """The integer model's top-1, from 0 to 1."""
@@ -71,10 +73,40 @@ class Result(Outcome):
         )
 
 
+@dataclass(frozen=True)
+class DetectorResult(Outcome):
+    """A detector's finished run."""
+
+    map: float
+    """The integer model's VOC07 mean average precision, from 0 to 1."""
+    torch_map: float
+    average_precision: dict[str, float]
+
+    def headline(self) -> str:
+        return (
+            f"Integer model: mAP {self.map:.2%} on {self.samples} test images, after "
+            f"{self.epochs} epochs. Torch network: {self.torch_map:.2%}."
+        )
+
+
 def calibration(feed: Feed, seed: int = 0) -> Tensor:
     """Training images to take scales from: 512, or as few as 32 if they are large."""
     count = min(512, max(32, _CALIBRATION_VALUES // math.prod(feed.split.shape)))
     return feed.images(sample(feed.split, count, seed)).cpu()
+
+
+def convert_trained(
+    network: nn.Module,
+    images: Tensor,
+    preprocessing: Preprocessing | None,
+    data: Dataset,
+    test: Feed,
+) -> tuple[Model, Report]:
+    """Convert with `images` as calibration. The report is of test images, which can saturate."""
+    held_out = test.images(sample(test.split, len(images) // 4 + 1)).cpu()
+    return convert_with_report(
+        network, images, preprocessing=preprocessing, classes=data.classes, held_out=held_out
+    )
 
 
 @torch.no_grad()
@@ -87,10 +119,7 @@ def deploy(
     advance: Callable[[float], None] = lambda share: None,
 ) -> dict[str, Any]:
     """Convert with `images` as calibration, and measure: the fields of a `Result` that vary."""
-    held_out = test.images(sample(test.split, len(images) // 4 + 1)).cpu()
-    model, report = convert_with_report(
-        network, images, preprocessing=preprocessing, classes=data.classes, held_out=held_out
-    )
+    model, report = convert_trained(network, images, preprocessing, data, test)
     samples = len(test.split)
     counts = torch.zeros(4, dtype=torch.int64)
     batches = in_batches(sample(test.split, samples), min(128, len(images)))

@@ -1,14 +1,15 @@
 """The classifiers and detectors, each with any method, input size and class count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.nn import Method
-from bitmill.nn.settings import unknown
+from bitmill.settings import unknown
 from bitmill.zoo import plain, resnet
 from bitmill.zoo.parts import Shape
 
@@ -61,18 +62,19 @@ def check_backbone(name: object, backbone: object) -> None:
         raise BitmillError(f"only {' and '.join(DETECTORS)} take a backbone. Leave it out.")
 
 
+@checked
 def build(
     name: str,
     method: str | Method = "tbn",
     classes: int = 10,
-    shape: Shape | None = None,
+    shape: Sequence[int] | None = None,
     backbone: str | None = None,
     **settings: Any,
 ) -> nn.Module:
     """A new network for inputs of `shape`: channels, height, width. `settings` are `Method`'s."""
     architecture = find(name)
     check_backbone(name, backbone)
-    shape = shape or architecture.shape
+    shape = architecture.shape if shape is None else tuple(shape)
     if len(shape) != 3 or min(*shape, classes) < 1:
         raise BitmillError(
             f"'{name}' needs a shape (channels, height, width) and at least one class, "
