@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint install
+.PHONY: demo test lint docs install
 
 demo: install
 	$(BIN)/bitmill demo
@@ -15,6 +15,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python docs/reference.py
 
 install: $(INSTALLED)
 

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 
@@ -28,3 +29,24 @@ def command(monkeypatch, capfd):
         return SimpleNamespace(code=exit_.value.code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    """Two models, inputs, and the lean design, on a path that tools may stumble over."""
+    import bitmill_hw
+    from support import designs
+
+    home = tmp_path_factory.mktemp("mes réseaux")
+    model, x = designs.chain()
+    sums = designs.extreme_sums(*designs.FULLEST)[0]
+    model.save(home / "net.bml")
+    sums.save(home / "sums.bml")
+    np.save(home / "x.npy", x)
+    bitmill_hw.generate(home / "l'accélérateur", [model, sums], designs.LEAN_ARRAY)
+    return home
+
+
+@pytest.fixture
+def target(home):
+    return home / "net.bml", "--design", home / "l'accélérateur"

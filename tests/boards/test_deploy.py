@@ -12,6 +12,7 @@ import serial
 
 import bitmill_boards
 import bitmill_sim
+import reference
 from bitmill import BitmillError, MismatchError
 from bitmill_boards import deployment, link
 from bitmill_boards.link import SerialLink
@@ -61,6 +62,7 @@ def test_deploy_run_and_eval_through_a_faulty_link(command, icebreaker, model, t
             where = "--design", icebreaker.folder, "--port", port, "--json"
             first, again = (json.loads(command("deploy", model, *where).out) for _ in range(2))
             assert (first["programmed"], first["loaded"], again["loaded"]) == (False, True, False)
+            assert first.keys() == set(reference.json_keys("deploy"))
             assert first["retries"] + again["retries"] > 0
 
             images = colour_folder(tmp_path / "images")
@@ -76,7 +78,7 @@ def test_deploy_run_and_eval_through_a_faulty_link(command, icebreaker, model, t
             assert command("run", model, picture, "--on", "board", *where).out == on_golden
         finally:
             server.terminate()
-    assert server.returncode == -signal.SIGTERM
+    assert server.returncode == 128 + signal.SIGTERM
 
 
 def test_the_self_test_finds_wrong_contents_and_a_second_deploy_mends_them(icebreaker, virtual):

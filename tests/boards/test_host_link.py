@@ -105,6 +105,18 @@ def test_garbage_and_damaged_requests_change_nothing(icebreaker, virtual):
     assert_runs(icebreaker, virtual)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_well_formed_nonsense_cannot_wedge_the_board(icebreaker, virtual, seed):
+    """Right checksums around any header, and payloads that are ragged or too long."""
+    rng, frame_bytes = np.random.default_rng(seed), icebreaker.board.frame_bytes
+    sizes = [0, 1, 3, 4, 4, 4, 5, 8, frame_bytes - 1, frame_bytes, frame_bytes + 1, 3 * frame_bytes]
+    with serial.Serial(virtual.port, timeout=0.02) as port:
+        for size in rng.choice(sizes, 40):
+            port.write(frames.encode(rng.bytes(1 + size), frames.REQUEST_SEED))
+            port.read(4096)
+    assert_runs(icebreaker, virtual)
+
+
 @pytest.mark.parametrize("writes", [12, 15, 20, 26, 33])
 def test_a_host_killed_in_mid_frame_leaves_no_trace(icebreaker, virtual, monkeypatch, writes):
     """While it loads the model, and while it runs it."""

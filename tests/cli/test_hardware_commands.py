@@ -3,13 +3,8 @@
 import base64
 import io
 import json
-import os
 import re
 import shutil
-import signal
-import subprocess
-import sys
-import time
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -24,26 +19,8 @@ from bitmill_hw import registers
 from bitmill_hw.design import DESIGN_FILE, VERILOG_FILE, Design
 from bitmill_hw.driver import Device
 from bitmill_hw.registers import Register
-from support import designs, faults, random_models
+from support import boards, designs, faults, random_models
 from support.designs import chain
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """Two models, inputs, and the lean design, on a path that tools may stumble over."""
-    home = tmp_path_factory.mktemp("mes réseaux")
-    model, x = chain()
-    sums = designs.extreme_sums(*designs.FULLEST)[0]
-    model.save(home / "net.bml")
-    sums.save(home / "sums.bml")
-    np.save(home / "x.npy", x)
-    bitmill_hw.generate(home / "l'accélérateur", [model, sums], designs.LEAN_ARRAY)
-    return home
-
-
-@pytest.fixture
-def target(home):
-    return home / "net.bml", "--design", home / "l'accélérateur"
 
 
 def test_generate_sizes_one_design_for_two_models(command, home, tmp_path):
@@ -244,39 +221,19 @@ def test_simulate_runs_the_verilog_in_the_folder(command, target, tmp_path, monk
     assert command("simulate", target[0], "--design", tmp_path / "design").code == 1
 
 
-def members(group):
-    listing = subprocess.check_output(["ps", "-A", "-o", "pgid=,stat=,args="], text=True)
-    rows = (line.split(maxsplit=2) for line in listing.splitlines())
-    return [command for id_, state, command in rows if int(id_) == group and state[0] != "Z"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["terminal", "parent alone"])
-@pytest.mark.parametrize("verb", ["simulate", "run"])
-def test_ctrl_c_leaves_no_process_and_no_file(target, tmp_path, verb, send):
-    np.save(tmp_path / "many.npy", designs.chain_inputs(100_000))
-    inputs = ["--inputs"] if verb == "simulate" else ["--on", "sim"]
-    (scratch := tmp_path / "scratch").mkdir()
-    process = subprocess.Popen(
-        [Path(sys.executable).with_name("bitmill"), verb, *target, *inputs, tmp_path / "many.npy"],
-        env=os.environ | {"TMPDIR": str(scratch)},
-        process_group=0,
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    try:
-        wait_until(lambda: any(scratch.glob("*/output.bin")))
-        assert len(members(process.pid)) > 1
-        send(process.pid, signal.SIGINT)
-        assert b"Traceback" not in process.communicate(timeout=30)[1]
-    finally:
-        process.kill()
-    assert process.returncode == 130
-    assert not members(process.pid)
-    assert not any(scratch.iterdir())
+def test_no_name_reaches_verilog_tcl_or_c_as_code(command, tmp_path):
+    name = '*/ [exec rm x] $y `define "z\\\n#error'
+    plain = boards.colours()
+    layers = [Layer(**dict(plain.layers[0]) | {"name": name})]
+    outputs = [plain.outputs[0].model_copy(update={"layer": name})]
+    plain.replace(layers=layers, outputs=outputs, classes=[name] * 3).save(tmp_path / "net.bml")
+    design = tmp_path / "design"
+    options = "--board", "arty-a7-35", "--array", "1x2x16", "--for", tmp_path / "net.bml"
+    assert command("generate", *options, "-o", design).code == 0
+    assert not [path for path in design.iterdir() if b"exec rm" in path.read_bytes()]
+    command("compile", tmp_path / "net.bml", "--design", design, "-o", tmp_path)
+    command("export", tmp_path / "net.bml", "--to", "aarch64-linux", "-o", tmp_path / "net.o")
+    literal = r'"\052\057 \133exec rm x\135 \044y \140define \042z\134\012\043error"'
+    for header in "bitmill_model.h", "net.h":
+        text = (tmp_path / header).read_text()
+        assert text.count("exec rm") == text.count(literal) == 3

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bitmill
+from support import random_models
 from support.onnx_graphs import Graph, execute
 
 
@@ -72,3 +73,11 @@ def test_export_for_a_cpu(command, network, tmp_path):
     assert output.read_bytes().startswith(b"\x7fELF")
     result = command("export", model, "--to", "onnx", "-o", tmp_path / "other")
     assert result.code == 2 and "qonnx" in result.err and "aarch64-linux" in result.err
+
+
+def test_an_exported_affine_points_back_to_its_model(command, tmp_path):
+    builder = random_models.Builder(0, (2, 3, 3), bitmill.model.unsigned(4))
+    builder.layer(affine=bitmill.model.signed(4))
+    bitmill.qonnx.export(builder.model(), tmp_path / "net.onnx")
+    result = command("import", tmp_path / "net.onnx", "-o", tmp_path / "net.bml")
+    assert result.code == 2 and "Use the .bml file that it was exported from" in result.err

@@ -62,10 +62,10 @@ def test_run_predicts_and_saves(command, tmp_path, on):
 
 
 def test_class_names_stay_text(command):
-    channel_sums(classes=("[bold]a", "b", "[/c]")).save("odd.bml")
+    channel_sums(classes=("[bold]a", "b", "[/c]\x1b[2J")).save("odd.bml")
     for arguments in ("run", "odd.bml", "x.npy", "--on", "golden"), ("inspect", "odd.bml"):
         out = command(*arguments).out
-        assert "[bold]a" in out and "[/c]" in out
+        assert "[bold]a" in out and r"[/c]\x1b[2J" in out
 
 
 def test_run_keeps_an_existing_output(command, tmp_path):
@@ -103,6 +103,11 @@ def test_eval(command, tmp_path, on):
         ("run colours.bml missing.png --on golden", "no input 'missing.png'"),
         ("run colours.bml x.npy --design d", "--on sim"),
         ("run colours.bml x.npy -o . --force", "is a folder"),
+        ("run colours.bml x.npy -o y.csv", "must end in .npy or .npz"),
+        ("run colours.bml x.npy -o x.npy/y.npy", "'x.npy' is a file, not a folder"),
+        ("export colours.bml --to qonnx -o . --force", "is a folder"),
+        ("simulate colours.bml --samples 1000000000000000", "more memory"),
+        ("simulate colours.bml --waves a --report a", "the same file"),
         ("eval colours.bml --data x.npy --on golden", "not an .npz"),
     ],
 )
@@ -118,3 +123,8 @@ def test_running_imports_neither_torch_nor_amaranth():
         "print({'torch', 'amaranth'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")
+
+
+def test_a_runs_folder_points_to_its_model(command, tmp_path):
+    channel_sums().save(tmp_path / "run" / "model.bml")
+    assert "Did you mean 'run/model.bml'" in command("inspect", "run").err

@@ -55,6 +55,8 @@ def test_a_folder_of_photos_with_a_recipe_file(command, tmp_path):
         ("mlp --device cuda:99", "no device 'cuda:99'"),
         ("mlp --recipe tbn-lenet", "Did you mean 'tbn-lenet5'"),
         ("mlp --teacher nowhere", "not a finished training run"),
+        ("mlp --board generic", "Leave --board out"),
+        ("mlp --size 99999x99999", "Check --size"),
         ("mlp --resume --force", "Choose one"),
     ],
 )

@@ -1,7 +1,6 @@
 """`simulate` and the driver, on a lean design for threshold networks."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -179,9 +178,3 @@ def test_the_engine_shares_a_batch_among_processes(samples):
     with bitmill_sim.Engine(model, lean(), processes=2) as engine:
         np.testing.assert_array_equal(engine(x[:samples]), reference(x[:samples]))
         np.testing.assert_equal(engine.trace(x[:samples]), reference.trace(x[:samples]))
-
-
-def test_the_guides_example_holds():
-    text = (Path(__file__).parents[2] / "docs" / "simulation.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    exec(example, {})

@@ -1,18 +1,24 @@
 """Models that reach the CPU generator's special paths, which random graphs seldom do."""
 
+import math
+
 import numpy as np
 
 from bitmill.model import (
     BIPOLAR,
+    INPUT,
     TERNARY,
     WIDE,
     Flatten,
     Input,
+    MaxPool,
     SumPool,
+    TensorType,
     odd,
     signed,
     unsigned,
 )
+from bitmill.model.ops import MAX_EXTENT
 from support.random_models import Builder
 
 SAME = {"padding": (1, 1, 1, 1)}
@@ -135,3 +141,32 @@ def case(name):
     """A model whose every layer is an output, and its inputs."""
     builder = CASES[name]()
     return builder.model(*(layer.name for layer in builder.layers)), builder.x
+
+
+def at_the_limits(seed):
+    """A model whose strides, dilations, paddings and pools go up to a file's limits."""
+    rng = np.random.default_rng(seed)
+    extents = [1, 2, 127, 128, 255, 257, MAX_EXTENT - 1, MAX_EXTENT]
+    while True:
+        encoding = [BIPOLAR, TERNARY, unsigned(8)][seed % 3]
+        b = Builder(seed, (int(rng.choice([1, 3, 33])), 3, 4), encoding, samples=2)
+        axis = rng.integers(2)
+
+        def pair(other, axis=axis):
+            return tuple(int(rng.choice(extents)) if x == axis else other for x in range(2))
+
+        window = {"stride": tuple(rng.choice(extents, 2).tolist()), "padding": pair(0) + pair(1)}
+        pool = {"kernel": pair(2), "stride": pair(1), "padding": pair(1) + pair(0)}
+        try:
+            weights = b.pick([BIPOLAR, signed(8)])
+            gather = b.conv(5, (b.between(1, 3), 2), weights, dilation=pair(1), **window)
+            if rng.random() < 0.3:
+                gather = SumPool(kernel=pair(2), **window)
+            summed = gather.result(b.types[INPUT])
+            pooled = MaxPool(**pool).result(TensorType.spanning(summed.shape, TERNARY))
+        except ValueError:
+            continue
+        if max(summed.size, pooled.size * math.prod(pool["kernel"]) // 1000) < 20_000:
+            b.layer(gather, quantize=b.pick([TERNARY, unsigned(3)]), pool=b.pick([None, pool]))
+            b.layer(b.conv(3, (1, 1), weights))
+            return b.model(), b.x

@@ -94,7 +94,7 @@ def test_preprocessing_must_suit_the_channels():
         (np.zeros((2, 3, 4, 6), complex), "complex"),
         (np.float32(1), "shape"),
         ([[1.0], [1.0, 2.0]], "differ in shape"),
-        ("cat.png", "uint8 pixels"),
+        ("cat.png", "not the path"),
     ],
 )
 def test_bad_input_is_refused(x, cause):

@@ -1,3 +1,7 @@
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 from bitmill import BitmillError, files
@@ -5,7 +9,7 @@ from bitmill import BitmillError, files
 
 def test_a_failed_write_names_the_users_path_and_leaves_nothing(tmp_path):
     (tmp_path / "taken").mkdir()
-    with pytest.raises(BitmillError, match=r"cannot write '.*taken': Is a directory"):
+    with pytest.raises(BitmillError, match=r"cannot write '.*taken': it is a folder"):
         files.write(tmp_path / "taken", b"new")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
 
@@ -17,3 +21,38 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
         scratch.write_bytes(b"half")
         raise KeyboardInterrupt
     assert [(file.name, file.read_bytes()) for file in tmp_path.iterdir()] == [(path.name, b"old")]
+
+
+def test_a_replaced_file_keeps_its_permissions_and_its_link(tmp_path):
+    private, link = tmp_path / "private.bml", tmp_path / "latest.bml"
+    private.write_bytes(b"old")
+    private.chmod(0o600)
+    link.symlink_to(private)
+    files.write(link, b"new")
+    assert link.is_symlink() and private.read_bytes() == b"new"
+    assert private.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_is_not_replaced_even_with_force(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(BitmillError, match="a device or a pipe"):
+        files.refuse_overwrite(tmp_path / "pipe", force=True)
+    with pytest.raises(BitmillError, match="a device or a pipe"):
+        files.write(tmp_path / "pipe", b"new")
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_files_that_belong_together_are_all_old_if_one_fails(tmp_path, monkeypatch):
+    paths = [tmp_path / "net.o", tmp_path / "net.h"]
+    files.write_all(dict.fromkeys(paths, b"old"))
+    write_bytes = Path.write_bytes
+
+    def nearly_full(path, content):
+        if path.suffix == ".h":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", nearly_full)
+    with pytest.raises(BitmillError, match=r"cannot write '.*net.h': No space"):
+        files.write_all(dict.fromkeys(paths, b"new"))
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old", b"old"]

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -71,3 +73,30 @@ def test_paths_that_hold_no_input(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(BitmillError, match=cause):
             inputs.read(MODEL, tmp_path / name)
+
+
+def test_more_arrays_than_a_process_may_have_open(tmp_path):
+    x = pixels(300, 4, 6, 3)
+    for index, sample in enumerate(x):
+        np.save(tmp_path / f"{index:03}.npy", sample)
+    before = len(list(Path("/dev/fd").iterdir()))
+    found = inputs.Inputs(channel_sums(), sorted(tmp_path.iterdir()))
+    assert len(list(Path("/dev/fd").iterdir())) <= before
+    np.testing.assert_array_equal(np.concatenate(list(found)), as_batch(channel_sums(), x))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_pixels_divided_by_255_are_taken_only_by_a_model_that_expects_them(tmp_path, dtype):
+    x, path = pixels(2, 4, 6, 3), tmp_path / "x.npy"
+    by_64 = channel_sums(preprocessing=Preprocessing(pixel_scale=1 / 64))
+    np.save(path, (x / 255).astype(dtype))
+    np.testing.assert_array_equal(inputs.read(channel_sums(), path), as_batch(channel_sums(), x))
+    with pytest.raises(BitmillError, match="pixels divided by 255"):
+        inputs.read(by_64, path)
+    # Its own floats may happen to lie between 0 and 1, as may any signal.
+    for own in x // 4 / 64, x // 128, np.random.default_rng(0).random(x.shape):
+        np.save(path, own.astype(dtype))
+        assert len(inputs.read(by_64, path)) == 2
+    np.save(path, x.astype(dtype) * 257)
+    with pytest.raises(BitmillError, match="look like pixels"):
+        inputs.read(by_64, path)

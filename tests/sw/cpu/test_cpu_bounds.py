@@ -54,6 +54,7 @@ def run_fenced(model, x, instruction_set, at_end):
 def main(first, stop):
     models = [kernel_cases.case(name) for name in kernel_cases.CASES]
     models += [random_models.graph(seed, 70, 14) for seed in range(first, stop)]
+    models += [kernel_cases.at_the_limits(seed) for seed in range(first, stop)]
     for number, (model, x) in enumerate(models, first):
         print(number, flush=True)
         x = np.concatenate([x] * (6 if number % 5 == 0 else 1))

@@ -1,11 +1,9 @@
 """The engine around the kernels: inputs, threads, the cache and refusals."""
 
-import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -148,12 +146,3 @@ def test_running_imports_neither_torch_nor_amaranth():
         "sys.exit(bool({'torch', 'amaranth'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_the_manuals_examples_hold():
-    page = (Path(__file__).parents[3] / "docs" / "cpu.md").read_text(encoding="utf-8")
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
-    assert all(f"`{target}`" in page for target in bitmill.cpu.TARGETS)

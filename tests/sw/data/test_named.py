@@ -1,3 +1,4 @@
+import gzip
 import pickle
 import subprocess
 import sys
@@ -49,16 +50,22 @@ def test_mnist_matches_the_keras_file(reference_data):
     np.testing.assert_array_equal(named.labels, saved.labels, strict=True)
 
 
-def test_fashion_mnist(root):
-    raw = root / "FashionMNIST" / "raw"
-    raw.mkdir(parents=True)
+def idx_files():
+    found = {}
     for part, count in ("train", 4), ("t10k", 2):
         for name, array in (
             ("images-idx3", X[:count, :, :, 0]),
             ("labels-idx1", np.uint8(Y[:count])),
         ):
             header = np.array([0x800 + array.ndim, *array.shape], ">u4")
-            (raw / f"{part}-{name}-ubyte").write_bytes(header.tobytes() + array.tobytes())
+            found[f"{part}-{name}-ubyte"] = header.tobytes() + array.tobytes()
+    return found
+
+
+def test_fashion_mnist(root):
+    (raw := root / "FashionMNIST" / "raw").mkdir(parents=True)
+    for name, content in idx_files().items():
+        (raw / name).write_bytes(content)
     found = data.load("fashion_mnist")
     np.testing.assert_array_equal(found.train.read(), X[..., :1])
     assert [found.classes[label] for label in found.test.labels] == ["Dress", "T-shirt/top"]
@@ -114,3 +121,19 @@ def test_a_failed_download_says_what_to_do(root, name):
 def test_an_unknown_name_lists_the_known():
     with pytest.raises(BitmillError, match="digits, mnist"):
         data.load("minst")
+
+
+def test_an_interrupted_unpacking_is_done_again(root, monkeypatch):
+    from torchvision import datasets
+
+    (raw := root / "MNIST" / "raw").mkdir(parents=True)
+    for name, content in idx_files().items():
+        (raw / f"{name}.gz").write_bytes(gzip.compress(content))
+        (raw / name).write_bytes(content[:-100] if "t10k-images" in name else content)
+
+    def unpack(self):
+        for archive in () if self._check_exists() else raw.glob("*.gz"):
+            datasets.utils.extract_archive(str(archive))
+
+    monkeypatch.setattr(datasets.MNIST, "download", unpack)
+    np.testing.assert_array_equal(data.load("mnist").test.read(), X[:2, :, :, :1])

@@ -119,3 +119,11 @@ def test_boxes_move_with_their_pixels():
 def test_what_cannot_be_built_is_refused(name, options, message):
     with pytest.raises(BitmillError, match=message):
         zoo.build(name, **options)
+
+
+def test_another_models_outputs_are_not_decoded():
+    _, model, x = untrained("ssd300")
+    outputs = golden.Engine(model)(x[:1].numpy())
+    for wrong in outputs[1:], outputs[0], [y[0] for y in outputs]:
+        with pytest.raises(BitmillError, match="an engine of the same model"):
+            detection.Decoder(model)(wrong)

@@ -330,3 +330,18 @@ def test_damaged_files_are_refused(path):
     g("MatMul", g.nodes[-1].output[0], g.weights(4, 4))
     with pytest.raises(BitmillError, match="inconsistent"):
         qonnx.load(g.save(path))
+
+
+def test_a_flipped_bit_gives_a_model_or_a_refusal(path):
+    g = Graph(2, 5, 6)
+    g("MatMul", g("Flatten", g.quant(stem(g))), g.weights(60, 3))
+    whole, refused = g.save(path).read_bytes(), 0
+    rng = np.random.default_rng(0)
+    flips = [(whole.index(b"MatMul", whole.index(b'"\x06MatMul')), 7)]
+    for place, bit in flips + rng.integers((len(whole), 8), size=(80, 2)).tolist():
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
+        try:
+            qonnx.load(path)
+        except BitmillError:
+            refused += 1
+    assert 10 < refused < 80

@@ -1,5 +1,4 @@
 import logging
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,7 +134,7 @@ def test_a_plain_network_fuses_into_one_layer_a_convolution():
         scores=nn.Linear(9, 3),
     )
     x = pixels(1, 8, 8)
-    model = bitmill.convert(settle(net, x), x, classes="abc")
+    model = bitmill.convert(settle(net, x), x, classes=["a", "b", "c"])
     assert stages(model) == {
         "conv": ["Conv", "Threshold", "MaxPool"],
         "dense": ["Conv", "Affine"],
@@ -377,10 +376,3 @@ def test_check_names_the_layer_and_the_way_out(part, message):
 def test_bad_arguments(calibration, options, message):
     with pytest.raises(BitmillError, match=message):
         bitmill.convert(nn.Linear(4, 3), calibration, **options)
-
-
-def test_the_manuals_example(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/convert.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    exec(page.split("```python\n")[1].split("```")[0], {})
-    assert bitmill.load("net.bml").classes == ("cat", "dog")

@@ -269,3 +269,18 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
     example = runpy.run_path(Path(__file__).parents[3] / "examples" / "own_network.py")
     assert example["result"].accuracy > 0.96
     assert "predicted:" in capsys.readouterr().out
+
+
+def test_splits_that_were_saved_differently_are_refused(tmp_path):
+    x, y = np.zeros((4, 8, 8), np.uint8), [0, 1, 0, 1]
+    np.savez(tmp_path / "a.npz", x_train=x / 255, y_train=y, x_test=x, y_test=y)
+    with pytest.raises(BitmillError, match=r"are float32 \(8, 8, 1\), and its test .* uint8"):
+        fit("mlp", tmp_path / "a.npz")
+
+
+def test_too_little_memory_is_explained():
+    def greedy(model):
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    with pytest.raises(BitmillError, match="more memory than there is"):
+        quick(None, before_training=greedy)

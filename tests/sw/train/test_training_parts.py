@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from bitmill import BitmillError, Preprocessing, data
 from bitmill.nn import Method
+from bitmill.settings import parse
 from bitmill.train import Recipe, presets, recipe
 from bitmill.train.augment import augment
 from bitmill.train.classification import Classification, ranks
@@ -67,6 +68,8 @@ def test_a_recipe_saved_on_windows_reads_the_same(tmp_path):
     path = tmp_path / "r.toml"
     path.write_bytes(b"\xef\xbb\xbfepochs = 3\r\n[method]\r\nname = 'tbn'\r\n")
     assert recipe.read(path) == {"epochs": 3, "method": {"name": "tbn"}}
+    path.write_bytes(b"# old Mac line ends\repochs = 3\r")
+    assert recipe.read(path) == {"epochs": 3}
     path.write_text("epochs = 3", "utf-16")
     with pytest.raises(BitmillError, match="UTF-8"):
         recipe.read(path)
@@ -111,3 +114,22 @@ def test_streaming_gives_the_same_batches_as_the_models_own_preprocessing(tmp_pa
         for indices, (images, labels) in zip(batches, feed.batches(batches), strict=True):
             assert np.array_equal(images.permute(0, 2, 3, 1), preprocessing(x[indices]))
             assert np.array_equal(labels, y[indices])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning-rate = 0.1", "Did you mean 'learning_rate'"),
+        ("[methods]\nname = 'tbn'", "Did you mean 'method'"),
+        ("bits = [2, 2]", r"below \[method\]"),
+        ("[method]\nname = 'tbn'\nepochs = 3", r"above \[method\]"),
+        ("method = 'tbn'", "method is a table"),
+        ("rotate = true", "takes a number"),
+        ("schedule = 'Steps'", "'linear' or 'steps'; it is 'Steps'"),
+        ("# to do", "holds no settings"),
+    ],
+)
+def test_a_mistake_in_a_recipe_is_named(tmp_path, text, message):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(BitmillError, match=message):
+        parse(Recipe, {"epochs": 1, "batch_size": 2} | recipe.read(tmp_path / "r.toml"), "recipe")
