@@ -1,4 +1,4 @@
-"""Score one detector's boxes with bitmill and with OpenMMLab's evaluator (pip install mmeval).
+"""Score one detector's boxes with bitmill and with OpenMMLab's evaluator (in the `bench` extra).
 
 python bench/detection/peer_map.py MODEL VOC_FOLDER
 
