@@ -87,8 +87,22 @@ def _with_pixels(model: Model, x: Any) -> Any:
         return x
     from bitmill.data import images
 
-    crop = model.preprocessing.crop if model.preprocessing else None
-    return images.from_pillow(x, Layout.of(model.input).shape, crop)
+    return images.from_pillow(x, picture_shape(model, "the image"), crop_of(model))
+
+
+def picture_shape(model: Model, name: str) -> tuple[int, int, int]:
+    """The shape that the image `name` must be brought to."""
+    layout = Layout.of(model.input)
+    if not layout.picture:
+        raise BitmillError(
+            f"{name} cannot be used: the model takes samples of shape {model.input.source_shape}, "
+            "which is no one grey or RGB image. Give an .npy, or from Python an array."
+        )
+    return layout.shape
+
+
+def crop_of(model: Model) -> float | None:
+    return model.preprocessing.crop if model.preprocessing else None
 
 
 def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:

@@ -31,8 +31,7 @@ def framing(model: Model) -> Framing:
     layout = Layout.of(model.input)
     if not layout.picture:
         return Framing()
-    crop = model.preprocessing.crop if model.preprocessing else None
-    return Framing(layout.shape[:2], layout.shape[2], crop)
+    return Framing(layout.shape[:2], layout.shape[2], batches.crop_of(model))
 
 
 class Inputs:
@@ -80,11 +79,7 @@ class Inputs:
         found = images.find(path) if path.is_dir() else [str(path)]
         if not found:
             raise BitmillError(f"the folder '{path}' holds no images. Give any .npy by its name.")
-        if not Layout.of(self.model.input).picture:
-            raise BitmillError(
-                f"'{found[0]}' cannot be used: the model takes samples of shape "
-                f"{self.model.input.source_shape}, which is no one grey or RGB image. Give an .npy."
-            )
+        batches.picture_shape(self.model, f"'{found[0]}'")
         batches.pixel_values(self.model)  # refuses a model without preprocessing before any work
         self.names += map(images.readable, found)
         self.files += found
@@ -105,7 +100,7 @@ class Inputs:
                     yield convert(self.model, x[start : start + size], name)
 
     def _decode(self, paths: Sequence[str], size: int) -> Iterator[Batch]:
-        shape, crop = Layout.of(self.model.input).shape, framing(self.model).crop
+        shape, crop = Layout.of(self.model.input).shape, batches.crop_of(self.model)
         for start in range(0, len(paths), size):
             pixels = images.read(paths[start : start + size], shape, crop)
             yield batches.from_images(self.model, pixels)
@@ -125,6 +120,8 @@ def convert(model: Model, x: NDArray[Any], name: str) -> Batch:
 @checked
 def read(model: Model, paths: Paths, limit: int | None = None) -> Batch:
     """The samples in `paths`, or the first `limit`, as the source network takes them."""
+    if limit is not None and limit < 1:
+        raise BitmillError(f"cannot read {limit} samples. Ask for at least 1.")
     parts, count = [], 0
     for batch in Inputs(model, paths):
         parts.append(batch)

@@ -42,7 +42,7 @@ def readers_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     channel_sums(classes=("cat", "dog", "fish")).save("net.bml")
     colour_folder(tmp_path / "pets", ("cat", "dog", "fish"), each=10, size=(30, 40))
-    for name in "digit.png", "one.png", "photo.jpg", "photos/a.png", "photos/b.png":
+    for name in "one.png", "photo.jpg", "photos/a.png", "photos/b.png":
         save_image(tmp_path / name, tinted([1], (30, 40))[0])
     np.save("batch.npy", tinted([0, 2]))
 

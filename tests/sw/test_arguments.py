@@ -17,7 +17,7 @@ import reference
 from bitmill import BitmillError, cpu, golden
 from bitmill.model import BIPOLAR, unsigned
 from bitmill.nn import QuantLinear, SignInput
-from support.classifiers import COLOURS, channel_sums, pixels
+from support.classifiers import COLOURS, channel_sums, flattened, pixels
 
 # Their arguments are arrays, indices or fields, which have checks and tests of their own.
 BY_VALUE = {
@@ -78,6 +78,7 @@ def convert(**options):
         (lambda: cpu.Engine("net.bml"), r"Model as 'model'.*the str 'net.bml'.*bitmill.load"),
         (lambda: cpu.Engine(channel_sums(), "2"), "int or None as 'threads'"),
         (lambda: cpu.Engine(channel_sums())("a.png"), "prediction.predict"),
+        (lambda: cpu.Engine(flattened(12))(Image.new("L", (4, 3))), "no one grey or RGB image"),
         (lambda: convert(preprocessing={"mean": 0}), r"given dict. Write bitmill.Preprocessing"),
         (lambda: convert(classes="cat"), "the str 'cat'"),
         (lambda: convert(classes={"a", "b", "c"}), "given set"),

@@ -120,7 +120,8 @@ def load(path: Path) -> dict[str, Any]:
         content = torch.load(io.BytesIO(path.read_bytes()), "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
         content = None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
+    whole = isinstance(content, dict) and {"settings", "network"} <= content.keys()
+    if not whole or content.get("format") != FORMAT:
         raise BitmillError(
             f"'{path}' is damaged, or this version of bitmill did not write it. Train it again."
         )
