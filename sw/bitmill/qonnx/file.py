@@ -111,7 +111,10 @@ def _read(path: str | Path) -> onnx.ModelProto:
         require(proto.graph.node and proto.graph.output and proto.opset_import, "it is empty")
         # protobuf gives bytes for a string that is not UTF-8.
         require(all(isinstance(name, str) for name in _names(proto.graph)), "a name is damaged")
-    except (DecodeError, ValueError) as error:
+        for attribute in (a for node in proto.graph.node for a in node.attribute):
+            if not (attribute.HasField("t") or attribute.HasField("g")):
+                onnx.checker.check_attribute(attribute)
+    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
         raise BitmillError(
             f"'{path}' is not a whole ONNX file. Make one with brevitas.export.export_qonnx."
         ) from error

@@ -323,7 +323,9 @@ def test_damaged_files_are_refused(path):
     g = Graph(2, 5, 6)
     g("MatMul", g("Flatten", g.quant(stem(g))), g.weights(60, 3))
     whole = g.save(path).read_bytes()
-    for content in b"", b"not a network", whole[: len(whole) // 2]:
+    mistyped = onnx.load(path)
+    mistyped.graph.node[0].attribute[0].type = onnx.AttributeProto.FLOAT
+    for content in b"", b"not a network", whole[: len(whole) // 2], mistyped.SerializeToString():
         path.write_bytes(content)
         with pytest.raises(BitmillError, match="not a whole ONNX file"):
             qonnx.load(path)
@@ -342,6 +344,7 @@ def test_a_flipped_bit_gives_a_model_or_a_refusal(path):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :])
         try:
             qonnx.load(path)
-        except BitmillError:
+        except BitmillError as error:
+            assert not isinstance(error, MismatchError)
             refused += 1
     assert 10 < refused < 80
