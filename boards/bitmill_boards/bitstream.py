@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill_boards import flows, pll, sources, vivado
 from bitmill_boards.board import Board
@@ -35,6 +36,7 @@ class Build:
     cached: bool
 
 
+@checked
 def build(design: str | Path, progress: Callable[[str], None] = lambda step: None) -> Build:
     """Synthesize, place and route a design folder, and put the bitstream in it.
 

@@ -1,15 +1,15 @@
 """The boards that come with bitmill, and reading a user's own."""
 
-import difflib
-import tomllib
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.record import first_problem
+from bitmill.settings import check_keys, read_toml
 from bitmill_boards.board import Board, pins_of
 
 
@@ -58,6 +58,7 @@ def boards() -> dict[str, Board]:
     return {board.name: board for board in known}
 
 
+@checked
 def find_board(board: str | Path | Board) -> Board:
     """A built-in board by name, or a user's own from its TOML file."""
     if isinstance(board, Board):
@@ -75,13 +76,8 @@ def find_board(board: str | Path | Board) -> Board:
 def _read(path: Path) -> Board:
     if not path.is_file():
         raise BitmillError(f"there is no board file '{path}'.")
-    try:
-        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise BitmillError(f"'{path}' is not a TOML file in UTF-8: {error}.") from None
-    for key in sorted(fields.keys() - Board.model_fields.keys()):
-        nearest = difflib.get_close_matches(key, Board.model_fields, n=1, cutoff=0)[0]
-        raise BitmillError(f"'{path}' has an unknown key '{key}'. Did you mean '{nearest}'?")
+    fields = read_toml(path)
+    check_keys(fields, Board.model_fields, "board")
     try:
         return Board.model_validate(fields)
     except pydantic.ValidationError as error:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill_boards import link
@@ -75,6 +76,7 @@ def size_for(
         ) from None
 
 
+@checked
 def fit_check(board: str | Path | Board) -> Callable[[Model], None]:
     """A function that refuses a model which does not fit, for `bitmill.train.fit` to call."""
     found = find_board(board)

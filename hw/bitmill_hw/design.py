@@ -9,6 +9,7 @@ import pydantic
 from pydantic import Field, model_validator
 
 from bitmill import files
+from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.record import Record, first_problem, require
 
@@ -244,6 +245,7 @@ class Design(Record):
         files.write(folder / DESIGN_FILE, json.dumps(stored, indent=2) + "\n")
 
     @classmethod
+    @checked
     def load(cls, folder: str | Path) -> Self:
         """Read the parameters in a folder that `generate` wrote."""
         path = Path(folder, DESIGN_FILE)

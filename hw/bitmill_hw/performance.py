@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from bitmill.arguments import checked
 from bitmill.model import Conv, Model
 from bitmill_hw import cycles, isa
 from bitmill_hw.compiler.instructions import BACKING, Compute, Instruction, Transfer
@@ -96,6 +97,7 @@ class Forecast:
     layers: list[LayerCost]
 
 
+@checked
 def forecast(model: Model, folder: str | Path) -> Forecast:
     """A model's cycles on the design in a folder from `generate`."""
     program = compile_for_folder(model, Design.load(folder), folder)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
+from bitmill.arguments import checked
 from bitmill.model import Conv, Model
 from bitmill_hw import area, depths
 from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget
@@ -30,6 +31,7 @@ _WORTHWHILE = 1.05
 """A larger design must be this much faster than a smaller one to be chosen over it."""
 
 
+@checked
 def size_design(
     models: Sequence[Model] = (),
     array: Array | None = None,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, product
 
+from bitmill.arguments import checked
 from bitmill.model import INPUT, Model
 from bitmill_hw import isa
 from bitmill_hw.compiler import instructions, limits, schedule
@@ -214,6 +215,7 @@ def smallest_program(model: Model, design: Design) -> Program:
     return min(programs, key=bits)
 
 
+@checked
 def compile_model(model: Model, design: Design, layer: str | None = None) -> Program:
     """Plan a model, or one of its layers, for a design. Raises `DoesNotFit` if it cannot run."""
     *faster, last = lowerings(model, design)
