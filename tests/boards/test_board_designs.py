@@ -14,7 +14,9 @@ import bitmill_boards
 from bitmill import BitmillError
 from bitmill.model import BIPOLAR
 from bitmill_boards import BoardDesign, plan, pll
-from bitmill_hw import Array, compile_model
+from bitmill_hw import Array, compile_model, size_design
+from bitmill_hw.isa import Memory
+from bitmill_hw.performance import forecast
 from support import boards
 from support.random_models import Builder
 
@@ -67,6 +69,36 @@ def test_an_array_alone_fills_the_boards_memory(name):
     board = bitmill_boards.find_board(name)
     design = plan.size_for(board, array=Array.parse("1x8x32"))
     assert board.block_rams / 2 < plan.modelled_area(board, design).blocks <= board.block_rams
+
+
+def test_a_board_alone_gets_every_unit_or_advice(command, tmp_path):
+    assert command("generate", "--board", "tang-primer-20k", "-o", tmp_path).code == 0
+    design = BoardDesign.load(tmp_path).design
+    assert (design.affine, design.code_bits, design.array.products > 128) == (True, 16, True)
+    assert (
+        "Give --for MODEL" in command("generate", "--board", "icebreaker", "-o", tmp_path / "d").err
+    )
+
+
+def test_latency_gives_a_design_that_answers_one_image_sooner(command, tmp_path):
+    latencies = []
+    for options in (), ("--latency",):
+        arguments = "--board", "arty-a7-35", "--for", LENET, "--array", "4x4x16", "-o", tmp_path
+        assert command("generate", *arguments, *options, "--force").code == 0
+        latencies.append(forecast(bitmill.load(LENET), tmp_path).latency_cycles)
+    assert latencies[1] < latencies[0] / 2
+
+
+def test_memory_is_saved_before_the_array_is_given_up():
+    model, board = (
+        bitmill.load("pretrained:resnet20-bireal"),
+        bitmill_boards.find_board("ulx3s-85f"),
+    )
+    array = Array.parse("1x32x32")
+    fastest = compile_model(model, size_design([model], array)).words_used(Memory.ACTIVATIONS)
+    design = plan.size_for(board.replace(block_rams=130), [model], array)
+    assert design.activation_words < fastest
+    assert compile_model(model, design).streams
 
 
 def test_what_cannot_fit_is_refused_with_numbers_and_a_board_that_would_do(command, tmp_path):
@@ -132,7 +164,7 @@ def test_a_board_of_ones_own(tmp_path):
         ("block_rams", "blockrams", "Did you mean 'block_rams'"),
         ('"tangnano9k"', '"x; exit"', "loader"),
         ('site = "18"', 'site = "[exit]"', "pins.rx.site"),
-        ("luts = 8640", "luts = ", "not a TOML file"),
+        ("luts = 8640", "luts = ", "not TOML"),
         ("luts = 8640", "", "luts: Field required"),
     ],
 )
