@@ -65,7 +65,8 @@ def test_help_loads_no_large_library():
 
 
 @pytest.mark.parametrize("option", ["-h", "--help"])
-def test_help_says_in_full_what_each_command_does(command, option):
+def test_help_says_in_full_what_each_command_does(command, monkeypatch, option):
+    monkeypatch.setenv("COLUMNS", "80")
     listing = command(option).out.partition("Commands:")[2]
     assert [line.split()[0] for line in listing.strip().splitlines()] == list(reference.commands())
     assert "..." not in listing

@@ -27,7 +27,7 @@ def start(*arguments, **environment):
 
 
 def descendants(process):
-    listing = subprocess.check_output(["ps", "-A", "-o", "sess=,stat=,args="], text=True)
+    listing = subprocess.check_output(["ps", "-Aww", "-o", "sess=,stat=,args="], text=True)
     rows = (line.split(maxsplit=2) for line in listing.splitlines())
     return " ".join(x for id_, state, x in rows if int(id_) == process.pid and state[0] != "Z")
 
@@ -41,7 +41,8 @@ def wait_until(condition, seconds=120):
 
 def interrupt(process, busy, send, number):
     try:
-        wait_until(busy)
+        wait_until(lambda: busy() or process.poll() is not None)
+        assert process.poll() is None, process.stderr.read()
         send(process.pid, number)
         assert b"Traceback" not in process.communicate(timeout=30)[1]
     finally:
