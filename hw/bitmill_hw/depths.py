@@ -13,6 +13,8 @@ from bitmill_hw.design import MAX_WORDS, Design, ceil_div
 from bitmill_hw.isa import DEPTH_FIELDS, Memory
 
 LEAST_WORDS = 64
+_MOST_LUTS_AS_RAM = 3_000
+"""In one memory. More would be slow, and hard to route."""
 _SHARES_TRIED = 3
 
 Depths = dict[Memory, int]
@@ -36,9 +38,7 @@ def fitted(models: Sequence[Model], design: Design, budget: Budget) -> tuple[Des
                 return whole, _frame_cycles(models, whole)
     refusal = f"array {design.array} needs {budget.excess(area.estimate(whole))}"
     if budget.backing:
-        roomiest = {
-            memory: _depths(used[memory], area.FABRICS[design.family])[0] for memory in Memory
-        }
+        roomiest = {memory: _depths(design, memory, used[memory])[0] for memory in Memory}
         whole = _with_depths(design, roomiest).replace(**paged)
         for tiled in islice(_shares(whole, used[Memory.STEPS], budget), _SHARES_TRIED):
             try:
@@ -70,11 +70,11 @@ def _pricing(design: Design, budget: Budget) -> Callable[[Depths], tuple[float, 
 
 def _holding(used: Depths, design: Design, budget: Budget) -> list[Depths]:
     """The cheapest depths that hold the words `used`: first with thresholds to spare, then any."""
-    fabric, price = area.FABRICS[design.family], _pricing(design, budget)
-    options = {memory: _depths(used[memory], fabric) for memory in Memory}
+    price = _pricing(design, budget)
+    options = {memory: _depths(design, memory, used[memory]) for memory in Memory}
     # A retrained network may need twice the thresholds, if a PReLU's slope turns negative.
     spare = 2 * used[Memory.PARAMETERS]
-    options[Memory.PARAMETERS] += _depths(spare, fabric)
+    options[Memory.PARAMETERS] += _depths(design, Memory.PARAMETERS, spare)
     choices = [
         dict(zip(options, depths, strict=True))
         for depths in product(*map(dict.fromkeys, options.values()))
@@ -83,12 +83,15 @@ def _holding(used: Depths, design: Design, budget: Budget) -> list[Depths]:
     return [next(x for x in choices if x[Memory.PARAMETERS] >= spare), choices[0]]
 
 
-def _depths(words: int, fabric: area.Fabric) -> list[int]:
+def _depths(design: Design, memory: Memory, words: int) -> list[int]:
     """Roomiest first. Only a power of two needs no multiplexer behind the blocks."""
+    fabric = area.FABRICS[design.family]
     block = fabric.block_shapes[0][0]
     depths = [max(block, 1 << (words - 1).bit_length()), ceil_div(words, block) * block]
     exact = max(LEAST_WORDS, ceil_div(words, area.LUT_RAM_WORDS) * area.LUT_RAM_WORDS)
-    return [*depths, exact] if fabric.lut_words(exact) else depths
+    shapes = (ram._replace(depth=fabric.lut_words(exact)) for ram in area.rams(design)[memory])
+    fits_luts = fabric.lut_words(exact) and sum(map(fabric.ram_luts, shapes)) <= _MOST_LUTS_AS_RAM
+    return [*depths, exact] if fits_luts else depths
 
 
 def _shares(whole: Design, steps: int, budget: Budget) -> Iterator[Design]:
@@ -106,7 +109,9 @@ def _shares(whole: Design, steps: int, budget: Budget) -> Iterator[Design]:
     small: list[Depths] = [{}]
     if fabric.lut_ram_bits:
         options[-1].add(2 * LEAST_WORDS)
-        small.append({Memory.PROGRAM: LEAST_WORDS, Memory.STEPS: _depths(steps, fabric)[-1]})
+        small.append(
+            {Memory.PROGRAM: LEAST_WORDS, Memory.STEPS: _depths(whole, Memory.STEPS, steps)[-1]}
+        )
 
     # Activations gain the most from staying on chip: tables load ahead of their use anyway.
     found: list[tuple[int, ...]] = []

@@ -147,8 +147,13 @@ def _packer(array: Array, layers: Sequence[tuple[int, int, int]]) -> Packer | No
         return None
     channels, bits, taps = map(max, zip(*served, strict=True))
     bits = min(bits, array.word_lanes // channels)
-    words = ceil_div(taps, array.lanes // channels)
-    return Packer(channels=channels, bits=bits, taps=ceil_div(taps, words), words=words)
+    return _packer_for(array, Packer(channels=channels, bits=bits, taps=1, words=1), taps)
+
+
+def _packer_for(array: Array, packer: Packer, taps: int) -> Packer:
+    """The same pixels, for a window of this many taps."""
+    words = ceil_div(taps, array.lanes // packer.channels)
+    return packer.model_copy(update={"taps": ceil_div(taps, words), "words": words})
 
 
 def _shapes(first_layers: Sequence[tuple[int, int, int]]) -> list[Array]:
@@ -175,8 +180,10 @@ def _candidates(
     ]
     for shape in [array] if array else _shapes(first_layers):
         packer = _packer(shape, first_layers)
-        # Bundles of narrow pixels widen the first window, and may use the lanes left over.
-        wide = packer and packer.model_copy(update={"taps": shape.lanes // packer.channels})
+        # Bundles of narrow pixels widen the first window, by up to a word.
+        wide = packer and _packer_for(
+            shape, packer, (packer.words + 1) * (shape.lanes // packer.channels)
+        )
         roomy = _roomy(shape, _unit_counts(shape.columns)[-1], budget, wide)
         ways = [lowerings(model, roomy) for model in models]
         passes = [step for options in ways for step in options[0].passes]
@@ -184,7 +191,7 @@ def _candidates(
         activations = max(min(way.activation_words for way in options) for options in ways)
         if packer:
             taps = max((step.taps for step in passes if step.source.packed), default=1)
-            packer = packer.model_copy(update={"taps": ceil_div(taps, packer.words)})
+            packer = _packer_for(shape, packer, taps)
         lean = roomy.replace(**_needs(passes), packer=packer)
         codes = [lean.code_bits, *(bits for bits in _WIDER_CODES if bits > lean.code_bits)]
         choices = product(_unit_counts(shape.columns), codes, {1, lean.comparators})

@@ -94,9 +94,9 @@ def test_memory_is_saved_before_the_array_is_given_up():
         bitmill.load("pretrained:resnet20-bireal"),
         bitmill_boards.find_board("ulx3s-85f"),
     )
-    array = Array.parse("1x32x32")
+    array = Array.parse("1x64x64")
     fastest = compile_model(model, size_design([model], array)).words_used(Memory.ACTIVATIONS)
-    design = plan.size_for(board.replace(block_rams=130), [model], array)
+    design = plan.size_for(board, [model], array)
     assert design.activation_words < fastest
     assert compile_model(model, design).streams
 
