@@ -23,6 +23,7 @@ class Ram(NamedTuple):
     depth: int
     bits: int
     part_bits: int
+    in_luts: bool = False
 
 
 class Bank(NamedTuple):
@@ -51,9 +52,9 @@ class Fabric:
         blocks, rest = divmod(depth, self.block_shapes[0][0])
         return rest if self.lut_ram_bits and (not blocks or rest <= _LONGEST_TAIL) else 0
 
-    def banks(self, depth: int) -> list[Bank]:
+    def banks(self, depth: int, in_luts: bool) -> list[Bank]:
         """Falling powers of two, so that a block is as deep as it can be and few need choosing."""
-        start, stop, banks = 0, depth - self.lut_words(depth), []
+        start, stop, banks = 0, 0 if in_luts else depth - self.lut_words(depth), []
         while start < stop:
             size = max(self.block_shapes[0][0], 1 << (stop - start).bit_length() - 1)
             banks.append(Bank(range(start, start := min(start + size, stop)), False))
@@ -116,7 +117,10 @@ def rams(design: Design) -> dict[Memory, list[Ram]]:
     }
     parts = dict.fromkeys(Memory, design.bus_bits) | {Memory.ACTIVATIONS: design.array.columns}
     return {
-        memory: [Ram(isa.depth(design, memory), bits, parts[memory]) for bits in widths[memory]]
+        memory: [
+            Ram(isa.depth(design, memory), bits, parts[memory], memory.name in design.in_luts)
+            for bits in widths[memory]
+        ]
         for memory in Memory
     }
 
@@ -128,7 +132,7 @@ def logic(design: Design) -> Area:
     unit = (2 + design.comparators) * bits + 5 * design.code_bits + 400 * design.affine
     row = 1.5 * array.lanes + 2 * bits + 0.6 * design.code_bits * array.columns
     row += design.units * unit
-    row += 1.1 * _window_bits(design)
+    row += 1.1 * _window_bits(design) + 2 * array.word_lanes * design.split
     if design.delta_bits:
         row += 4 * design.delta_bits + 70 * design.units
     control = 400 + 2.2 * isa.operands(design, Opcode.COMPUTE).size
@@ -163,7 +167,7 @@ def estimate(design: Design) -> Area:
 
 @cache
 def ram_area(fabric: Fabric, ram: Ram) -> Area:
-    banks = fabric.banks(ram.depth)
+    banks = fabric.banks(ram.depth, ram.in_luts)
     blocks, luts = 0, fabric.choosing_luts(ram, len(banks))
     for bank in banks:
         part = ram._replace(depth=len(bank.words))

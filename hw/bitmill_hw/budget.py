@@ -1,10 +1,11 @@
 """What a design may use."""
 
+import math
 from dataclasses import dataclass
 
 from bitmill.errors import BitmillError
-from bitmill_hw.area import Area
-from bitmill_hw.design import Backing, BusBits, Family
+from bitmill_hw.area import Area, estimate
+from bitmill_hw.design import Array, Backing, BusBits, Design, Family
 
 DEFAULT_LUTS = 20_000
 DEFAULT_MEMORY_KIB = 512
@@ -26,23 +27,33 @@ class Budget:
     needs_backing: bool = False
     """Otherwise the backing store is left out of a design that can do without it."""
 
-    def excess(self, used: Area) -> str | None:
-        """What there is too much of, if anything."""
-        for name, need, have in (
+    def refusal(self, array: Array, used: Area) -> "OverBudget | None":
+        """The error, if there is too much of anything."""
+        needs = (
             ("KiB of block RAM", used.memory_kib, self.memory_kib),
             ("LUTs", used.luts, self.luts),
             ("multipliers", used.multipliers, self.multipliers),
-        ):
-            if have is not None and need > have:
-                return f"about {need:,.0f} {name}, and the budget is {have:,.0f}"
-        return None
+        )
+        refusals = (
+            OverBudget(
+                f"array {array} needs about {need:,.0f} {name}, and the budget is {have:,.0f}",
+                need / have if have else math.inf,
+            )
+            for name, need, have in needs
+            if have is not None and need > have
+        )
+        return max(refusals, key=lambda refusal: refusal.overshoot, default=None)
+
+    def refuses(self, design: Design) -> "OverBudget | None":
+        return self.refusal(design.array, estimate(design))
 
 
 class OverBudget(BitmillError):
-    """No design for the models is small enough. `reason` gives the numbers."""
+    """No design for the models is small enough. `reason` gives the numbers, and `overshoot` is
+    what was needed over what there is."""
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    def __init__(self, reason: str, overshoot: float = math.inf) -> None:
+        self.reason, self.overshoot = reason, overshoot
         super().__init__(
             f"{reason}.\nRaise --luts or --memory-kib, add --external-memory, or choose a "
             "smaller --array."

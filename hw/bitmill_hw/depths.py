@@ -1,8 +1,8 @@
 """Sharing a budget's block RAM among a design's memories."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, product
+from itertools import chain, combinations, islice, product
 
 from bitmill.model import Model
 from bitmill_hw import area, isa
@@ -34,9 +34,11 @@ def fitted(models: Sequence[Model], design: Design, budget: Budget) -> tuple[Des
             used[Memory.PROGRAM] = block
         for depths in _holding(used, design, budget):
             whole = _with_depths(design, depths).replace(**paged if budget.needs_backing else {})
-            if not budget.excess(area.estimate(whole)):
+            if not (refusal := budget.refuses(whole)):
                 return whole, _frame_cycles(models, whole)
-    refusal = f"array {design.array} needs {budget.excess(area.estimate(whole))}"
+    assert refusal is not None
+    if spilled := _spilled(whole, budget):
+        return spilled, _frame_cycles(models, spilled)
     if budget.backing:
         roomiest = {memory: _depths(design, memory, used[memory])[0] for memory in Memory}
         whole = _with_depths(design, roomiest).replace(**paged)
@@ -44,8 +46,23 @@ def fitted(models: Sequence[Model], design: Design, budget: Budget) -> tuple[Des
             try:
                 return tiled, _frame_cycles(models, tiled)
             except DoesNotFit as error:
-                refusal = error.reason(f"array {design.array} within this budget").rstrip(".")
-    raise OverBudget(refusal)
+                reason = error.reason(f"array {design.array} within this budget").rstrip(".")
+                refusal = OverBudget(reason, refusal.overshoot)
+    raise refusal
+
+
+def fits_luts(fabric: area.Fabric, rams: Iterable[area.Ram]) -> bool:
+    return fabric.lut_ram_bits > 0 and sum(map(fabric.ram_luts, rams)) <= _MOST_LUTS_AS_RAM
+
+
+def _spilled(design: Design, budget: Budget) -> Design | None:
+    """With whole memories moved into LUTs, if that brings it within the budget."""
+    fabric = area.FABRICS[design.family]
+    small = [memory.name for memory, rams in area.rams(design).items() if fits_luts(fabric, rams)]
+    moves = chain(*(combinations(small, count + 1) for count in range(len(small))))
+    options = (design.replace(in_luts=names) for names in moves)
+    fitting = (option for option in options if not budget.refuses(option))
+    return min(fitting, key=lambda option: area.estimate(option).luts, default=None)
 
 
 def _frame_cycles(models: Sequence[Model], design: Design) -> float:
@@ -90,18 +107,15 @@ def _depths(design: Design, memory: Memory, words: int) -> list[int]:
     depths = [max(block, 1 << (words - 1).bit_length()), ceil_div(words, block) * block]
     exact = max(LEAST_WORDS, ceil_div(words, area.LUT_RAM_WORDS) * area.LUT_RAM_WORDS)
     shapes = (ram._replace(depth=fabric.lut_words(exact)) for ram in area.rams(design)[memory])
-    fits_luts = fabric.lut_words(exact) and sum(map(fabric.ram_luts, shapes)) <= _MOST_LUTS_AS_RAM
-    return [*depths, exact] if fits_luts else depths
+    return [*depths, exact] if fabric.lut_words(exact) and fits_luts(fabric, shapes) else depths
 
 
 def _shares(whole: Design, steps: int, budget: Budget) -> Iterator[Design]:
     """Ways to cut the memories down to the budget, in which none could be doubled."""
     fabric = area.FABRICS[whole.family]
     block = fabric.block_shapes[0][0]
-    memories, price = (
-        (Memory.ACTIVATIONS, Memory.WEIGHTS, Memory.PARAMETERS),
-        _pricing(whole, budget),
-    )
+    memories = Memory.ACTIVATIONS, Memory.WEIGHTS, Memory.PARAMETERS
+    price = _pricing(whole, budget)
     options = [
         {block << n for n in range((isa.depth(whole, m) // block).bit_length())} for m in memories
     ]
@@ -120,7 +134,7 @@ def _shares(whole: Design, steps: int, budget: Budget) -> Iterator[Design]:
         depths = {memory: isa.depth(whole, memory) for memory in Memory} | depths
         if any(all(map(int.__ge__, other, sizes)) for other in found) or price(depths)[0]:
             continue
-        if not budget.excess(area.estimate(cut := _with_depths(whole, depths))):
+        if not budget.refuses(cut := _with_depths(whole, depths)):
             found.append(sizes)
             yield cut
 
@@ -130,8 +144,8 @@ def largest(design: Design, budget: Budget) -> Design:
     block = area.FABRICS[design.family].block_shapes[0][0]
     depths = dict.fromkeys(DEPTH_FIELDS.values(), block) | {"step_words": 2 * block}
     design = design.replace(**depths, backing=budget.backing)
-    if excess := budget.excess(area.estimate(design)):
-        raise OverBudget(f"array {design.array} needs {excess}")
+    if refusal := budget.refuses(design):
+        raise refusal
     budget = replace(budget, memory_kib=budget.memory_kib or DEFAULT_MEMORY_KIB)
     shares = {Memory.ACTIVATIONS: 25, Memory.WEIGHTS: 55, Memory.PARAMETERS: 10}
     if not budget.backing:
@@ -141,7 +155,7 @@ def largest(design: Design, budget: Budget) -> Design:
         memory = min(shares, key=lambda m: sum(r.depth * r.bits for r in rams[m]) / shares[m])
         depth = 2 * rams[memory][0].depth
         doubled = design.model_copy(update={DEPTH_FIELDS[memory]: depth})
-        if depth > MAX_WORDS or budget.excess(area.estimate(doubled)):
+        if depth > MAX_WORDS or budget.refuses(doubled):
             del shares[memory]
         else:
             design = doubled.replace()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
@@ -20,6 +21,7 @@ VERILOG_FILE = "bitmill_accelerator.v"
 
 Family = Literal["ecp5", "ice40", "gowin", "xc7"]
 BusBits = Literal[32, 64]
+MemoryName = Literal["ACTIVATIONS", "WEIGHTS", "PARAMETERS", "STEPS", "PROGRAM"]
 _Stored = TypeVar("_Stored", bound=Record)
 
 _COLUMNS_PER_REGISTER = 16
@@ -156,12 +158,15 @@ class Design(Record):
     step_words: int = Field(ge=2, le=MAX_WORDS)
     program_words: int = Field(ge=64, le=MAX_WORDS)
     """With a backing store, this memory is a window onto the program there."""
+    in_luts: tuple[MemoryName, ...] = Field(default=(), exclude_if=operator.not_)
+    """Memories that LUTs hold however deep they are, to spare block RAM."""
     backing: Backing | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(self.array.columns % self.units == 0, "units must divide the columns")
         require(not self.split or self.array.rows > 1, "one row cannot split an image")
+        require(self.family != "ice40" or not self.in_luts, "an iCE40's LUTs cannot be RAM")
         require(self.affine or not self.delta_bits, "the Δ unit needs the affine unit")
         if self.packer:
             require(self.packer.pixel_bits <= self.array.word_lanes, "a pixel must fit in a word")

@@ -59,7 +59,7 @@ def design_ram(
     m: Module, design: Design, name: str, memory: isa.Memory, parts: int, part_bits: int,
     registered: bool,
 ) -> Ram:  # fmt: skip
-    banks = FABRICS[design.family].banks(isa.depth(design, memory))
+    banks = FABRICS[design.family].banks(isa.depth(design, memory), memory.name in design.in_luts)
     return Ram(m, name, banks, parts, part_bits, registered)
 
 
