@@ -102,7 +102,7 @@ def finished(design: Design) -> int:
     """From a value leaving the array to its code."""
     if not design.affine:
         return THRESHOLD
-    return 7 if frugal(design) else 9
+    return 7 if frugal(design) else 10
 
 
 def written(design: Design) -> int:

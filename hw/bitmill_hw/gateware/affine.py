@@ -43,13 +43,13 @@ class AffineUnit(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         entry, instruction = self.entry, self.instruction
-        # The two shifters get a stage of their own, unless flip-flops are scarce.
+        # The two shifters and the limits get a stage of their own, unless flip-flops are scarce.
         extra = 0 if timing.frugal(self._design) else 1
         pre_shift = delay(m, entry.pre_shift)
         positive, negative = (
             delay(m, slope, 1 + extra) for slope in (entry.positive, entry.negative)
         )
-        bias, live = delay(m, entry.bias, 3 + extra), delay(m, entry.live, 5 + 2 * extra)
+        bias, live = delay(m, entry.bias, 3 + extra), delay(m, entry.live, 5 + 3 * extra)
         m.d.comb += self.live.eq(delay(m, live))
         for value, result in zip(self.values, self.results, strict=True):
             moved = delay(m, (Cat(0, value) + entry.offset)[: len(entry.offset)].as_signed())
@@ -60,6 +60,7 @@ class AffineUnit(wiring.Component):
             scaled = delay(m, wire(m, line >> instruction.shift), extra, name="scaled")
             y = delay(m, _saturate(scaled, len(result)), name="y")
             low, high = instruction.low, instruction.high
-            clipped = Mux(y < low, low, Mux(y > high, high, y))
+            y, below, above = (delay(m, x, extra, name="limited") for x in (y, y < low, y > high))
+            clipped = Mux(below, low, Mux(above, high, y))
             m.d.comb += result.eq(delay(m, gate(clipped.as_unsigned(), live), name="clipped"))
         return m
