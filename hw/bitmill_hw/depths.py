@@ -34,11 +34,11 @@ def fitted(models: Sequence[Model], design: Design, budget: Budget) -> tuple[Des
             used[Memory.PROGRAM] = block
         for depths in _holding(used, design, budget):
             whole = _with_depths(design, depths).replace(**paged if budget.needs_backing else {})
-            if not (refusal := budget.refuses(whole)):
+            if not budget.refuses(whole):
                 return whole, _frame_cycles(models, whole)
-    assert refusal is not None
-    if spilled := _spilled(whole, budget):
-        return spilled, _frame_cycles(models, spilled)
+    whole = _spilled(whole, budget)
+    if not (refusal := budget.refuses(whole)):
+        return whole, _frame_cycles(models, whole)
     if budget.backing:
         roomiest = {memory: _depths(design, memory, used[memory])[0] for memory in Memory}
         whole = _with_depths(design, roomiest).replace(**paged)
@@ -55,14 +55,17 @@ def fits_luts(fabric: area.Fabric, rams: Iterable[area.Ram]) -> bool:
     return fabric.lut_ram_bits > 0 and sum(map(fabric.ram_luts, rams)) <= _MOST_LUTS_AS_RAM
 
 
-def _spilled(design: Design, budget: Budget) -> Design | None:
-    """With whole memories moved into LUTs, if that brings it within the budget."""
+def _spilled(design: Design, budget: Budget) -> Design:
+    """With whole memories moved into LUTs, to come within the budget or as near as can be."""
     fabric = area.FABRICS[design.family]
     small = [memory.name for memory, rams in area.rams(design).items() if fits_luts(fabric, rams)]
-    moves = chain(*(combinations(small, count + 1) for count in range(len(small))))
-    options = (design.replace(in_luts=names) for names in moves)
-    fitting = (option for option in options if not budget.refuses(option))
-    return min(fitting, key=lambda option: area.estimate(option).luts, default=None)
+    moves = chain(*(combinations(small, count) for count in range(len(small) + 1)))
+
+    def cost(option: Design) -> tuple[float, int]:
+        refusal = budget.refusal(option.array, used := area.estimate(option))
+        return refusal.overshoot if refusal else 0, used.luts
+
+    return min((design.replace(in_luts=names) for names in moves), key=cost)
 
 
 def _frame_cycles(models: Sequence[Model], design: Design) -> float:

@@ -6,7 +6,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -75,7 +75,7 @@ def _is(value: Any, hint: Any) -> bool:
         return all(_conforms(key, parts[0]) for key in value)
     if kind is tuple and ... not in parts:
         return len(value) == len(parts) and all(map(_conforms, value, parts))
-    if kind in (tuple, Sequence, Collection):
+    if kind in (tuple, Sequence, Collection, Iterable) and isinstance(value, Collection):
         return not isinstance(value, str | bytes) and all(_conforms(x, parts[0]) for x in value)
     return True
 
@@ -100,5 +100,7 @@ def _refusal(function: Callable[..., Any], name: str, value: Any, hint: Any) -> 
     elif isinstance(value, list | tuple) and value:
         given += f" of {len(value)} {' and '.join(sorted({type(x).__name__ for x in value}))}"
     advice = "".join(f" {way}" for kind, way in _WAYS_OUT.items() if kind in wanted)
+    if _conforms([value], hint):
+        advice = " Put it in a list."
     caller = function.__qualname__.removesuffix(".__init__")
     return BitmillError(f"{caller} takes {wanted} as '{name}', and was given {given}.{advice}")

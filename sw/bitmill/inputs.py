@@ -1,7 +1,7 @@
 """Reading ``INPUT`` arguments: image files, folders of them, and ``.npy`` batches."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from bitmill.data import Framing, images, npz
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 
-Paths = str | Path | Sequence[str | Path]
+Paths = str | Path | Iterable[str | Path]
 
 _MOST_SAMPLES = 256
 _MOST_ELEMENTS = 1 << 22

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitmill.model import BIPOLAR, INPUT, WIDE
+from bitmill.model import BIPOLAR, INPUT, WIDE, signed, unsigned
 from bitmill_hw import performance
+from bitmill_hw.area import estimate
+from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Array, Backing
@@ -60,6 +62,33 @@ def test_a_design_sized_for_models_takes_them(seed):
     design = size_design(models, array)
     for model in models:
         assert all(compile_model(model, design).streams.values())
+
+
+def test_a_design_for_latency_can_join_its_strips():
+    builder = random_models.Builder(0, (8, 24, 6), BIPOLAR)
+    for _ in range(2):
+        builder.layer(builder.conv(16, (3, 3), signed(4), padding=(1, 1, 1, 1)), affine=unsigned(3))
+    builder.layer(builder.conv(2, (24, 6), BIPOLAR))
+    model = builder.model()
+    whole, split = (
+        compile_model(model, size_design([model], Array.parse("4x8x16"), latency=latency))
+        for latency in (False, True)
+    )
+    assert any(step.joins_strips for step in split.job.passes)
+    assert split.cycles() < whole.cycles() / 2
+
+
+def test_a_deep_memory_moves_into_luts_or_the_nearest_miss_is_named():
+    model, array = chain(shape=(1, 40, 40))[0], Array.parse("1x8x16")
+    plain = size_design([model], array, Budget("xc7"))
+    for blocks in range(estimate(plain).blocks, 0, -1):
+        try:
+            lean = size_design([model], array, Budget("xc7", memory_kib=2 * blocks))
+        except OverBudget as refusal:
+            assert f"about {2 * blocks + 2} KiB" in refusal.reason
+            break
+    assert lean.in_luts
+    assert b'"distributed"' in accelerator_verilog(lean)
 
 
 @pytest.mark.parametrize("name", designs.GENERAL)

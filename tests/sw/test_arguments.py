@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 import bitmill
+import bitmill_hw
 import reference
 from bitmill import BitmillError, cpu, golden
 from bitmill.model import BIPOLAR, unsigned
@@ -71,6 +72,7 @@ def convert(**options):
     ("call", "message"),
     [
         (lambda: cpu.Engine("net.bml"), r"Model as 'model'.*the str 'net.bml'.*bitmill.load"),
+        (lambda: bitmill_hw.size_design(channel_sums()), "Put it in a list"),
         (lambda: cpu.Engine(channel_sums(), "2"), "int or None as 'threads'"),
         (lambda: cpu.Engine(channel_sums())("a.png"), "prediction.predict"),
         (lambda: cpu.Engine(flattened(12))(Image.new("L", (4, 3))), "no one grey or RGB image"),
@@ -121,6 +123,6 @@ def test_pillows_images_give_what_their_files_give(tmp_path):
     for mode in "P", "L", "RGBA", "CMYK":
         upright.convert(mode).save(tmp_path / f"{mode}.tif")
     paths = sorted(tmp_path.iterdir())
-    (expected,) = bitmill.prediction.predict(engine, paths).outputs
+    (expected,) = bitmill.prediction.predict(engine, iter(paths)).outputs
     np.testing.assert_array_equal(engine([Image.open(path) for path in paths]), expected)
     np.testing.assert_array_equal(engine(Image.open(tmp_path / "P.tif")), expected[2:3])

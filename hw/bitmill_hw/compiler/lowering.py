@@ -87,13 +87,13 @@ def _in_strips(whole: Lowered, split: Split) -> Lowered:
     ]
     # Each layer joins its own inputs, so that it can also run alone.
     joined = set()
+    from_affines = {step.target for step in whole.passes if step.finish == Finish.AFFINE}
     for step in whole.passes[split.count :]:
         for tensor in (read.storage for read in step.reads):
             if tensor in parted and (step.layer, tensor) not in joined:
                 joined.add((step.layer, tensor))
-                passes.append(
-                    _pass(step.layer, _Sums.of(parted[tensor]), tensor, _copy(tensor.type))
-                )
+                copy = _copy(tensor.type, by_affine=tensor in from_affines)
+                passes.append(_pass(step.layer, _Sums.of(parted[tensor]), tensor, copy))
         passes.append(step)
     return Lowered(passes, {name: parted.get(x, x) for name, x in whole.tensors.items()})
 
@@ -128,10 +128,10 @@ def _identity(channels: int, encoding: Encoding, low: int, high: int) -> Affine:
     )  # fmt: skip
 
 
-def _copy(x: TensorType) -> Threshold | Affine:
-    """An op that changes nothing. Narrow codes need no affine unit for it."""
+def _copy(x: TensorType, by_affine: bool = False) -> Threshold | Affine:
+    """An op that changes nothing. Narrow codes can do without the affine unit, more slowly."""
     encoding = x.encoding
-    if encoding.step == 1 and encoding.bits > 4:
+    if encoding.step == 1 and (by_affine or encoding.bits > 4):
         return _identity(x.channels, encoding, x.low, x.high)
     levels = np.tile(encoding.low + encoding.step * np.arange(1, encoding.count), (x.channels, 1))
     base = np.zeros(x.channels, int)
