@@ -92,6 +92,7 @@ class Clock:
         self.now = 0
         self.idle_at = dict.fromkeys(isa.ENGINES, 0)
         self._running: dict[Opcode, Instruction] = {}
+        self._started = dict.fromkeys(isa.ENGINES, 0)
         self.rewind()
 
     def rewind(self) -> None:
@@ -114,7 +115,7 @@ class Clock:
         if skipped:
             return
         self.idle_at[opcode] = self.now + duration(design, instruction)
-        self._running[opcode] = instruction
+        self._running[opcode], self._started[opcode] = instruction, self.now
         compute, load, store = map(self._running.get, isa.ENGINES)
         if isinstance(compute, Compute) and self.idle_at[Opcode.COMPUTE] > self.now:
             if isinstance(store, Transfer) and opcode != Opcode.LOAD:
@@ -151,15 +152,12 @@ class Clock:
     def _share_write_port(self, compute: Compute, load: Transfer) -> None:
         """LOAD writes only in the cycles that the array's results leave free."""
         if load.memory == Memory.ACTIVATIONS and compute.target:
-            period, end = (
-                tile_cycles(compute) * compute.counts["pool"],
-                self.idle_at[Opcode.COMPUTE],
-            )
-            speed = min(
-                1, (1 - compute.planes / period) * isa.word_beats(self._design, load.memory)
-            )
-            first_write = end - round(_written_tiles(compute) * period)
-            self._slow(Opcode.LOAD, speed, max(self.now, first_write), end)
+            tiles, end = _written_tiles(compute), self.idle_at[Opcode.COMPUTE]
+            # A STORE that holds the array up also spreads its writes out.
+            held_up = end - self._started[Opcode.COMPUTE] - duration(self._design, compute)
+            period = tile_cycles(compute) * compute.counts["pool"] + held_up / tiles
+            speed = (1 - compute.planes / period) * isa.word_beats(self._design, load.memory)
+            self._slow(Opcode.LOAD, min(1, speed), max(self.now, end - round(tiles * period)), end)
 
     def _slow(self, engine: Opcode, speed: float, since: int, until: int, tail: int = 0) -> None:
         """An engine works at a share of its speed for a time. Its last `tail` cycles are spared."""

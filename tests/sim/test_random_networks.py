@@ -73,12 +73,22 @@ def test_the_cycle_model_is_within_five_percent_for_each_layer(name):
             assert modelled == pytest.approx(cycles, rel=0.05)
 
 
+def huge():
+    """Off chip even in strips. Its last stride leaves one row, so the strips are joined."""
+    builder, same = Builder(7, (2, 100, 12), unsigned(8)), {"padding": (1, 1, 1, 1)}
+    for _ in range(2):
+        builder.layer(builder.conv(2, (3, 3), signed(4), **same), affine=signed(8))
+    builder.layer(builder.conv(2, (3, 3), BIPOLAR, stride=(100, 1)))
+    return builder.model(), builder.x
+
+
 def test_tall_images_are_exact_in_strips():
     def tall(seed, **_):
         return random_models.graph(seed, channels=10, size=4, taller=8 + seed % 23)
 
     with designs.running(designs.SPLIT) as simulator:
-        runs = list(run_those_that_fit(Device(designs.SPLIT, simulator), tall, range(60)))
+        device = Device(designs.SPLIT, simulator)
+        runs = [*run_those_that_fit(device, tall, range(60)), assert_every_layer(device, *huge())]
     seen = set()
     for program, cycles in runs:
         modelled = [program.cycles(segment=segment) for segment in program.segments[1:-1]]
