@@ -89,6 +89,7 @@ class Clock:
     def __init__(self, design: Design) -> None:
         self._design = design
         self._words = {opcode: isa.instruction_words(design, opcode) for opcode in isa.ENGINES}
+        self._lag = timing.program_lag(design)
         self.now = 0
         self.idle_at = dict.fromkeys(isa.ENGINES, 0)
         self._running: dict[Opcode, Instruction] = {}
@@ -101,7 +102,9 @@ class Clock:
 
     def earliest(self, opcode: Opcode, wait: Iterable[Opcode]) -> int:
         """When an instruction's wait would end."""
-        return max(self.now + _DECODE, *(self.idle_at[engine] for engine in (opcode, *wait)))
+        return max(
+            self.now + _DECODE + self._lag, *(self.idle_at[engine] for engine in (opcode, *wait))
+        )
 
     def issue(
         self, instruction: Instruction, wait: Iterable[Opcode], skipped: bool = False
@@ -111,7 +114,7 @@ class Clock:
         if design.backing:
             self._turn_page()
             self._page_used += words
-        self.now = self.earliest(opcode, wait) + words - 1 + _HAND_OVER
+        self.now = self.earliest(opcode, wait) + words - 1 + _HAND_OVER + self._lag
         if skipped:
             return
         self.idle_at[opcode] = self.now + duration(design, instruction)

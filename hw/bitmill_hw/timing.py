@@ -9,6 +9,7 @@ WALK = 2
 READ = 3
 """From the activation memory's address to its data."""
 THRESHOLD = 2
+_NEARBY_PROGRAM_BITS = 2 * 16384
 
 Level = tuple[tuple[int, ...], ...]
 """For each bit weight, the input counts of the counters that one level of a tree applies."""
@@ -61,6 +62,12 @@ def fetch(design: Design) -> int:
 def store_round_trip(design: Design) -> int:
     """From STORE's claim on the read port to the word's first beat."""
     return request(design) + READ + 2
+
+
+def program_lag(design: Design) -> int:
+    """Extra cycles to fetch from a program memory whose many blocks may lie far apart."""
+    large = design.program_words * design.bus_bits > _NEARBY_PROGRAM_BITS
+    return 2 if large and not frugal(design) else 0
 
 
 def store_slots(design: Design) -> int:

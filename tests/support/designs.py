@@ -34,7 +34,12 @@ INTERNAL = Design(
     backing=Backing(kind="internal", words=1 << 19), **_EVERY_UNIT, **_CRAMPED,
 )  # fmt: skip
 SPLIT = EXTERNAL.replace(
-    array=Array.parse("3x8x16"), split=True, units=2, family="xc7", packer=ROOMY.packer
+    array=Array.parse("3x8x16"),
+    split=True,
+    program_words=1536,
+    units=2,
+    family="xc7",
+    packer=ROOMY.packer,
 )
 GENERAL = {"roomy": ROOMY, "external": EXTERNAL, "internal": INTERNAL, "split": SPLIT}
 

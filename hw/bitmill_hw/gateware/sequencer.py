@@ -6,7 +6,7 @@ from amaranth import Cat, Const, Module, Mux, Signal
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
-from bitmill_hw import isa, registers
+from bitmill_hw import isa, registers, timing
 from bitmill_hw.design import Design
 from bitmill_hw.gateware.memory import fill_layout, filled_ram
 from bitmill_hw.gateware.pipeline import delay, delay_strobe, gate, wire
@@ -40,6 +40,17 @@ def order_port(design: Design, opcode: Opcode) -> wiring.Signature:
     return wiring.Signature(
         {"instruction": Out(isa.operands(design, opcode)), "start": Out(1), "done": In(1)}
     )
+
+
+def _after(cycles: int, state: str) -> str:
+    return f"{state} in {cycles}" if cycles else state
+
+
+def _wait_for(m: Module, cycles: int, state: str) -> None:
+    """The states that `_after` names."""
+    for left in range(cycles, 0, -1):
+        with m.State(_after(left, state)):
+            m.next = _after(left - 1, state)
 
 
 class Sequencer(wiring.Component):
@@ -78,6 +89,7 @@ class Sequencer(wiring.Component):
             m, Mux(rewind, job.entry, Mux(wanted, counter + 1, counter)), name="following"
         )
         m.d.sync += counter.eq(following)
+        present, lag = counter, timing.program_lag(design)
         at_stop = delay(m, counter == job.stop, name="at_stop")
         if design.backing:
             index = Signal(range(design.program_words + 1), reset_less=True)
@@ -86,10 +98,12 @@ class Sequencer(wiring.Component):
             )
             last_header = design.program_words - isa.instruction_words(design, Opcode.COMPUTE)
             m.d.sync += index.eq(following)
+            present = index
             m.d.sync += stale.eq(~paging & (stale | rewind | (index > last_header)))
-        stored = filled_ram(m, design, "program", isa.Memory.PROGRAM, self.fill, following)
+        memory, address = isa.Memory.PROGRAM, present if lag else following
+        stored = filled_ram(m, design, "program", memory, self.fill, address, registered=bool(lag))
         word = Signal(design.bus_bits, reset_less=True)
-        m.d.sync += word.eq(Mux(obeying, self.i.payload, stored))
+        m.d.sync += word.eq(Mux(obeying, delay(m, self.i.payload, lag), stored))
         m.d.comb += self.i.ready.eq(wanted & obeying)
 
         header, engine = Signal(isa.HEADER), Signal(len(orders))
@@ -99,7 +113,7 @@ class Sequencer(wiring.Component):
         for order, operands, chosen in zip(orders, held, engine, strict=True):
             m.d.comb += order.instruction.eq(operands)
             register = operands.as_value()
-            arrived = delay_strobe(m, gate(beat, fetched & chosen))
+            arrived = delay_strobe(m, gate(beat, fetched & chosen), 1 + lag)
             for number, start in enumerate(range(0, len(register), design.bus_bits)):
                 with m.If(arrived[number]):
                     m.d.sync += register[start : start + design.bus_bits].eq(word)
@@ -144,7 +158,8 @@ class Sequencer(wiring.Component):
             with m.State("header"):
                 m.d.comb += wanted.eq(1)
                 with m.If(fetched):
-                    m.next = "decode"
+                    m.next = _after(lag, "decode")
+            _wait_for(m, lag, "decode")
             with m.State("decode"):
                 opcode = isa.HEADER(word[: isa.HEADER.size]).opcode
                 m.d.sync += [header.eq(word), engine.eq(Cat(opcode == op for op in isa.ENGINES))]
@@ -160,7 +175,8 @@ class Sequencer(wiring.Component):
                 with m.If(fetched):
                     m.d.sync += beat.eq(Mux(last_operand, 0, beat << 1))
                     with m.If(last_operand):
-                        m.next = "issue"
+                        m.next = _after(lag, "issue")
+            _wait_for(m, lag, "issue")
             with m.State("issue"):
                 skipped = (header.when == isa.When.FIRST) & ~first_batch
                 skipped |= (header.when == isa.When.NOT_LAST) & self.last_batch
