@@ -20,14 +20,12 @@ from bitmill_boards import flows, plan, sources, vivado
 from bitmill_hw.area import estimate
 from bitmill_hw.design import VERILOG_FILE
 
-LENET = "pretrained:lenet5-tbn"
 AREA_CASES = {
-    "icebreaker": [("TFC_1W1A", "1x4x16"), ("TFC_2W2A", "1x8x16"), (LENET, "1x2x16"),
-                   (LENET, "1x4x32")],
-    "tang-primer-20k": [("TFC_1W1A", "1x8x32"), ("TFC_2W2A", "2x16x32"), (LENET, "1x8x32")],
-    "ulx3s-85f": [("TFC_1W1A", "1x8x32"), (LENET, "2x8x32"), ("cifar10_cnvW1A1", "1x32x64")],
-    "arty-a7-35": [("TFC_2W2A", "1x16x32"), (LENET, "2x8x32")],
-    "pynq-z2": [("cifar10_cnvW1A1", "1x32x64")],
+    "icebreaker": [("TFC_1W1A", "1x4x16"), ("pretrained:lenet5-dorefa", "1x2x16")],
+    "tang-primer-20k": [("TFC_2W2A", "2x16x32")],
+    "ulx3s-85f": [("TFC_1W1A", "1x8x32"), ("pretrained:simplenet-tbn", "2x8x32")],
+    "arty-a7-35": [("cifar10_cnvW1A1", None), ("pretrained:resnet20-bireal", None)],
+    "pynq-z2": [("pretrained:resnet20-tbn", "1x16x32")],
 }  # fmt: skip
 XILINX_LUTS = {f"LUT{n}": 1 for n in range(1, 7)} | {
     "INV": 1, "SRL16E": 1, "SRLC32E": 1, "RAM32M": 4, "RAM64M": 4, "RAM64X1D": 2, "RAM128X1D": 4,
@@ -58,21 +56,20 @@ def area(arguments, folder):
     print("| board | model | array | LUTs | modelled | error | block RAMs | modelled |")
     print("|---|---|---|--:|--:|--:|--:|--:|")
     for name in arguments.boards or AREA_CASES:
-        # Designs that are too large to route still pack, and test the model all the same.
         board = bitmill_boards.find_board(name)
-        board = board.replace(luts=2 * board.luts)
         for model, array in AREA_CASES[name]:
-            if model != LENET and not arguments.models:
+            shipped = model.startswith("pretrained:")
+            if not shipped and not arguments.models:
                 continue
-            loaded = bitmill.load(model if model == LENET else arguments.models / f"{model}.bml")
+            loaded = bitmill.load(model if shipped else arguments.models / f"{model}.bml")
             target = bitmill_boards.generate(folder, board, [loaded], array, force=True)
             modelled = plan.modelled_area(board, target.design)
             if board.host == "pynq":  # Vivado's part of the overlay is not there to count
                 modelled = estimate(target.design)
             luts, blocks = measure(target)
             print(
-                f"| {name} | {model.split(':')[-1]} | {array} | {luts:,} | {modelled.luts:,} | "
-                f"{modelled.luts / luts - 1:+.0%} | {blocks} | {modelled.blocks} |",
+                f"| {name} | {model.split(':')[-1]} | {target.design.array} | {luts:,} | "
+                f"{modelled.luts:,} | {modelled.luts / luts - 1:+.0%} | {blocks} | {modelled.blocks} |",
                 flush=True,
             )
 
