@@ -69,7 +69,8 @@ def area(arguments, folder):
             luts, blocks = measure(target)
             print(
                 f"| {name} | {model.split(':')[-1]} | {target.design.array} | {luts:,} | "
-                f"{modelled.luts:,} | {modelled.luts / luts - 1:+.0%} | {blocks} | {modelled.blocks} |",
+                f"{modelled.luts:,} | {modelled.luts / luts - 1:+.0%} | {blocks} | "
+                f"{modelled.blocks} |",
                 flush=True,
             )
 
