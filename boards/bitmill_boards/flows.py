@@ -58,7 +58,8 @@ def flow(board: Board) -> Flow:
              "--vopt", f"cst={pins}", "--write", "routed"],
             ["gowin_pack", "-d", package, "-o", bitstream, "routed"],
         )  # fmt: skip
-    return Flow("synth_xilinx -family xc7 -abc9 -nowidelut")
+    # Flat, as Vivado has it: only then are a RAM's unused bits left out.
+    return Flow("synth_xilinx -flatten -abc9 -nowidelut")
 
 
 RESOURCES: dict[Family, dict[str, str]] = {

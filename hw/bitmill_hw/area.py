@@ -86,7 +86,7 @@ FABRICS: dict[Family, Fabric] = {
     "ecp5": Fabric(1.0, 1.15, 7, 16384, _BLOCK_18K),
     "gowin": Fabric(1.0, 1.2, 7, 16384, _BLOCK_18K),
     "ice40": Fabric(1.0, 1.0, 0, 4096, ((256, 16), (512, 8), (1024, 4), (2048, 2))),
-    "xc7": Fabric(0.68, 0.85, 40, 16384, _BLOCK_18K),
+    "xc7": Fabric(0.68, 0.78, 40, 16384, _BLOCK_18K),
 }
 
 
