@@ -45,6 +45,8 @@ class Fabric:
     """Of a block RAM, without parity."""
     block_shapes: tuple[tuple[int, int], ...]
     """The depths and widths that a block RAM can take, with one port to read and one to write."""
+    paired: bool = False
+    """Whether synthesis takes blocks two at a time, once a RAM needs more than one."""
 
     def lut_words(self, depth: int) -> int:
         """The words of a RAM that LUTs hold: all of one that is shallower than a block, or a few
@@ -71,6 +73,7 @@ class Fabric:
             banks = ceil_div(ram.depth, depth)
             options.append((banks * ceil_div(lanes * lane, width), banks))
         blocks, banks = min(options)
+        blocks += blocks % 2 if self.paired and blocks > 1 else 0
         return blocks, self.choosing_luts(ram, banks)
 
     def choosing_luts(self, ram: Ram, banks: int) -> int:
@@ -86,7 +89,7 @@ FABRICS: dict[Family, Fabric] = {
     "ecp5": Fabric(1.0, 1.15, 7, 16384, _BLOCK_18K),
     "gowin": Fabric(1.0, 1.2, 7, 16384, _BLOCK_18K),
     "ice40": Fabric(1.0, 1.0, 0, 4096, ((256, 16), (512, 8), (1024, 4), (2048, 2))),
-    "xc7": Fabric(0.68, 0.78, 40, 16384, _BLOCK_18K),
+    "xc7": Fabric(0.68, 0.78, 40, 16384, _BLOCK_18K, paired=True),
 }
 
 
