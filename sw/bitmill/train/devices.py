@@ -71,6 +71,8 @@ def start(device: str = "auto") -> Iterator[Worker]:
         distributed.init_process_group(backend, timeout=timedelta(hours=6))
     try:
         yield Worker(chosen, distributed.get_rank(), distributed.get_world_size())
+        # Gloo's threads let go of the last message's tensors late, and abort an exiting Python.
+        distributed.barrier()
     finally:
         if owned:
             distributed.destroy_process_group()
