@@ -21,6 +21,7 @@ _LATENCY_BYTES = 64
 _TURNAROUND_SECONDS = 0.001
 """Of a USB bridge, at best."""
 
+_LEAST_CHECKS = 8
 _PATIENCE = 4
 """How many times its modelled cycles a job may go without progress before it counts as hung."""
 _GRACE_CYCLES = 100_000
@@ -74,6 +75,7 @@ class SerialLink(Closing):
         self.write(Register.COMMAND, command)
         output, sent, holding = bytearray(), 0, False
         idle_polls = idle_cycles = count = 0
+        limit = _PATIENCE * cycles + _GRACE_CYCLES
         try:
             while len(output) <= reply_size:
                 payload = b"" if holding else data[sent : sent + self._board.frame_bytes]
@@ -91,8 +93,9 @@ class SerialLink(Closing):
                     before, count = count, self.read(Register.CYCLES)
                     if idle_polls > _POLLS_BETWEEN_CHECKS:
                         least = _POLLS_BETWEEN_CHECKS * self._board.frame_bytes
-                        idle_cycles += max(count - before, least)
-                    if idle_cycles > _PATIENCE * cycles + _GRACE_CYCLES:
+                        # The board also counts while it waits for a host that has been paused.
+                        idle_cycles += max(min(count - before, limit // _LEAST_CHECKS), least)
+                    if idle_cycles > limit:
                         raise TimeoutError
         except BaseException:
             self._in_step = False

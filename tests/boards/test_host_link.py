@@ -1,5 +1,7 @@
 """The link's two ends together: the host's Python, and the gateware down to its UART pins."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import serial
@@ -174,3 +176,15 @@ def test_an_echo_is_not_an_answer(icebreaker, monkeypatch):
     monkeypatch.setattr(link, "open_port", lambda *_: serial.serial_for_url("loop://", timeout=0))
     with pytest.raises(link.Silent, match="nothing answers on 'echo' at 3,000,000 baud"):
         SerialLink("echo", icebreaker.board, 32)
+
+
+def test_a_paused_host_is_not_taken_for_a_hung_job(icebreaker):
+    """The board's counter leaps once, and the job ends soon afterwards."""
+    host = SerialLink.__new__(SerialLink)
+    host._board, host._job_open = icebreaker.board, False
+    counts = iter([0, 10**9, 10**9 + 1, 10**9 + 2])
+    busy, done = (SimpleNamespace(done=x, holding=False) for x in (False, True))
+    replies = iter([(busy, b"")] * 3 * link._POLLS_BETWEEN_CHECKS + [(done, b"answer")])
+    host.write, host.read = (lambda *_: None), (lambda _: next(counts))
+    host._ask = lambda *_, **__: next(replies)
+    assert host.exchange(0, b"", 6, cycles=1000) == b"answer"
