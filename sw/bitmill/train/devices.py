@@ -1,5 +1,6 @@
 """Where training runs: the device, its number format, and the processes under ``torchrun``."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,12 +67,15 @@ def start(device: str = "auto") -> Iterator[Worker]:
         torch.cuda.set_device(chosen)
     owned = not distributed.is_initialized()
     if owned:
+        # Imported later, as optimizers do, its default arguments would keep the group for good,
+        # and the group's threads can abort an exiting Python.
+        importlib.import_module("torch.distributed.nn")
         # The others wait while the first converts the network and runs the whole test set.
         backend = distributed.get_default_backend_for_device(chosen)
         distributed.init_process_group(backend, timeout=timedelta(hours=6))
     try:
         yield Worker(chosen, distributed.get_rank(), distributed.get_world_size())
-        # Gloo's threads let go of the last message's tensors late, and abort an exiting Python.
+        # Gloo's threads must let go of the last message's tensors before they are joined.
         distributed.barrier()
     finally:
         if owned:

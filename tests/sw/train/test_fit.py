@@ -236,6 +236,8 @@ def watched(trainer, images, *arguments):
 Trainer.step = watched
 result = fit("mlp", "digits", sys.argv[1], epochs=3, device="cpu", recipe={"batch_size": 128})
 torch.save((seen[-1], result.accuracy), f"{sys.argv[1]}/rank{os.environ['RANK']}.pt")
+threads = [open(f"/proc/self/task/{task}/comm").read() for task in os.listdir("/proc/self/task")]
+assert not any("gloo" in name for name in threads), threads
 """
 
 
