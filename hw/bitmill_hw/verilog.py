@@ -15,7 +15,7 @@ from bitmill_hw.gateware import CELLS
 
 TOP = "bitmill_accelerator"
 
-_SHAPING_FILES = ("design.py", "isa.py", "registers.py", "timing.py", "verilog.py")
+_SHAPING_FILES = ("area.py", "design.py", "isa.py", "registers.py", "timing.py", "verilog.py")
 
 
 def convert(component: Any, name: str) -> str:
