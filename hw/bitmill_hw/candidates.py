@@ -10,7 +10,7 @@ from bitmill_hw import area, depths
 from bitmill_hw.budget import Budget
 from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.lowering import lowerings, packable_reader
-from bitmill_hw.compiler.passes import Pass
+from bitmill_hw.compiler.passes import Pass, weight_words
 from bitmill_hw.design import MAX_WORDS, Array, Design, Packer, ceil_div
 from bitmill_hw.isa import DEPTH_FIELDS
 
@@ -121,7 +121,7 @@ def candidates(
         roomy = _roomy(shape, _unit_counts(shape.columns)[-1], budget, wide)
         ways = [lowerings(model, roomy) for model in models]
         passes = [step for options in ways for step in options[0].passes]
-        weights = max(min(way.weight_words for way in options) for options in ways)
+        weights = max(min(weight_words(way.passes) for way in options) for options in ways)
         activations = max(min(way.activation_words for way in options) for options in ways)
         if packer:
             taps = max((step.taps for step in passes if step.source.packed), default=1)
@@ -147,12 +147,12 @@ def _heights(array: Array | None, latency: bool) -> list[tuple[int, bool]]:
     return batches + [(rows, True) for rows in range(2, _MOST_STRIPS + 1)]
 
 
-def _least_area(design: Design, weight_words: int, activation_words: int) -> area.Area:
-    """Its logic, and the blocks that its two large memories cannot do without."""
+def _least_area(design: Design, weights: int, activations: int) -> area.Area:
+    """Its logic, and the blocks that its two large memories need for this many words."""
     array, fabric = design.array, area.FABRICS[design.family]
     rams = (
-        area.Ram(weight_words, array.columns * array.lanes, design.bus_bits),
-        area.Ram(activation_words // design.strips, design.word_bits, array.columns),
+        area.Ram(weights, array.columns * array.lanes, design.bus_bits),
+        area.Ram(activations // design.strips, design.word_bits, array.columns),
     )
     large = (ram for ram in rams if not depths.fits_luts(fabric, [ram]))
     blocks = sum(fabric.blocks(ram)[0] for ram in large)

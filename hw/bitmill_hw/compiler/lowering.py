@@ -48,10 +48,6 @@ class Lowered:
         return sum(map(cycles.pass_cycles, self.passes))
 
     @property
-    def weight_words(self) -> int:
-        return sum(step.weight_words(tile) for step in self.passes for tile in range(step.tiles))
-
-    @property
     def activation_words(self) -> int:
         """The most that one pass touches."""
         return max(sum(x.words for x in {*step.reads, step.target}) for step in self.passes)

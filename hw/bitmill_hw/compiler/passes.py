@@ -178,7 +178,10 @@ class Pass:
         )
 
 
+def weight_words(passes: Sequence[Pass]) -> int:
+    return sum(step.weight_words(tile) for step in passes for tile in range(step.tiles))
+
+
 def reload_weights(passes: Sequence[Pass]) -> bool:
     """Whether their weights cannot all be on chip, so that every band would load them again."""
-    words = sum(step.weight_words(tile) for step in passes for tile in range(step.tiles))
-    return words > passes[0].design.weight_words
+    return weight_words(passes) > passes[0].design.weight_words
