@@ -10,7 +10,8 @@ import numpy as np
 from timing import in_turns
 
 import bitmill
-from bitmill.cpu import native, plan
+from bitmill.cpu import plan
+from bitmill.cpu.runtime import native
 
 
 def profile(model, instruction_set=None, seconds=1.0):

@@ -9,7 +9,8 @@ import subprocess
 
 import networks
 
-from bitmill.cpu import TARGETS, native, plan
+from bitmill.cpu import TARGETS, plan
+from bitmill.cpu.runtime import native
 
 # Larq Compute Engine's best inner loop under llvm-mca 22, in products per cycle.
 LARQ = {"cortex-a55": 34.4, "cortex-a72": 85.2, "neoverse-n1": 85.3, "neoverse-v1": 170}

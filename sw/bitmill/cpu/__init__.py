@@ -3,8 +3,8 @@
 from bitmill import lazy
 from bitmill.cpu.engine import Engine
 from bitmill.cpu.exporting import TARGETS, export
-from bitmill.cpu.native import supported
 from bitmill.cpu.products import matmul
+from bitmill.cpu.runtime.native import supported
 
 __all__ = ["TARGETS", "Engine", "export", "matmul", "supported"]
 

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from bitmill import engine
 from bitmill.arguments import checked
 from bitmill.batches import as_batch
-from bitmill.cpu import native, plan
+from bitmill.cpu import plan
+from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Input, Model
 

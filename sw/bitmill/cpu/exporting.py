@@ -8,9 +8,11 @@ from typing import NamedTuple
 from bitmill import files
 from bitmill.arguments import checked
 from bitmill.c_text import string_literal
-from bitmill.cpu import isa, native, plan
-from bitmill.cpu.memory import ALIGNMENT
-from bitmill.cpu.program import ENTRY, Program
+from bitmill.cpu import plan
+from bitmill.cpu.codegen import isa
+from bitmill.cpu.codegen.memory import ALIGNMENT
+from bitmill.cpu.codegen.program import ENTRY, Program
+from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 

@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from bitmill.cpu import bit_convolution, byte_convolution, copies, edges, rewrites
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import NO_MARGINS, Bits, Layout, Plain
-from bitmill.cpu.memory import Buffer
-from bitmill.cpu.program import Linker, Program
-from bitmill.cpu.softmax import activate
-from bitmill.cpu.stages import (
+from bitmill.cpu import rewrites
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer
+from bitmill.cpu.codegen.program import Linker, Program
+from bitmill.cpu.kernels import bit_convolution, byte_convolution, copies, edges
+from bitmill.cpu.kernels.layout import NO_MARGINS, Bits, Layout, Plain
+from bitmill.cpu.kernels.softmax import activate
+from bitmill.cpu.kernels.stages import (
     Absorb,
     AddStage,
     AffineStage,
     Stage,
 )
-from bitmill.cpu.sweep import Result, Source, sweep
-from bitmill.cpu.thresholds import TernarizeStage, ThresholdStage
-from bitmill.cpu.windows import Stored, WindowSum
+from bitmill.cpu.kernels.sweep import Result, Source, sweep
+from bitmill.cpu.kernels.thresholds import TernarizeStage, ThresholdStage
+from bitmill.cpu.kernels.windows import Stored, WindowSum
 from bitmill.model import (
     INPUT,
     Add,

@@ -9,15 +9,16 @@ from numpy.typing import ArrayLike, NDArray
 
 from bitmill.arguments import checked
 from bitmill.batches import as_array
-from bitmill.cpu import copies, native
-from bitmill.cpu.bit_convolution import BitConvolution
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import NO_MARGINS, Bits, Pixel, Plain
-from bitmill.cpu.memory import Buffer, Offset, allocate, round_up
-from bitmill.cpu.program import Linker
-from bitmill.cpu.sweep import Result, Source, sweep
-from bitmill.cpu.values import Type, Value
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer, Offset, allocate, round_up
+from bitmill.cpu.codegen.program import Linker
+from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.kernels import copies
+from bitmill.cpu.kernels.bit_convolution import BitConvolution
+from bitmill.cpu.kernels.layout import NO_MARGINS, Bits, Pixel, Plain
+from bitmill.cpu.kernels.sweep import Result, Source, sweep
+from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Encoding, TensorType, Weights
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bitmill.cpu.layout import NO_MARGINS
+from bitmill.cpu.kernels.layout import NO_MARGINS
 from bitmill.model import INPUT, Conv, Flatten, Input, Layer, Ternarize, Weights
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from bitmill import cpu, golden
-from bitmill.cpu import memory, program
+from bitmill.cpu.codegen import memory, program
 from support import kernel_cases, random_models
 
 

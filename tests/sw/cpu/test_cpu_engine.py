@@ -10,7 +10,9 @@ import pytest
 
 import bitmill
 from bitmill import BitmillError, cpu, golden
-from bitmill.cpu import memory, native, plan
+from bitmill.cpu import plan
+from bitmill.cpu.codegen import memory
+from bitmill.cpu.runtime import native
 from bitmill.model import Add, Input, Layer, Output, signed
 from support import classifiers, kernel_cases
 

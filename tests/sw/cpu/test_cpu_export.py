@@ -12,7 +12,8 @@ from PIL import Image
 
 import bitmill
 from bitmill import BitmillError, cpu, golden
-from bitmill.cpu import native, plan
+from bitmill.cpu import plan
+from bitmill.cpu.runtime import native
 from bitmill.model import Output
 from support import classifiers, devices, kernel_cases, random_models
 

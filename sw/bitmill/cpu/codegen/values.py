@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from bitmill.cpu.ir import Function
+    from bitmill.cpu.codegen.ir import Function
 
 
 class Type(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Pixel, Plain, Values
-from bitmill.cpu.memory import Buffer, Offset, Pointer, round_up
-from bitmill.cpu.values import Type, Value
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, round_up
+from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.kernels.layout import Pixel, Plain, Values
 from bitmill.model import WIDE, Add, Affine, TensorType
 
 Absorb = Callable[[NDArray[Any], NDArray[Any]], bool]

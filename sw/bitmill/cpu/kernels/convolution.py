@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import Function, Lookup
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Layout, Pixel
-from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.stages import PerChannel
-from bitmill.cpu.sweep import Source
-from bitmill.cpu.values import Type, Value, Variable, concatenate
-from bitmill.cpu.windows import origin, real_taps
+from bitmill.cpu.codegen.ir import Function, Lookup
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
+from bitmill.cpu.codegen.values import Type, Value, Variable, concatenate
+from bitmill.cpu.kernels.layout import Layout, Pixel
+from bitmill.cpu.kernels.stages import PerChannel
+from bitmill.cpu.kernels.sweep import Source
+from bitmill.cpu.kernels.windows import origin, real_taps
 from bitmill.model import Conv
 
 _TILES_THAT_HIDE_A_MISS = 32

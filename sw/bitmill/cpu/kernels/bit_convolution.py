@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.convolution import Convolution, Pass, Sums, Trip
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Bits, Pixel, exponents
-from bitmill.cpu.memory import Buffer, Offset, Pointer
-from bitmill.cpu.pairs import PairedActivations, Pairing
-from bitmill.cpu.stages import blocked
-from bitmill.cpu.sweep import tile_runs
-from bitmill.cpu.values import I32, Type, Value
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
+from bitmill.cpu.codegen.values import I32, Type, Value
+from bitmill.cpu.kernels.convolution import Convolution, Pass, Sums, Trip
+from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
+from bitmill.cpu.kernels.pairs import PairedActivations, Pairing
+from bitmill.cpu.kernels.stages import blocked
+from bitmill.cpu.kernels.sweep import tile_runs
 from bitmill.model import TERNARY, Conv, Encoding, Weights
 
 _STEPS_IN_A_BYTE = 255 // 8

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.layout import Pixel, Plain
-from bitmill.cpu.memory import Buffer, Offset, Pointer
-from bitmill.cpu.stages import PerChannel
-from bitmill.cpu.values import I32, Type, Value, Variable
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
+from bitmill.cpu.codegen.values import I32, Type, Value, Variable
+from bitmill.cpu.kernels.layout import Pixel, Plain
+from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.model import WIDE, Output, Ternarize
 
 

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Pixel, Values, pack
-from bitmill.cpu.memory import Buffer, Offset, round_up
-from bitmill.cpu.stages import PerChannel, Stage, blocked, falling_channels
-from bitmill.cpu.values import Type, Value, Variable
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer, Offset, round_up
+from bitmill.cpu.codegen.values import Type, Value, Variable
+from bitmill.cpu.kernels.layout import Pixel, Values, pack
+from bitmill.cpu.kernels.stages import PerChannel, Stage, blocked, falling_channels
 from bitmill.model import TERNARY, WIDE, Encoding, TensorType, Threshold
 
 _UNROLLED_LEVELS = 15

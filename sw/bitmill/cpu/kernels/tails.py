@@ -4,12 +4,12 @@ A row of a 7×7 window on three colours is 21 bytes: five words, and one byte th
 sixth step. Gathered, the seven odd bytes cost two steps and not seven.
 """
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Pixel, Plain
-from bitmill.cpu.memory import Buffer, Offset, Pointer
-from bitmill.cpu.values import Type
-from bitmill.cpu.windows import origin
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
+from bitmill.cpu.codegen.values import Type
+from bitmill.cpu.kernels.layout import Pixel, Plain
+from bitmill.cpu.kernels.windows import origin
 from bitmill.model import Conv
 
 _WIDEST_STRIDE = 16

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitmill.cpu.memory import Buffer, Index, Offset, Pointer
-from bitmill.cpu.values import I32, Type, Value, Variable
+from bitmill.cpu.codegen.memory import Buffer, Index, Offset, Pointer
+from bitmill.cpu.codegen.values import I32, Type, Value, Variable
 
 
 @dataclass

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Bits, Layout, Pixel, Plain, planes_of
-from bitmill.cpu.memory import Buffer, Offset
-from bitmill.cpu.stages import PerChannel
-from bitmill.cpu.sweep import Source
-from bitmill.cpu.values import F32, I32, Type, Value, Variable
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer, Offset
+from bitmill.cpu.codegen.values import F32, I32, Type, Value, Variable
+from bitmill.cpu.kernels.layout import Bits, Layout, Pixel, Plain, planes_of
+from bitmill.cpu.kernels.stages import PerChannel
+from bitmill.cpu.kernels.sweep import Source
 from bitmill.model import Input
 
 _ROUNDER = 1.5 * 2**23

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from bitmill.cpu.values import Type, Value
+from bitmill.cpu.codegen.values import Type, Value
 
 Binary = Callable[[Value, Value], Value]
 Ternary = Callable[[Value, Value, Value], Value]

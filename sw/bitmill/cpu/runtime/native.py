@@ -13,9 +13,9 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from bitmill import files
-from bitmill.cpu import memory
-from bitmill.cpu.isa import INSTRUCTION_SETS, InstructionSet
-from bitmill.cpu.program import ENTRY, Program
+from bitmill.cpu.codegen import memory
+from bitmill.cpu.codegen.isa import INSTRUCTION_SETS, InstructionSet
+from bitmill.cpu.codegen.program import ENTRY, Program
 from bitmill.errors import BitmillError
 
 _CACHE_VERSION = 1

@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Bits, Pixel, exponents
-from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer, round_up
-from bitmill.cpu.values import I32, Type, Value, Variable
-from bitmill.cpu.windows import origin
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer, round_up
+from bitmill.cpu.codegen.values import I32, Type, Value, Variable
+from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
+from bitmill.cpu.kernels.windows import origin
 from bitmill.model import TERNARY, Conv, Encoding
 
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.convolution import Convolution, Pass, Sums, Trip
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.layout import Pixel, Plain
-from bitmill.cpu.memory import Buffer, Offset, Pointer, require_addressable
-from bitmill.cpu.tails import Tails, tail_bytes
-from bitmill.cpu.values import I32
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, require_addressable
+from bitmill.cpu.codegen.values import I32
+from bitmill.cpu.kernels.convolution import Convolution, Pass, Sums, Trip
+from bitmill.cpu.kernels.layout import Pixel, Plain
+from bitmill.cpu.kernels.tails import Tails, tail_bytes
 from bitmill.model import Conv
 
 

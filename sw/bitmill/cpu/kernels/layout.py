@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.values import Type, Value
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
+from bitmill.cpu.codegen.values import Type, Value
 from bitmill.model import TERNARY, Encoding, TensorType
 from bitmill.model.ops import Padding
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.layout import Layout, Pixel, Values
-from bitmill.cpu.memory import Buffer, Offset, Pointer
-from bitmill.cpu.stages import PerChannel, Stage
-from bitmill.cpu.values import Type, Value, Variable
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
+from bitmill.cpu.codegen.values import Type, Value, Variable
+from bitmill.cpu.kernels.layout import Layout, Pixel, Values
+from bitmill.cpu.kernels.stages import PerChannel, Stage
 from bitmill.model import MaxPool
 
 _UNROLLED = 4

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.layout import Pixel, Plain
-from bitmill.cpu.memory import Offset
-from bitmill.cpu.stages import PerChannel
-from bitmill.cpu.sweep import Source
-from bitmill.cpu.values import Type, Value, Variable
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.memory import Offset
+from bitmill.cpu.codegen.values import Type, Value, Variable
+from bitmill.cpu.kernels.layout import Pixel, Plain
+from bitmill.cpu.kernels.stages import PerChannel
+from bitmill.cpu.kernels.sweep import Source
 from bitmill.model import Conv, SumPool, TensorType
 
 

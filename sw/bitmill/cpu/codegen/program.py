@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu import memory
-from bitmill.cpu.ir import Function
-from bitmill.cpu.isa import InstructionSet
-from bitmill.cpu.memory import Buffer
-from bitmill.cpu.values import Type
+from bitmill.cpu.codegen import memory
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
+from bitmill.cpu.codegen.memory import Buffer
+from bitmill.cpu.codegen.values import Type
 
 ENTRY = "run"
 

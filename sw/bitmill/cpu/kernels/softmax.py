@@ -2,9 +2,9 @@
 
 import math
 
-from bitmill.cpu.ir import Function
-from bitmill.cpu.memory import Buffer, Offset
-from bitmill.cpu.values import F32, Type, Value, Variable
+from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.memory import Buffer, Offset
+from bitmill.cpu.codegen.values import F32, Type, Value, Variable
 from bitmill.model import Output
 
 _F64 = Type(64, real=True)
