@@ -55,22 +55,30 @@ def tool(name):
     return name
 
 
-def build(target, folder, source, *flags):
-    """Link `source` with the folder's net.o. Returns the command that runs it."""
+def triple(target):
+    return cpu.TARGETS[target].triple
+
+
+def require(target, instruction_set=None):
+    """Skip the test unless this machine can link and run the target's code."""
     compiler, emulator = _ARM.get(target, ("gcc", []))
     if not emulator:
-        needed = cpu.TARGETS[target].instruction_set.name
+        needed = instruction_set or cpu.TARGETS[target].instruction_set.name
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
             pytest.skip("this is not x86-64 Linux")
         if needed not in cpu.supported():
             pytest.skip(f"this processor has no {needed}")
     for name in (compiler, *emulator[:1]):
         tool(name)
-    program = folder / "program"
+
+
+def build(target, folder, source, *flags, objects=None):
+    """Link `source` with `objects`, or the folder's net.o. Returns the command that runs it."""
+    require(target)
+    compiler, emulator = _ARM.get(target, ("gcc", []))
+    program, objects = folder / "program", objects or [folder / "net.o"]
     options = ["-static", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings", f"-I{folder}"]
-    subprocess.run(
-        [compiler, *options, *flags, source, folder / "net.o", "-o", program], check=True
-    )
+    subprocess.run([compiler, *options, *flags, source, *objects, "-o", program], check=True)
     return [*emulator, program]
 
 

@@ -19,7 +19,7 @@ from bitmill.model import (
     unsigned,
 )
 from bitmill.model.ops import MAX_EXTENT
-from support.random_models import Builder
+from support.random_models import ENCODINGS, LOW_BIT, Builder, graph
 
 SAME = {"padding": (1, 1, 1, 1)}
 
@@ -120,6 +120,9 @@ CASES = {
         (80, 6, 7), TERNARY, (64, (3, 3), BIPOLAR, BIPOLAR, {"groups": 2, **SAME}),
         (192, (2, 3), TERNARY, unsigned(2), {"groups": 2}),
         (256, (3, 3), BIPOLAR, None, {"groups": 8, **SAME})),
+    "spare-taps": lambda: chain(
+        (16, 6, 7), BIPOLAR, (10, (5, 5), BIPOLAR, unsigned(2), {"padding": (2, 2, 2, 2)}),
+        (32, (7, 7), BIPOLAR, None, {"padding": (3, 3, 3, 3)})),
     "all-padding": lambda: chain(
         (70, 2, 3), BIPOLAR, (33, (3, 3), BIPOLAR, odd(2), {"padding": (5, 4, 4, 6)}),
         (8, (2, 2), signed(8), None, {"padding": (3, 3, 3, 3), "stride": (2, 2)})),
@@ -141,6 +144,60 @@ def case(name):
     """A model whose every layer is an output, and its inputs."""
     builder = CASES[name]()
     return builder.model(*(layer.name for layer in builder.layers)), builder.x
+
+
+def convolution(seed, width=None, filters=None, low_bit=False):
+    """One convolution, drawn around the sizes at which a kernel changes its path.
+
+    Channel counts lie on each side of a word's and a block's. Each margin is drawn by itself, up
+    to past the window, and images are small, so that most pixels touch a border.
+    """
+    rng = np.random.default_rng([seed, 2])
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    def count():
+        around = pick(4, 8, 16, 32, 64, 96) + pick(-1, 0, 0, 1)
+        return pick(around, around, int(rng.integers(1, 17)), int(rng.integers(1, 70)))
+
+    encoding, weights = (
+        pick(BIPOLAR, BIPOLAR, *LOW_BIT) if low_bit or rng.random() < 0.7 else pick(*ENCODINGS)
+        for _ in range(2)
+    )
+    groups, channels = 1 if filters else pick(1, 1, 1, 1, 1, 2, 3), count()
+    if not filters and rng.random() < 0.1:
+        groups, channels, filters = channels, 1, pick(1, 1, 2)
+    filters = groups * (filters or (pick(count(), 32, 64) if groups > 1 else count()))
+    kernel = pick(1, 2, 3, 3, 5), pick(1, 2, 3, 3, 4, 5, 5, 7, 9)
+    stride, dilation = ((pick(1, 1, 1, 2, 3), pick(1, 1, 1, 1, 2, 3)) for _ in range(2))
+    outputs = pick(1, 2, 3, 4, 12), width or pick(1, *rng.integers(1, [6, 12, 12, 36]).tolist())
+    size, before, after = [], [], []
+    for k, s, d, n in zip(kernel, stride, dilation, outputs, strict=True):
+        span = (k - 1) * d + 1
+        covered = (n - 1) * s + span + pick(0, s - 1)
+        margins = pick([span // 2] * 2, [0, 0], *rng.integers(span + 1, size=(2, 2)).tolist())
+        before.append(min(margins[0], covered - 1))
+        after.append(min(margins[1], covered - 1 - before[-1]))
+        size.append(covered - before[-1] - after[-1])
+    b = Builder(seed, (groups * channels, *size), encoding, samples=3)
+    if rng.random() < 0.15:  # another kernel than the input quantizer writes what it reads
+        b.layer(pool={"kernel": (1, 1), "stride": (1, 1)})
+    geometry = {"stride": stride, "dilation": dilation, "padding": (*before, *after)}
+    conv = b.conv(filters, kernel, weights, groups=groups, **geometry)
+    if rng.random() < 0.7:  # a bare sum shows an error of 1
+        b.layer(conv)
+    else:
+        stage = pick({"quantize": b.pick(LOW_BIT)}, {"affine": pick(WIDE, unsigned(8))})
+        b.layer(conv, pool=b.maybe_pool(conv), **stage)
+    return b.model(), b.x
+
+
+def random_model(seed):
+    """Mostly single convolutions, which are quick to compile; every tenth is a whole graph."""
+    if seed % 10 == 9:
+        return graph(seed, (20, 40, 70)[seed % 3], 8)
+    return at_the_limits(seed) if seed % 50 == 8 else convolution(seed)
 
 
 def at_the_limits(seed):

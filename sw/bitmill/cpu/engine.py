@@ -13,6 +13,7 @@ from bitmill import engine
 from bitmill.arguments import checked
 from bitmill.batches import as_batch
 from bitmill.cpu import plan
+from bitmill.cpu.kernels import choice
 from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Input, Model
@@ -69,7 +70,7 @@ class Engine(engine.Engine):
         for layer in model.layers:
             total += (types[layer.source].size + types[layer.name].size) / self._isa.lanes
             if isinstance(layer.gather, Conv):
-                cost = min(plan.cycles(layer.gather, types[layer.source], self._isa))
+                cost = min(choice.cycles(layer.gather, types[layer.source], self._isa).values())
                 total += cost
                 dense += cost * (layer.gather.result(types[layer.source]).shape[1:] == (1, 1))
         self._cycles = total

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from bitmill.cpu import rewrites
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer
 from bitmill.cpu.codegen.program import Linker, Program
-from bitmill.cpu.kernels import bit_convolution, byte_convolution, copies, edges
+from bitmill.cpu.kernels import choice, copies, edges
 from bitmill.cpu.kernels.layout import NO_MARGINS, Bits, Layout, Plain
 from bitmill.cpu.kernels.softmax import activate
 from bitmill.cpu.kernels.stages import (
@@ -36,7 +37,6 @@ from bitmill.model import (
 )
 from bitmill.model.ops import Padding
 
-_CACHE_BYTES_PER_CYCLE = 32
 _Kind = type[Layout]
 
 
@@ -57,18 +57,6 @@ def generate(
     """
     plan = _Plan(model, isa, results, edge or model.input, samples)
     return plan.linker.link(plan.write(softmax), timed)
-
-
-def cycles(op: Conv, x: TensorType, isa: InstructionSet, samples: int = 1) -> tuple[float, float]:
-    """Rough costs of a sample on the popcount kernel and on the int8 kernel."""
-    filters, height, width = op.result(x).shape
-    registers = -(-filters // isa.lanes) * height * width
-    loading = filters * op.weights.terms / _CACHE_BYTES_PER_CYCLE / samples
-    bits = bit_convolution.cycles(op, x.encoding, isa) * registers
-    return (
-        max(bits, loading * op.weights.encoding.bits / 8),
-        max(byte_convolution.cycles(op, isa) * registers, loading),
-    )
 
 
 @dataclass
@@ -101,6 +89,7 @@ class _Plan:
         self.tensors = {INPUT: _Tensor(self.edge.type, -1)}
         self.types = {INPUT: self.edge.type}
         self.heads: list[Layer] = []
+        self.kernels: dict[str, Any] = {}
         for layer in layers:
             self._admit(layer)
         for name in self.names:
@@ -123,7 +112,8 @@ class _Plan:
             kernel = len(self.heads)
             self.heads.append(layer)
             if isinstance(op, Conv) and not self._depthwise(op):
-                source.demand(Bits if self._on_bits(op, source.type) else Plain, op.padding)
+                self.kernels[layer.name] = choice.choose(op, source.type, self.isa, self.samples)
+                source.demand(self.kernels[layer.name].reads, op.padding)
             else:
                 source.demand(Plain)
         if other:
@@ -134,10 +124,6 @@ class _Plan:
     @staticmethod
     def _depthwise(op: Conv) -> bool:
         return op.weights.shape[:2] == (op.groups, 1) and op.groups > 1
-
-    def _on_bits(self, op: Conv, x: TensorType) -> bool:
-        on_bits, on_bytes = cycles(op, x, self.isa, self.samples)
-        return on_bits <= on_bytes
 
     def _layouts(self, name: str) -> dict[_Kind, Layout]:
         tensor, isa = self.tensors[name], self.isa
@@ -195,12 +181,8 @@ class _Plan:
 
     def _source(self, layer: Layer) -> Source:
         op, x = layer.gather, self.types[layer.source]
-        if isinstance(op, Conv) and not self._depthwise(op):
-            if not self._on_bits(op, x):
-                return byte_convolution.ByteConvolution(op, self._plain(layer.source), self.isa)
-            bits = self.layouts[layer.source][Bits]
-            assert isinstance(bits, Bits)
-            return bit_convolution.BitConvolution(op, bits, self.isa)
+        if kernel := self.kernels.get(layer.name):
+            return kernel(op, self.layouts[layer.source][kernel.reads], self.isa)
         tensor = self._plain(layer.source)
         if isinstance(op, Conv | SumPool):
             return WindowSum(op, tensor, self.isa.block_for(x.channels))

@@ -119,6 +119,30 @@ def test_code_is_cached_and_a_damaged_entry_is_made_again(network, empty_cache, 
             entry.write_bytes(entry.read_bytes()[:-100])
 
 
+def test_cached_code_serves_only_the_module_and_compiler_that_made_it(empty_cache, monkeypatch):
+    def check(name):
+        model, x = kernel_cases.case(name)
+        np.testing.assert_equal(cpu.Engine(model)(x[:1]), golden.Engine(model)(x[:1]))
+        return set(empty_cache.iterdir())
+
+    (first,) = check("ties")
+    (second,) = check("tiny-floats") - {first}
+    second.write_bytes(first.read_bytes())
+    assert len(check("tiny-floats")) == 2
+    monkeypatch.setattr(native, "_compiler", lambda: "a later release")
+    assert len(check("ties")) == 3
+
+
+@pytest.mark.parametrize("dotprod", [False, True])
+def test_dot_products_are_found_on_an_arm_processor_that_has_them(dotprod, monkeypatch):
+    features = native._multiarray_umath.__cpu_features__
+    assert {"NEON", "ASIMDDP"} <= set(features)
+    monkeypatch.setitem(features, "NEON", True)
+    monkeypatch.setitem(features, "ASIMDDP", dotprod)
+    monkeypatch.setattr(native.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    assert cpu.supported.__wrapped__() == ("neon-dotprod",) * dotprod + ("neon", "portable")
+
+
 def test_it_runs_without_a_cache(network, tmp_path, monkeypatch):
     model, x, expected = network
     (tmp_path / "file").touch()

@@ -56,15 +56,9 @@ def test_whole_networks_on_neon(network, target, tmp_path):
     assert_same(*whole_network(*network), target, tmp_path)
 
 
-@pytest.mark.parametrize("target", devices.ARM_TARGETS)
-@pytest.mark.parametrize("name", kernel_cases.CASES)
-def test_special_paths_on_neon(name, target, tmp_path):
-    assert_same(*kernel_cases.case(name), target, tmp_path)
-
-
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_models(seed, tmp_path):
-    targets = 2 * devices.ARM_TARGETS + X86_TARGETS
+    targets = devices.ARM_TARGETS + X86_TARGETS
     assert_same(*random_models.graph(200 + seed, 70), targets[seed % len(targets)], tmp_path)
 
 

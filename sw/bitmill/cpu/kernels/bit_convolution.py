@@ -8,7 +8,6 @@ For activation bits a0, a1 and weight bits w0, w1::
 The second term is counted once a pixel, for all filters; the third is a constant.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -20,7 +19,7 @@ from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
 from bitmill.cpu.codegen.values import I32, Type, Value
-from bitmill.cpu.kernels.convolution import Convolution, Pass, Sums, Trip
+from bitmill.cpu.kernels.convolution import Convolution, Cost, Pass, Sums, Trip
 from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
 from bitmill.cpu.kernels.pairs import PairedActivations, Pairing
 from bitmill.cpu.kernels.stages import blocked
@@ -30,18 +29,6 @@ from bitmill.model import TERNARY, Conv, Encoding, Weights
 _STEPS_IN_A_BYTE = 255 // 8
 _MAX_BORDER_VARIANTS = 4
 _SMALL_IMAGE = 100
-
-
-def cycles(op: Conv, x: Encoding, isa: InstructionSet) -> float:
-    """Roughly, for one register of one pixel's filters, with its share of the packing."""
-    filters, channels, rows, _ = op.weights.shape
-    if op.groups > 1 and filters // op.groups % isa.block_for(filters):
-        return math.inf  # a block of filters must share its activations
-    pairing = Pairing.of(op, x, isa)
-    planes = len(pairing.exponents) * op.weights.encoding.bits
-    steps = planes * rows * pairing.column_steps * pairing.pairs * (0.9 if pairing.twins else 1)
-    packing = (1 + x.bits * -(-channels // isa.block)) / -(-filters // op.groups // isa.lanes)
-    return (steps + packing) * isa.bit_cycles
 
 
 def _words(weights: Weights) -> NDArray[np.uint32]:
@@ -61,6 +48,20 @@ def _words(weights: Weights) -> NDArray[np.uint32]:
 
 
 class BitConvolution(Convolution):
+    reads = Bits
+
+    @staticmethod
+    def cost(op: Conv, x: Encoding, isa: InstructionSet) -> Cost | None:
+        filters, channels, rows, _ = op.weights.shape
+        if op.groups > 1 and filters // op.groups % isa.block_for(filters):
+            return None  # a block of filters must share its activations
+        pairing = Pairing.of(op, x, isa)
+        planes = len(pairing.exponents) * op.weights.encoding.bits
+        steps = planes * rows * len(pairing.first_columns) * pairing.pairs
+        packing = (1 + x.bits * -(-channels // isa.block)) / -(-filters // op.groups // isa.lanes)
+        cycles = (steps * (0.9 if pairing.twins else 1) + packing) * isa.bit_cycles
+        return Cost(cycles, op.weights.encoding.bits)
+
     def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet) -> None:
         super().__init__(op, tensor, isa, isa.bit_sums)
         self._pairing = pairing = Pairing.of(op, tensor.type.encoding, isa)
@@ -73,7 +74,7 @@ class BitConvolution(Convolution):
         set_bytes = self.kinds * 4 * self.lanes if self._halves else 0
         self._pairs = pairs = PairedActivations(op, tensor, isa, set_bytes)
         self._find_borders()
-        taps = np.arange(0, pairing.column_steps, self._unrolled) * pairing.taps
+        taps = pairing.first_columns[:: self._unrolled]
         self._tap_bytes = op.dilation[1] * pairs.pixel_bytes
         pair_offsets = np.arange(pairing.pairs)[:, None] * pairs.slab_bytes
         self.row_steps = (pair_offsets + taps * self._tap_bytes).ravel()

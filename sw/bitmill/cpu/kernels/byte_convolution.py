@@ -11,21 +11,15 @@ from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, require_addressable
 from bitmill.cpu.codegen.values import I32
-from bitmill.cpu.kernels.convolution import Convolution, Pass, Sums, Trip
+from bitmill.cpu.kernels.convolution import Convolution, Cost, Pass, Sums, Trip
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.tails import Tails, tail_bytes
-from bitmill.model import Conv
+from bitmill.model import Conv, Encoding
 
 
 def weight_slices(op: Conv) -> int:
     """Weights beyond int8 are split into ``2 * high + low``."""
     return 1 if op.weights.encoding.high < 128 else 2
-
-
-def cycles(op: Conv, isa: InstructionSet) -> float:
-    """Roughly, for one register of one pixel's filters."""
-    _, channels, rows, columns = op.weights.shape
-    return weight_slices(op) * rows * -(-columns * channels // 4) * isa.byte_cycles
 
 
 def _cover(offsets: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -39,6 +33,11 @@ def _cover(offsets: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 class ByteConvolution(Convolution):
+    @staticmethod
+    def cost(op: Conv, x: Encoding, isa: InstructionSet) -> Cost | None:
+        _, channels, rows, columns = op.weights.shape
+        return Cost(weight_slices(op) * rows * -(-columns * channels // 4) * isa.byte_cycles, 8)
+
     def __init__(self, op: Conv, tensor: Plain, isa: InstructionSet) -> None:
         super().__init__(op, tensor, isa, isa.byte_sums)
         filters, depth, rows, columns = op.weights.shape

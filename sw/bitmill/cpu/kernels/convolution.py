@@ -7,7 +7,7 @@ position puts that right, and rows of taps that lie in the margin are never visi
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,11 @@ from bitmill.cpu.codegen.ir import Function, Lookup
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
 from bitmill.cpu.codegen.values import Type, Value, Variable, concatenate
-from bitmill.cpu.kernels.layout import Layout, Pixel
+from bitmill.cpu.kernels.layout import Layout, Pixel, Plain
 from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
 from bitmill.cpu.kernels.windows import origin, real_taps
-from bitmill.model import Conv
+from bitmill.model import Conv, Encoding
 
 _TILES_THAT_HIDE_A_MISS = 32
 
@@ -46,7 +46,17 @@ class Trip(NamedTuple):
     stop: Offset
 
 
+class Cost(NamedTuple):
+    """What a kernel would spend on a layer, roughly."""
+
+    cycles: float
+    """For one register of one pixel's filters."""
+    weight_bits: float
+    """What one weight takes in memory."""
+
+
 class Convolution(Source):
+    reads: ClassVar[type[Layout]] = Plain
     weights: Buffer
     """``[block][plane][step]``, `step_bytes` each."""
     step_bytes: int
@@ -74,6 +84,11 @@ class Convolution(Source):
         self._pace = 0
         self.taps = [real_taps(op, tensor.type, axis) for axis in (0, 1)]
         self._kinds = [np.unique(taps, axis=0, return_inverse=True) for taps in self.taps]
+
+    @staticmethod
+    @abstractmethod
+    def cost(op: Conv, x: Encoding, isa: InstructionSet) -> Cost | None:
+        """None if this kernel cannot compute the layer."""
 
     @property
     def kinds(self) -> int:

@@ -47,18 +47,23 @@ class Pairing:
         return -(-self.channels // (32 * self.words))
 
     @property
-    def column_steps(self) -> int:
-        return -(-self.columns // self.taps)
+    def first_columns(self) -> NDArray[np.int64]:
+        """The first tap of each pair in a row of the window.
+
+        The last pair moves back to end with the window, and has zero weights for the taps that it
+        repeats. So a window's row in the margin is all zeros, and may be skipped.
+        """
+        return np.arange(0, self.columns, self.taps).clip(max=self.columns - self.taps)
 
     def split(self, words: NDArray[np.uint32]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Weights ``[..., x, word]`` as the two halves of ``[..., column step, pair]``."""
-        halves = np.zeros(
-            (*words.shape[:-2], self.column_steps, self.words * self.pairs), np.uint32
-        )
-        for tap in range(self.taps):
-            part, (field, half) = words[..., tap :: self.taps, :], divmod(tap, self.words)
-            place = halves[..., : part.shape[-2], half : half + part.shape[-1]]
-            place |= part << field * self.channels
+        firsts = self.first_columns.tolist()
+        halves = np.zeros((*words.shape[:-2], len(firsts), self.words * self.pairs), np.uint32)
+        for column in range(self.columns):
+            step = column // self.taps
+            field, half = divmod(column - firsts[step], self.words)
+            place = halves[..., step, half : half + words.shape[-1]]
+            place |= words[..., column, :] << field * self.channels
         return halves[..., :: self.words], halves[..., self.words - 1 :: self.words]
 
 
@@ -109,7 +114,7 @@ class PairedActivations:
         op, tensor, pairing = self._op, self._tensor, self._pairing
         rows = np.arange(op.kernel[0])[:, None] * op.dilation[0] * tensor.pitch
         taps = 4 * (rows + np.arange(op.kernel[1]) * op.dilation[1])
-        offsets = taps[:, :: pairing.taps].ravel()
+        offsets = taps[:, pairing.first_columns].ravel()
         if pairing.taps > 1:
             offsets = np.concatenate([offsets, taps.ravel() + self._map_bytes])
         _, height, width = op.result(tensor.type).shape

@@ -6,11 +6,12 @@ import threading
 import uuid
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
-import numpy as np
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from bitmill import files
 from bitmill.cpu.codegen import memory
@@ -18,7 +19,6 @@ from bitmill.cpu.codegen.isa import INSTRUCTION_SETS, InstructionSet
 from bitmill.cpu.codegen.program import ENTRY, Program
 from bitmill.errors import BitmillError
 
-_CACHE_VERSION = 1
 _compiling = threading.Lock()
 
 
@@ -29,10 +29,10 @@ def supported() -> tuple[str, ...]:
     if machine.startswith("x86_64"):
         features = llvm.get_host_cpu_features()
     else:
-        # On Arm, LLVM lists few features or none.
-        extensions = np.show_config(mode="dicts")["SIMD Extensions"]
-        found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
-        features = {"neon": "NEON" in found, "dotprod": "ASIMDDP" in found}
+        # On Arm, LLVM lists few features or none. NumPy asks the system about every one here;
+        # its build information names only those that its own code uses.
+        found = _multiarray_umath.__cpu_features__
+        features = {"neon": found["NEON"], "dotprod": found["ASIMDDP"]}
     return tuple(
         name
         for name, isa in INSTRUCTION_SETS.items()
@@ -90,18 +90,24 @@ def compile_module(text: str, isa: InstructionSet, triple: str, assembly: bool =
             return bytes(machine.emit_object(module))
 
 
+@cache
+def _compiler() -> str:
+    """What decides an object's code beside its module: LLVM, and the passes that this file runs."""
+    return f"{llvmlite.__version__} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
+
+
 def _cached_object(program: Program) -> bytes:
     """The key is the whole module, so an entry is never stale. A damaged one is made again."""
     triple, isa = llvm.get_process_triple(), program.isa
-    key = f"{_CACHE_VERSION} {llvmlite.__version__} {triple} {isa.features} {program.text}"
-    name = hashlib.sha256(key.encode()).hexdigest()
+    key = hashlib.sha256(f"{_compiler()} {triple} {isa.features} {program.text}".encode()).digest()
     with suppress(OSError):
-        stored = (files.cache_folder("cpu") / name).read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+        stored = (files.cache_folder("cpu") / key.hex()).read_bytes()
+        if stored[:32] == hashlib.sha256(key + stored[32:]).digest():
             return stored[32:]
     code = compile_module(program.text, isa, triple)
     with suppress(OSError, BitmillError):
-        files.write(files.cache_folder("cpu") / name, hashlib.sha256(code).digest() + code)
+        entry = hashlib.sha256(key + code).digest() + code
+        files.write(files.cache_folder("cpu") / key.hex(), entry)
     return code
 
 
