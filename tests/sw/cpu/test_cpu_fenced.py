@@ -50,7 +50,7 @@ def test_every_size_of_tile(kernel, name, tmp_path, monkeypatch):
         return Trial(model, x, seed, kernel)
 
     monkeypatch.setattr(sweep, "_finish_tile", record)
-    assert fenced.failures([trial(1, 0), trial(1, 1)], name, tmp_path) == []
+    assert fenced.failures([trial(1, k) for k in range(4)], name, tmp_path) == []
     widths = range(2, max(largest) + 2)
     assert fenced.failures([trial(k, k) for k in widths], name, tmp_path) == []
     assert sizes == set(range(1, max(largest) + 1))
