@@ -33,7 +33,7 @@ def import_(
     force: ForceOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Turn a QONNX file into an integer model. It is checked against qonnx's executor.
+    """Turn a QONNX file into an integer model. It is checked against that file.
 
     JSON: model, layers, exact, samples, codes, differing, differing_share, notes.
     """
@@ -52,15 +52,15 @@ def import_(
         return
     print(f"Wrote {output}: {len(model.layers)} layers.")
     if report.exact:
-        print(f"All {report.codes:,} codes of {report.samples} samples equal qonnx's.")
+        print(f"All {report.codes:,} codes of {report.samples} samples equal the file's.")
     else:
         print(
             f"{report.differing:,} of {report.codes:,} codes ({report.differing_share:.4%}) differ "
-            "from qonnx's by one, each where float32 rounding decides between the two."
+            "from the file's by one, each where float32 rounding decides between the two."
         )
     for note in report.notes:
         print(note)
-    if preprocessing is None:
+    if model.preprocessing is None:
         print("It takes floats. To give it images, import with --pixel-scale, --mean and --std.")
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import bitmill
-from support import random_models
 from support.onnx_graphs import Graph, execute
 
 
@@ -32,7 +31,7 @@ def test_import_run_and_export(command, network, tmp_path):
 
 def test_images_are_refused_without_a_mapping(command, network, tmp_path):
     model, batch = tmp_path / "net.bml", tmp_path / "x.npy"
-    assert "equal qonnx's" in command("import", network, "-o", model).out
+    assert "equal the file's" in command("import", network, "-o", model).out
     np.save(batch, np.zeros((1, 5, 6, 3), np.uint8))
     result = command("run", model, batch, "--on", "golden")
     assert result.code == 2 and "--pixel-scale" in result.err
@@ -75,9 +74,9 @@ def test_export_for_a_cpu(command, network, tmp_path):
     assert result.code == 2 and "qonnx" in result.err and "aarch64-linux" in result.err
 
 
-def test_an_exported_affine_points_back_to_its_model(command, tmp_path):
-    builder = random_models.Builder(0, (2, 3, 3), bitmill.model.unsigned(4))
-    builder.layer(affine=bitmill.model.signed(4))
-    bitmill.qonnx.export(builder.model(), tmp_path / "net.onnx")
-    result = command("import", tmp_path / "net.onnx", "-o", tmp_path / "net.bml")
-    assert result.code == 2 and "Use the .bml file that it was exported from" in result.err
+def test_an_exported_model_comes_back_whole(command, tmp_path):
+    exported, again = tmp_path / "net.onnx", tmp_path / "net.bml"
+    assert command("export", "pretrained:lenet5-tbn", "--to", "qonnx", "-o", exported).code == 0
+    result = command("import", exported, "-o", again)
+    assert result.code == 0 and "It takes floats" not in result.out
+    assert bitmill.load(again) == bitmill.load("pretrained:lenet5-tbn")

@@ -1,9 +1,11 @@
 """Small QONNX files written by hand, and qonnx's own way of running a file."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.core.onnx_exec import execute_onnx
@@ -11,6 +13,11 @@ from qonnx.transformation.infer_shapes import InferShapes
 
 DOMAIN = "qonnx.custom_op.general"
 CUSTOM = ("Quant", "IntQuant", "BipolarQuant", "Trunc", "MultiThreshold")
+
+
+class Typed(NamedTuple):
+    values: object
+    dtype: type
 
 
 class Graph:
@@ -30,8 +37,9 @@ class Graph:
         return outputs[-1]
 
     def constant(self, values):
-        """A float32 constant, unless it is given as a tuple of integers."""
-        array = np.array(values, np.int64 if isinstance(values, tuple) else np.float32)
+        """A float32 constant, unless it is given as a tuple of integers or is `Typed`."""
+        dtype = np.int64 if isinstance(values, tuple) else np.float32
+        array = np.array(*values) if isinstance(values, Typed) else np.array(values, dtype)
         self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
         return self.constants[-1].name
 
@@ -50,7 +58,11 @@ class Graph:
         graph = helper.make_graph(self.nodes, "g", [declare("x", self.shape)], ends, self.constants)
         new_trunc = any(n.op_type == "Trunc" and len(n.input) == 6 for n in self.nodes)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid(DOMAIN, 1 + new_trunc)]
-        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path, **options)
+        onnx.save(
+            helper.make_model(graph, opset_imports=opsets, ir_version=8 if self.opset < 19 else 10),
+            path,
+            **options,
+        )
         return path
 
 
@@ -64,3 +76,13 @@ def execute(model, x):
         batches = np.split(x, len(x) // model.get_tensor_shape(source)[0])
         runs = [execute_onnx(model, {source: batch}).values() for batch in batches]
     return [np.concatenate(parts) for parts in zip(*runs, strict=True)]
+
+
+def in_onnxruntime(path, x):
+    """The first output of a whole file, one sample at a time, with no node fused."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    name = session.get_inputs()[0].name
+    return np.concatenate([session.run(None, {name: sample[None]})[0] for sample in x])

@@ -32,7 +32,8 @@ from bitmill.model import (
     Threshold,
     unsigned,
 )
-from bitmill.qonnx.file import DOMAIN, PRODUCER, QUANTIZERS
+from bitmill.qonnx import origin
+from bitmill.qonnx.file import DOMAIN, PRODUCER, QUANTIZERS, parse
 
 _EXACT_SUM = 2**24 - 2**16
 """Sums that float32 holds exactly, less room for the largest single product."""
@@ -67,6 +68,7 @@ def export(model: Model, path: str | Path) -> None:
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name=PRODUCER
     )
     shaped = ModelWrapper(proto).transform(InferShapes(), make_deepcopy=False, cleanup=False)
+    helper.set_model_props(shaped.model, origin.metadata(model, parse(shaped.model, path)))
     files.write(path, shaped.model.SerializeToString())
 
 

@@ -1,101 +1,102 @@
-"""Opening a QONNX file: vetting its nodes, cleaning it up, and running qonnx's executor on it."""
+"""Opening an ONNX file: its input, its constants, and the nodes that its outputs need, in order."""
 
+import ast
 import math
-import warnings
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import NodeProto, helper
-from qonnx.core.modelwrapper import ModelWrapper
-from qonnx.core.onnx_exec import execute_node
-from qonnx.transformation.fold_constants import FoldConstants, FoldConstantsFiltered
-from qonnx.transformation.general import RemoveStaticGraphInputs, SortGraph
-from qonnx.transformation.infer_shapes import InferShapes
-from qonnx.transformation.qcdq_to_qonnx import QCDQToQuant
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from bitmill.errors import BitmillError
-from bitmill.fold import blame
 from bitmill.model.encoding import MAX_ELEMENTS
 from bitmill.record import require
 
 DOMAIN = "qonnx.custom_op.general"
+CHANNELS_LAST = "qonnx.custom_op.channels_last"
 PRODUCER = "bitmill"
 QUANTIZERS = ("Quant", "IntQuant", "BipolarQuant", "Trunc", "MultiThreshold")
 
 _QONNX_DOMAINS = (DOMAIN, "onnx.brevitas", "finn.custom_op.general", "finn")
-_CUSTOM = (*QUANTIZERS, "DebugMarker")
-_QCDQ = ("QuantizeLinear", "DequantizeLinear")
-_CONSTANT_FOR_A_FILE = ("Shape", "Size")
+_INPUT_TYPES: dict[int, str] = {
+    TensorProto.FLOAT: "FLOAT32",
+    TensorProto.UINT8: "UINT8",
+    TensorProto.INT8: "INT8",
+}
 
 Tensors = dict[str, NDArray[Any]]
-Step = tuple[NodeProto, onnx.GraphProto]
-"""A node, and a graph that declares only its tensors: the executor searches that for each one."""
 
 
-class Network:
-    """A file after clean-up, with every shape known. Nodes keep the names that they had."""
+@dataclass(frozen=True)
+class File:
+    """What a file holds. Its nodes are unchanged, but for one spelling of each domain."""
 
-    def __init__(self, path: str | Path, supported: Collection[str]) -> None:
-        self.path = path
-        proto = _read(path)
-        self.input = _the_input(proto.graph, path)
-        self.batch, *self.shape = _fix_batch(self.input, path)
-        _vet(proto, self.input.name, supported)
-        with self._in_qonnx():
-            self.model = _clean(proto)
-            self.input_type = self.model.get_tensor_datatype(self.input.name)
-        # The executor would round tensors to these annotations, and hide what the nodes compute.
-        del self.model.graph.quantization_annotation[:]
-        self.opset: int = self.model.get_opset_imports()[""]
-        with self._in_qonnx():
-            self.tensors: Tensors = self.model.make_empty_exec_context()
-            """For an input of zeros: every constant's value, and every tensor's shape."""
-            steps = list(_steps(self.model.graph))
-        self._execute(steps, self.tensors)
-        varying, self._varying_steps = {self.input.name}, []
-        for node, declarations in steps:
-            if varying.intersection(node.input):
-                varying.update(node.output)
-                self._varying_steps.append((node, declarations))
-
-    def run(self, batch: NDArray[np.float32]) -> Tensors:
-        """Every tensor of the file, constants too, by qonnx's executor."""
-        tensors = self.tensors | {self.input.name: batch}
-        self._execute(self._varying_steps, tensors)
-        return tensors
-
-    def _execute(self, steps: Iterable[Step], tensors: Tensors) -> None:
-        opsets = self.model.get_opset_imports()
-        with self._in_qonnx():
-            for node, declarations in steps:
-                execute_node(node, tensors, declarations, opsets[node.domain])
-
-    @contextmanager
-    def _in_qonnx(self) -> Iterator[None]:
-        try:
-            with warnings.catch_warnings(), np.errstate(all="ignore"):
-                warnings.simplefilter("ignore")
-                yield
-        except Exception as error:  # qonnx and onnxruntime raise the bare base class.
-            raise BitmillError(
-                f"qonnx cannot run '{self.path}': {str(error).strip().rstrip('.') or repr(error)}. "
-                "The file is damaged or inconsistent: export it again."
-            ) from error
+    path: str | Path
+    input: str
+    input_dtype: np.dtype[Any]
+    input_type: str
+    """The name of a qonnx data type: FINN marks there an input that holds whole numbers."""
+    batch: int
+    shape: tuple[int, ...]
+    """One sample's."""
+    constants: Tensors
+    nodes: list[NodeProto]
+    """Each has a name of its own, and comes after those that it reads."""
+    outputs: list[str]
+    opset: int
+    producer: str
+    metadata: dict[str, str]
 
 
-def _steps(graph: onnx.GraphProto) -> Iterator[Step]:
-    declared = {x.name: x for x in (*graph.value_info, *graph.input, *graph.output)}
-    for node in graph.node:
-        names = dict.fromkeys(filter(None, [*node.input, *node.output]))
-        for name in names:
-            require(name in declared, f"the tensor '{name}' has no source, or no known shape")
-        yield node, onnx.GraphProto(value_info=[declared[name] for name in names])
+def read(path: str | Path) -> File:
+    return parse(_load(path), path)
+
+
+def parse(proto: onnx.ModelProto, path: str | Path) -> File:
+    graph = proto.graph
+    source = _the_input(graph, path)
+    batch, *shape = _input_shape(source, path)
+    try:
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        nodes = _needed(graph, {source.name, *constants})
+    except (ValueError, TypeError, KeyError) as error:
+        raise BitmillError(
+            f"'{path}' is not a whole ONNX file: {error}. Export it again."
+        ) from None
+    _name(nodes)
+    for node in nodes:
+        # Early versions of Brevitas gave their quantizers no domain.
+        if node.domain in ("", *_QONNX_DOMAINS) and node.op_type in (*QUANTIZERS, "DebugMarker"):
+            node.domain = DOMAIN
+        elif node.domain == "ai.onnx":
+            node.domain = ""
+    element = source.type.tensor_type.elem_type
+    marks = {
+        (note.tensor_name, entry.key): entry.value
+        for note in graph.quantization_annotation
+        for entry in note.quant_parameter_tensor_names
+    }
+    versions = (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx"))
+    return File(
+        path=path,
+        input=source.name,
+        input_dtype=helper.tensor_dtype_to_np_dtype(element),
+        input_type=marks.get((source.name, "finn_datatype"), _INPUT_TYPES[element]),
+        batch=batch,
+        shape=tuple(shape),
+        constants=constants,
+        nodes=nodes,
+        outputs=[output.name for output in graph.output],
+        opset=max(versions, default=11),
+        producer=proto.producer_name,
+        metadata={entry.key: entry.value for entry in proto.metadata_props},
+    )
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
@@ -103,7 +104,7 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     return {name: v.decode() if isinstance(v, bytes) else v for name, v in values.items()}
 
 
-def _read(path: str | Path) -> onnx.ModelProto:
+def _load(path: str | Path) -> onnx.ModelProto:
     if not Path(path).is_file():
         raise BitmillError(f"there is no file '{path}'.")
     try:
@@ -116,7 +117,8 @@ def _read(path: str | Path) -> onnx.ModelProto:
                 onnx.checker.check_attribute(attribute)
     except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
         raise BitmillError(
-            f"'{path}' is not a whole ONNX file. Make one with brevitas.export.export_qonnx."
+            f"'{path}' is not a whole ONNX file. Make one with torch.onnx.export or "
+            "brevitas.export.export_qonnx."
         ) from error
     try:
         onnx.load_external_data_for_model(proto, str(Path(path).resolve().parent))
@@ -125,7 +127,8 @@ def _read(path: str | Path) -> onnx.ModelProto:
             f"'{path}' keeps its weights in another file, which must lie whole in the same folder: "
             f"{error}"
         ) from error
-    return proto
+    own = [(f.domain, f.name) for f in proto.functions if f.domain not in _QONNX_DOMAINS]
+    return onnx.inliner.inline_selected_functions(proto, own) if own else proto
 
 
 def _names(graph: onnx.GraphProto) -> Iterator[str]:
@@ -139,88 +142,67 @@ def _names(graph: onnx.GraphProto) -> Iterator[str]:
 def _the_input(graph: onnx.GraphProto, path: str | Path) -> onnx.ValueInfoProto:
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [tensor for tensor in graph.input if tensor.name not in constants]
-    if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type != onnx.TensorProto.FLOAT:
-        names = ", ".join(f"'{tensor.name}'" for tensor in inputs) or "none"
-        raise BitmillError(f"a network takes one float32 input, and '{path}' takes: {names}.")
+    if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type not in _INPUT_TYPES:
+        given = ", ".join(helper.printable_value_info(tensor)[1:] for tensor in inputs) or "none"
+        raise BitmillError(
+            f"a network takes one input, of float32 or 8-bit integers, and '{path}' takes: {given}."
+        )
     return inputs[0]
 
 
-def _fix_batch(tensor: onnx.ValueInfoProto, path: str | Path) -> list[int]:
-    """The input's shape, once a batch axis of free size has been set to 1."""
-    axes = tensor.type.tensor_type.shape.dim
-    if not 2 <= len(axes) <= 4 or any(axis.dim_value < 1 for axis in axes[1:]):
+def _input_shape(tensor: onnx.ValueInfoProto, path: str | Path) -> list[int]:
+    """A batch axis of free size counts as 1."""
+    shape = [axis.dim_value for axis in tensor.type.tensor_type.shape.dim]
+    if not 2 <= len(shape) <= 4 or min(shape[1:]) < 1:
         raise BitmillError(
             f"the input '{tensor.name}' of '{path}' needs a batch axis and 1 to 3 more of fixed "
-            "size. Export it again with an example input."
+            "size. Export it again with an example input, and no free axis but the batch."
         )
-    axes[0].dim_value = max(1, axes[0].dim_value)
-    shape = [axis.dim_value for axis in axes]
+    shape[0] = max(1, shape[0])
     if math.prod(shape) > MAX_ELEMENTS:
         raise BitmillError(f"the input of '{path}', of shape {shape}, is past the size limit.")
     return shape
 
 
-def _vet(proto: onnx.ModelProto, source: str, supported: Collection[str]) -> None:
-    """Refuse unknown ops before qonnx sees them: it imports whatever module a domain names."""
-    varying, names = {source}, set()
-    for number, node in enumerate(proto.graph.node):
+def _needed(graph: onnx.GraphProto, given: set[str]) -> list[NodeProto]:
+    """The nodes that lead to an output, in the file's order wherever that is a valid one."""
+    makers = {name: number for number, node in enumerate(graph.node) for name in node.output}
+    needed, wanted = set(), [output.name for output in graph.output]
+    while wanted:
+        if (name := wanted.pop()) and name not in given:
+            require(name in makers, f"nothing makes the tensor '{name}'")
+            if makers[name] not in needed:
+                needed.add(makers[name])
+                wanted += graph.node[makers[name]].input
+    ordered, made, waiting = [], {"", *given}, [graph.node[number] for number in sorted(needed)]
+    while waiting:
+        later = []
+        for node in waiting:
+            if made.issuperset(node.input):
+                made.update(node.output)
+                ordered.append(node)
+            else:
+                later.append(node)
+        require(len(later) < len(waiting), "its nodes form a loop")
+        waiting = later
+    return ordered
+
+
+def _name(nodes: list[NodeProto]) -> None:
+    """Give each node a name of its own, which shows its PyTorch module where the file does."""
+    names = set()
+    for number, node in enumerate(nodes):
         if not node.name or node.name in names:
             node.name = f"{node.name or node.op_type}_{number}"
         names.add(node.name)
-        custom = node.op_type in _CUSTOM and node.domain in _QONNX_DOMAINS
-        standard = node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type)
-        known = custom or (standard and not any(a.HasField("g") for a in node.attribute))
-        if varying.intersection(node.input) and node.op_type not in _CONSTANT_FOR_A_FILE:
-            varying.update(node.output)
-            known = known and node.op_type in (*supported, *_QCDQ)
-        if not known and proto.producer_name == PRODUCER:
-            raise BitmillError(
-                f"`bitmill export` wrote this file, with fixed-point steps such as '{node.name}' "
-                "spelt out as arithmetic, which import does not read back. Use the .bml file that "
-                "it was exported from."
-            )
-        with blame("node", node.name):
-            require(
-                known,
-                f"bitmill has no integer form of {node.op_type}"
-                + ("" if custom or standard else f" from the domain '{node.domain}'")
-                + ". Build the network from convolutions, dense layers, batch norm, ReLU, pools, "
-                "adds and integer quantizers, or cut it before this node",
-            )
-        node.domain = DOMAIN if custom else ""
+        if module := _module_path(node):
+            node.name = f"{module}/{node.name}"
 
 
-def _clean(proto: onnx.ModelProto) -> ModelWrapper:
-    graph = proto.graph
-    version = max(
-        (o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=11
-    )
-    new_trunc = any(node.op_type == "Trunc" and len(node.input) == 6 for node in graph.node)
-    # qonnx takes the first entry for ONNX's own.
-    del proto.opset_import[:], proto.metadata_props[:], proto.functions[:], graph.value_info[:]
-    proto.opset_import.extend(
-        [helper.make_opsetid("", version), helper.make_opsetid(DOMAIN, 1 + new_trunc)]
-    )
-    for output in graph.output:
-        output.type.tensor_type.ClearField("shape")
-    for node in [n for n in graph.node if n.op_type == "Constant" and n.attribute[0].HasField("t")]:
-        graph.initializer.add().CopyFrom(node.attribute[0].t)
-        graph.initializer[-1].name = node.output[0]
-        graph.node.remove(node)
-    # Weights keep their quantizers, which state their encoding and scale.
-    kept = (*QUANTIZERS, *_QCDQ)
-    steps = [
-        RemoveStaticGraphInputs(),
-        SortGraph(),
-        InferShapes(),
-        # The first folds a whole graph in a pass, but cannot take a node that has no inputs.
-        FoldConstantsFiltered(lambda model, node: node.op_type not in kept)
-        if all(node.input for node in graph.node)
-        else FoldConstants(kept),
-    ]
-    if any(node.op_type in _QCDQ for node in graph.node):
-        steps += [QCDQToQuant(), InferShapes()]
-    model = ModelWrapper(proto)
-    for step in steps:
-        model = model.transform(step, make_deepcopy=False, cleanup=False)
-    return model
+def _module_path(node: NodeProto) -> str:
+    """torch's dynamo exporter lists the enclosing modules, and then the call."""
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    try:
+        return str(ast.literal_eval(notes["pkg.torch.onnx.name_scopes"])[-2])
+    except (LookupError, ValueError, SyntaxError, TypeError):
+        return ""

@@ -1,4 +1,4 @@
-"""QONNX's quantizers as steps of the fold, evaluated by qonnx's own functions."""
+"""Quantizers as steps of the fold. QONNX's are evaluated by qonnx's own functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +44,19 @@ def quantizer(op_type: str, options: dict[str, Any], *parameters: NDArray[Any]) 
         high,
         unit,
         zero / 2 ** np.rint(np.log2(unit / scale)),
+    )
+
+
+def linear(scale: Column, zero: Column, low: int, high: int) -> Step:
+    """ONNX's QuantizeLinear, with integers from `low` to `high`, and then its DequantizeLinear."""
+    require((scale > 0).all(), "its scale must be positive")
+    unit, origin = scale.astype(np.float32), zero.astype(np.float32)
+    return on_grid(
+        lambda x: ((np.rint(x / unit) + origin).clip(low, high) - origin) * unit,
+        low,
+        high,
+        scale,
+        zero,
     )
 
 

@@ -1,4 +1,4 @@
-"""Checking an imported model against qonnx's executor, a layer at a time.
+"""Checking an imported model against the file as it was given, a layer at a time.
 
 Each layer is fed the executor's own codes, so that one doubtful code cannot hide, or be blamed for,
 a fault further on. A code may differ only by one, and only where the executor's float lies within
@@ -18,13 +18,15 @@ from bitmill.fold.graph import Convolution, Features, Node, Source, Sum
 from bitmill.fold.rounding import Decision
 from bitmill.fold.staircase import evaluate
 from bitmill.fold.steps import Column, Curve, Floats, Linear, Quantizer, Rectifier, column
-from bitmill.model import INPUT, Layer
+from bitmill.model import INPUT, Input, Layer, Model
+from bitmill.qonnx.executor import Executor
 from bitmill.qonnx.file import Tensors
 from bitmill.qonnx.reader import Reader
 
 ROUNDING = 2.0**-20
 """A float32 result's error, as a share of the summed magnitudes of the terms that went into it."""
 
+_ACTIVATION_ROUNDING = 1e-4
 _REFUSAL = "No model was made. This is a fault of bitmill's: please report it, with the file."
 
 
@@ -37,24 +39,41 @@ class Tally:
 def verify(reader: Reader, graph: Graph, folded: Folded, samples: Floats) -> Tally:
     """Compare on a whole number of the file's batches. Raises `MismatchError`."""
     tally = Tally()
-    for batch in np.split(samples, len(samples) // reader.network.batch):
+    for batch in np.split(samples, len(samples) // reader.file.batch):
         _Comparison(reader, graph, folded, batch, tally).run()
     return tally
 
 
-def synthetic_samples(reader: Reader, folded: Folded, count: int) -> Floats:
-    """Noise of varied brightness and contrast that spans the input quantizer's range."""
-    edge, random = folded.model.input, np.random.default_rng(0)
-    encoding = edge.encoding
+def verify_outputs(executor: Executor, model: Model, samples: Floats) -> Tally:
+    """Compare a model with a file that was exported from it, and so computes the same integers."""
+    engine, tally = golden.Engine(model), Tally()
+    for batch in np.split(samples, len(samples) // executor.file.batch):
+        tensors, layers = executor.run(batch), engine.trace(batch)
+        for name, output in zip(executor.file.outputs, model.outputs, strict=False):
+            ours, theirs = output.dequantize(layers[output.layer]), tensors[name]
+            slack = 0 if output.activation == "none" else _ACTIVATION_ROUNDING
+            if ours.shape != theirs.shape or not np.allclose(ours, theirs, slack, slack):
+                raise MismatchError(
+                    f"output '{name}' differs from that of the model which the file carries. "
+                    "Export the model again."
+                )
+            tally.codes += ours.size
+    return tally
+
+
+def noise(edge: Input, count: int, grid: Decision | None = None) -> Floats:
+    """Samples of varied brightness and contrast that span an input quantizer's range.
+
+    With `grid` they are all among its values: a file with no such quantizer holds only for those.
+    """
+    random, encoding = np.random.default_rng(0), edge.encoding
     centre, contrast = random.uniform(0.1, 1, (2, count, 1, 1))
     centre[0], contrast[0] = 0.55, 1
     shape = (count, edge.shape[0], edge.type.size // edge.shape[0])
     place = centre - 0.05 + contrast * random.uniform(-0.6, 0.6, shape)
-    decision = next(d for d in folded.decisions if d.op is edge)
-    if decision.node not in reader.sites:
-        # The file has no input quantizer, and the model holds only for inputs on the stated grid.
+    if grid is not None:
         codes = np.rint(place.clip(0, 1) * (encoding.count - 1))
-        x = (encoding.low + encoding.step * codes) * decision.scale + decision.bias
+        x = (encoding.low + encoding.step * codes) * grid.scale + grid.bias
     elif edge.levels is not None:
         levels = np.ma.masked_invalid(edge.levels)
         low, high = column(levels.min(axis=1).filled(0)), column(levels.max(axis=1).filled(0))
@@ -63,7 +82,9 @@ def synthetic_samples(reader: Reader, folded: Folded, count: int) -> Floats:
     else:
         assert edge.multiplier is not None
         x = (encoding.low + place * (encoding.count - 1)) / column(edge.multiplier)
-    return x.reshape(count, -1)[:, reader.builder.input.index].astype(np.float32)
+    if edge.channels_last:
+        x = np.moveaxis(x.reshape(count, edge.source_shape[-1], -1), 1, -1)
+    return x.reshape(count, *edge.source_shape).astype(np.float32)
 
 
 class _Comparison:
@@ -72,7 +93,7 @@ class _Comparison:
     ) -> None:
         self.reader, self.graph, self.folded = reader, graph, folded
         self.batch, self.tally = batch, tally
-        self.tensors: Tensors = reader.network.run(batch)
+        self.tensors: Tensors = reader.executor.run(batch)
         self.magnitudes: dict[Node, Column] = {}
         for node in graph.nodes:
             self.magnitudes[node] = self._magnitude(node) * np.ones((node.shape[0], 1))
@@ -82,7 +103,7 @@ class _Comparison:
         decisions = {id(decision.op): decision for decision in self.folded.decisions}
         stored = {INPUT: model.input.quantize(self.batch)}
         entry = decisions[id(model.input)]
-        if entry.node in self.reader.sites and not entry.pooled:
+        if entry.node in self.reader.context.sites and not entry.pooled:
             stored[INPUT] = self._settle(entry, stored[INPUT])
         for layer in model.layers:
             decision = decisions.get(id(layer.quantize))
@@ -104,13 +125,13 @@ class _Comparison:
             worst = np.abs(ours - theirs).max()
             if not worst <= allowed:
                 raise MismatchError(
-                    f"output '{name}' differs from qonnx's by {worst:g}, where rounding explains "
-                    f"{allowed:g}. {_REFUSAL}"
+                    f"output '{name}' differs from the file's by {worst:g}, where rounding "
+                    f"explains {allowed:g}. {_REFUSAL}"
                 )
 
     def _settle(self, decision: Decision, ours: NDArray[Any]) -> NDArray[np.int32]:
         """The executor's integers for a quantizer, once ours have been found to match them."""
-        node, site = decision.node, self.reader.sites[decision.node]
+        node, site = decision.node, self.reader.context.sites[decision.node]
         op, step = node.op, decision.op.encoding.step
         assert isinstance(op, Quantizer)
 
@@ -120,7 +141,8 @@ class _Comparison:
         def integers(values: NDArray[Any]) -> NDArray[Any]:
             return np.rint((values - decision.bias) / decision.scale)
 
-        before, after = (rows(site.view.gather(self.tensors[n])) for n in (site.input, site.output))
+        sides = self.tensors[site.input], site.values(self.tensors)
+        before, after = (rows(site.view.gather(side)) for side in sides)
         mine, theirs = rows(ours), integers(after)
         differs = mine != theirs
         self.tally.codes += differs.size
@@ -130,12 +152,14 @@ class _Comparison:
             ends = [
                 integers(evaluate([op], before + e) * op.scale + op.bias) for e in (-error, error)
             ]
-            near = (np.minimum(*ends) <= mine) & (mine <= np.maximum(*ends))
+            # The file's code must lie in that range too, or its quantizer was misread.
+            near = np.minimum(*ends) <= np.minimum(mine, theirs)
+            near &= np.maximum(mine, theirs) <= np.maximum(*ends)
             wrong = differs & ~(near & (np.abs(mine - theirs) == step))
             if wrong.any():
                 at = tuple(np.argwhere(wrong)[0])
                 raise MismatchError(
-                    f"node '{node.name}', channel {at[0]}: qonnx turns {before[at]:g} into "
+                    f"node '{node.name}', channel {at[0]}: the file turns {before[at]:g} into "
                     f"{theirs[at]:g}, and the integer model gives {mine[at]}. {_REFUSAL}"
                 )
         settled = theirs.reshape(ours.shape[1], len(ours), *ours.shape[2:])
@@ -147,8 +171,8 @@ class _Comparison:
         match op:
             case Source():
                 return column(np.abs(self.batch).max())
-            case Quantizer() if node in self.reader.sites:
-                return column(np.abs(self.tensors[self.reader.sites[node].output]).max())
+            case Quantizer() if node in self.reader.context.sites:
+                return column(np.abs(self.reader.context.sites[node].values(self.tensors)).max())
             case Convolution():
                 total = np.abs(op.weights).sum(axis=(1, 2, 3), dtype=np.float64)
                 return column(total) * np.abs(op.scale) * x[0].max()

@@ -7,6 +7,8 @@ import numpy as np
 
 from bitmill.fold import Builder, View
 from bitmill.model.ops import Padding, Pair
+from bitmill.qonnx.context import Handlers
+from bitmill.qonnx.file import attributes
 from bitmill.record import require
 
 Options = dict[str, Any]
@@ -78,11 +80,13 @@ def _pad(
     return builder.pad(x, margins.T.tolist(), zeros)
 
 
-HANDLERS: dict[str, Callable[..., View]] = {
-    "MaxPool": _max_pool,
-    "GlobalMaxPool": _max_pool,
-    "AveragePool": _average_pool,
-    "GlobalAveragePool": _average_pool,
-    "ReduceMean": _mean,
-    "Pad": _pad,
+def _handler(describe: Callable[..., View]) -> Callable[..., View]:
+    return lambda context, node, *operands: describe(context.builder, attributes(node), *operands)
+
+
+HANDLERS: Handlers = {
+    **dict.fromkeys(("MaxPool", "GlobalMaxPool"), _handler(_max_pool)),
+    **dict.fromkeys(("AveragePool", "GlobalAveragePool"), _handler(_average_pool)),
+    "ReduceMean": _handler(_mean),
+    "Pad": _handler(_pad),
 }

@@ -1,10 +1,12 @@
 """Export, which also makes qonnx's executor an independent judge of golden."""
 
 import numpy as np
+import onnx
 import pytest
+from qonnx.util.cleanup import cleanup
 
 import bitmill
-from bitmill import golden, qonnx
+from bitmill import BitmillError, MismatchError, golden, qonnx
 from bitmill.model import Conv, Input, Layer, Model, Output, Weights, signed, unsigned
 from bitmill.model.file import PRETRAINED
 from support import random_models
@@ -50,3 +52,42 @@ def test_pretrained_models(name, tmp_path):
     images = np.random.default_rng(0).integers(256, size=(1, height, width, channels), dtype="u1")
     x = model.preprocessing(images).transpose(0, 3, 1, 2)
     assert_same_outputs(model, x, tmp_path / "net.onnx")
+
+
+@pytest.fixture
+def exported(tmp_path):
+    """A model with an affine, and its file."""
+    builder = random_models.Builder(0, (2, 3, 3), unsigned(4))
+    builder.layer(affine=signed(4))
+    qonnx.export(builder.model(), tmp_path / "net.onnx")
+    return builder.model(), tmp_path / "net.onnx"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_export_comes_back_even_after_qonnx_has_tidied_it(seed, tmp_path):
+    model, _ = random_models.graph(seed, channels=12, size=9)
+    qonnx.export(model, path := tmp_path / "net.onnx")
+    assert qonnx.load(path) == model
+    cleanup(str(path), out_file=str(path))
+    assert qonnx.load(path) == model
+
+
+def test_an_edited_export_is_not_taken_for_its_model(exported):
+    _, path = exported
+    proto = onnx.load(path)
+    last = next(tensor for tensor in proto.graph.initializer if tensor.data_type == tensor.DOUBLE)
+    last.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(last) + 1, last.name))
+    onnx.save(proto, path)
+    with pytest.raises(BitmillError, match="graph has been changed"):
+        qonnx.load(path)
+
+
+def test_the_model_that_an_export_carries_is_checked(exported, tmp_path):
+    model, path = exported
+    shifted = model.outputs[0].model_copy(update={"bias": model.outputs[0].bias + 1})
+    qonnx.export(model.replace(outputs=(shifted,)), tmp_path / "other.onnx")
+    proto = onnx.load(path)
+    proto.metadata_props[0].CopyFrom(onnx.load(tmp_path / "other.onnx").metadata_props[0])
+    onnx.save(proto, path)
+    with pytest.raises(MismatchError, match="the model which the file carries"):
+        qonnx.load(path)

@@ -8,6 +8,8 @@ import onnx
 import pytest
 from qonnx.core.datatype import DataType
 from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.util.cleanup import cleanup
+from qonnx.util.to_channels_last import to_channels_last
 
 from bitmill import BitmillError, MismatchError, Preprocessing, golden, qonnx
 from bitmill.fold import staircase
@@ -16,6 +18,7 @@ from bitmill.qonnx import importer
 from support.onnx_graphs import Graph, execute
 
 PADDED = {"pads": [1, 1, 1, 1]}
+WINDOW = PADDED | {"kernel_shape": [3, 2], "dilations": [1, 1]}
 
 
 @pytest.fixture
@@ -58,6 +61,40 @@ def test_old_domains(same, domain):
     g = Graph(2, 5, 6, domain=domain)
     g("BipolarQuant", stem(g), 0.5)
     same(g)
+
+
+def test_quantizers_with_no_domain(same, path):
+    def network(**options):
+        g = Graph(2, 5, 6, **options)
+        g("BipolarQuant", stem(g), 0.5)
+        return g
+
+    assert same(network()) == qonnx.load(network(domain="").save(path))
+
+
+@pytest.mark.parametrize("make_input_channels_last", [False, True])
+def test_the_channels_last_ops_of_qonnx(path, make_input_channels_last):
+    g = Graph(3, 9, 8)
+    y = g("Conv", g.quant("x"), g.weights(4, 3, 3, 2), strides=[1, 2], group=1, **WINDOW)
+    y = g("BatchNormalization", y, *g.random.integers(-2, 3, (3, 4)), np.full(4, 4), epsilon=0.0)
+    y = g("MaxPool", g.quant(y), kernel_shape=[3, 2], strides=[2, 1], pads=[0] * 4)
+    g("MatMul", g("Flatten", y), g.weights(64, 3))
+    cleanup(str(g.save(path)), out_file=str(path))
+    to_channels_last(str(path), make_input_channels_last=make_input_channels_last, out_file=path)
+    assert sum(node.domain.endswith("channels_last") for node in onnx.load(path).graph.node) == 3
+    model = qonnx.load(path)
+    x = g.random.normal(size=(4, *model.input.source_shape)).astype("f4")
+    assert model.input.channels_last == make_input_channels_last
+    assert np.array_equal(golden.Engine(model)(x), execute(path, x)[0])
+
+
+@pytest.mark.parametrize("bipolar", ["BipolarQuant", "Quant"])
+def test_a_sign_after_a_relu_is_refused(path, bipolar):
+    g = Graph(2, 5, 6)
+    y = g("MaxPool", g("Relu", stem(g)), kernel_shape=[2, 2])
+    g.quant(y, bits=1) if bipolar == "Quant" else g(bipolar, y, 1)
+    with pytest.raises(BitmillError, match=r"one value whatever the input.* 1-bit QuantReLU"):
+        qonnx.load(g.save(path))
 
 
 @pytest.mark.parametrize(
@@ -177,19 +214,6 @@ def test_a_wide_quantizer_folds_into_the_next(same):
     assert len(same(g).layers) == 1
 
 
-def test_quantize_and_dequantize_pairs(same):
-    g = Graph(6)
-    zero = onnx.numpy_helper.from_array(np.int8(0), "zero")
-    g.constants.append(zero)
-
-    def pair(x):
-        scale = g.constant(0.0625)
-        return g("DequantizeLinear", g("QuantizeLinear", x, scale, "zero"), scale, "zero")
-
-    g("MatMul", pair("x"), pair(g.random.normal(size=(6, 4))))
-    same(g)
-
-
 @pytest.mark.parametrize("batch", [3, "N"])
 def test_other_batch_sizes(path, batch):
     def network(batch):
@@ -283,7 +307,7 @@ def test_the_check_refuses_a_wrong_output_scale(path, monkeypatch):
 @pytest.mark.parametrize(
     ("last", "message"),
     [
-        (lambda g, y: g("Erf", y, name="it"), "no integer form of Erf"),
+        (lambda g, y: g("Sin", y, name="it"), "no integer form of Sin"),
         (lambda g, y: g("Concat", y, y, axis=1, name="it"), "no integer form of Concat"),
         (lambda g, y: g("Mul", y, y, name="it"), "only be added or subtracted"),
         (lambda g, y: g("Conv", y, g.weights(2, 5, 1, 1), name="it"), "no quantizer"),
@@ -309,6 +333,18 @@ def test_refusals_name_the_node(path, last, message):
         qonnx.load(g.save(path))
 
 
+def test_one_refusal_lists_every_node_by_its_module(path):
+    g = Graph(2, 5, 6)
+    y = g("Cos", g("Sin", g("Sin", stem(g), name="a"), name="b"), name="c")
+    g.nodes[-1].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'head.3', 'cos']")
+    g("MaxPool", g.quant(y), kernel_shape=[2, 2], dilations=[2, 2], name="d")
+    with pytest.raises(BitmillError) as refusal:
+        qonnx.load(g.save(path))
+    first, *lines = str(refusal.value).splitlines()
+    assert first == "4 nodes cannot be deployed."
+    assert [line.split(":")[0].strip() for line in lines] == ["'a', 'b'", "'head.3/c'", "'d'"]
+
+
 def test_a_domain_is_never_imported(path, monkeypatch):
     (path.parent / "planted_module.py").write_text("")
     monkeypatch.syspath_prepend(path.parent)
@@ -330,7 +366,7 @@ def test_damaged_files_are_refused(path):
         with pytest.raises(BitmillError, match="not a whole ONNX file"):
             qonnx.load(path)
     g("MatMul", g.nodes[-1].output[0], g.weights(4, 4))
-    with pytest.raises(BitmillError, match="inconsistent"):
+    with pytest.raises(BitmillError, match=r"cannot run node 'MatMul8'.* dimension mismatch"):
         qonnx.load(g.save(path))
 
 

@@ -1,6 +1,7 @@
 """A slice of the models that others trained. bench/qonnx_models.py runs all their images."""
 
 import numpy as np
+import onnx
 import pytest
 
 import bitmill_hw
@@ -43,6 +44,9 @@ def test_export_and_import_again(reference, tmp_path):
     qonnx.export(model, path)
     x = (images / np.float32(255)).reshape(*images.shape[:3], -1).transpose(0, 3, 1, 2)
     np.testing.assert_allclose(execute(path, x[:3])[0], outputs[:3], rtol=0, atol=1e-4)
+    bare = onnx.load(path)
+    bare.ClearField("metadata_props")  # Thresholds and weights are read back from the graph alone.
+    onnx.save(bare, path)
     again = qonnx.load(path)
     assert len(again.layers) == len(model.layers)
     np.testing.assert_allclose(golden.Engine(again)(x[:10]), outputs[:10], rtol=0, atol=1e-4)

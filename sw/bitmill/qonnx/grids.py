@@ -27,10 +27,25 @@ class Grid:
     """What its quantizer states, if those multiples fit in 8 bits."""
 
 
+def along_axis(
+    parameter: NDArray[Any], options: dict[str, Any], shape: tuple[int, ...]
+) -> NDArray[np.float32]:
+    """A scale or zero point of a QuantizeLinear or DequantizeLinear, made to broadcast."""
+    numbers = parameter.astype(np.float32)
+    if numbers.size == 1:
+        return numbers.reshape(())
+    axis = options.get("axis", 1) % len(shape)
+    if block := options.get("block_size"):
+        return numbers.take(np.arange(shape[axis]) // block, axis=axis)
+    return numbers.reshape(-1, *[1] * (len(shape) - 1 - axis))
+
+
 def follow(node: NodeProto, tensors: Tensors, grids: dict[str, Grid]) -> Grid | None:
     """The grid of a constant node's result, if a quantizer made it."""
     shape, options = tensors[node.output[0]].shape, attributes(node)
-    operands = [tensors[name] for name in node.input]
+    operands = [tensors[name] for name in node.input if name]
+    if node.op_type == "DequantizeLinear" and not operands[0].dtype.name.startswith("float"):
+        return Grid(np.broadcast_to(along_axis(operands[1], options, shape), shape), None)
     if node.op_type in ("Quant", "IntQuant", "BipolarQuant"):
         step = quantizer(node.op_type, options, *operands[1:])
         if isinstance(step, Quantizer) and not step.bias.any():
@@ -52,10 +67,10 @@ def follow(node: NodeProto, tensors: Tensors, grids: dict[str, Grid]) -> Grid | 
     return None
 
 
-def integer_weights(values: NDArray[Any], grid: Grid | None, transposed: bool) -> Convolution:
-    """Weights with the filter first. Those with no quantizer count only if they are whole."""
+def integer_weights(values: NDArray[Any], grid: Grid | None, order: list[int]) -> Convolution:
+    """Weights with their axes in `order`. Those with no quantizer count only if they are whole."""
     scale = np.broadcast_to(1.0, values.shape) if grid is None else grid.scale
-    values, scale = (values.T, scale.T) if transposed else (values, scale)
+    values, scale = values.transpose(order), scale.transpose(order)
     require(np.isfinite(values).all(), "a weight is NaN or infinite")
     first = scale[(slice(None), *[slice(1)] * (scale.ndim - 1))]
     require(

@@ -1,0 +1,60 @@
+"""What the handlers of all kinds of node share while a file is read."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto
+
+from bitmill.fold import Builder, View
+from bitmill.fold.graph import Node
+from bitmill.fold.steps import Column
+from bitmill.qonnx.executor import Executor
+from bitmill.qonnx.file import Tensors
+from bitmill.qonnx.grids import Grid
+from bitmill.record import require
+
+Handlers = dict[str, Callable[..., View | list[View]]]
+"""By op type. Each takes a `Context`, the node and its operands: views, arrays, or None."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a quantizer of the graph lies in the file."""
+
+    view: View
+    input: str
+    output: str
+    scale: NDArray[Any] | int = 1
+    zero: NDArray[Any] | int = 0
+
+    def values(self, tensors: Tensors) -> NDArray[np.float32]:
+        """What the quantizer gives. The output of a QuantizeLinear is only its integers."""
+        return (tensors[self.output].astype(np.float32) - self.zero) * self.scale
+
+
+class Context:
+    def __init__(self, executor: Executor, builder: Builder) -> None:
+        self.executor, self.builder = executor, builder
+        self.file, self.tensors = executor.file, executor.tensors
+        self.sites: dict[Node, Site] = {}
+        self.grids: dict[str, Grid] = {}
+        """The constants that quantizers made."""
+        self.codes: dict[Node, Site] = {}
+        """The nodes that hold a QuantizeLinear's integers, each with what they stand for."""
+        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in executor.varying:
+            for name in node.input:
+                self.readers[name].append(node)
+
+    def columns(self, x: View, *constants: NDArray[Any]) -> tuple[View, list[Column]]:
+        """`Builder.columns`, for constants that broadcast against a batch."""
+        rank = x.index.ndim
+        require(
+            all(c.ndim <= rank or c.shape[:-rank] == (1,) for c in constants),
+            "its constant has a batch axis",
+        )
+        return self.builder.columns(x, *(c[0] if c.ndim > rank else c for c in constants))

@@ -1,0 +1,117 @@
+"""The nodes that treat each element alone, and the arithmetic of two tensors."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto
+
+from bitmill.fold import View
+from bitmill.fold.steps import Clip, Column, Curve, Linear, Rectifier, column
+from bitmill.qonnx.activations import clip_bounds
+from bitmill.qonnx.context import Context, Handlers
+from bitmill.qonnx.file import attributes
+from bitmill.record import require
+
+ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+AT_THE_END = "can only be a network's last step, along its last axis. Cut the network before it"
+
+_CURVES: dict[str, float | None] = {
+    **dict.fromkeys(("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu")),
+    "HardSwish": -1.5,
+    "Gelu": -0.7518,
+    "Mish": -1.1924,
+    "Abs": 0.0,
+}
+"""Where each has its minimum, if it falls before it rises."""
+
+
+def _float32(*columns: Column) -> list[Any]:
+    return [numbers.astype(np.float32) for numbers in columns]
+
+
+def _arithmetic(context: Context, node: NodeProto, a: Any, b: Any) -> View:
+    builder, kind = context.builder, node.op_type
+    if isinstance(a, View) and isinstance(b, View):
+        require(kind in ("Add", "Sub"), "two tensors can only be added or subtracted")
+        return builder.add(a, b if kind == "Add" else builder.linear(b, scale=-1))
+    swapped = isinstance(b, View)
+    x, (c,) = context.columns(*((b, a) if swapped else (a, b)))
+    if kind == "Div":
+        require(not swapped and c.all(), "it divides by a tensor or by zero")
+        (divisor,) = _float32(c)
+        return builder.step(x, Linear(lambda x: x / divisor, 1 / c, column(0)))
+    if kind == "Mul":
+        return builder.step(x, Linear.of(scale=c))
+    sign = -1 if kind == "Sub" else 1
+    return builder.step(x, Linear.of(sign, c) if swapped else Linear.of(1, sign * c))
+
+
+def _batch_norm(context: Context, node: NodeProto, x: View, *vectors: NDArray[Any]) -> View:
+    options = attributes(node)
+    require(not options.get("training_mode"), "it is in training mode. Call eval() before export")
+    x, columns = context.columns(x, *(v.reshape(-1, *[1] * (x.index.ndim - 1)) for v in vectors))
+    weight, bias, mean, variance = _float32(*columns)
+    variance = variance + np.float32(options.get("epsilon", 1e-5))
+    require((variance > 0).all(), "a variance is not positive")
+    # In onnxruntime's order, which decides the last bit.
+    scale = 1 / np.sqrt(variance) * weight
+    shift = bias - mean * scale
+    step = Linear(lambda x: x * scale + shift, column(scale), column(shift))
+    return context.builder.step(x, step)
+
+
+def _negate(context: Context, node: NodeProto, x: View) -> View:
+    return context.builder.linear(x, scale=-1)
+
+
+def _relu(context: Context, node: NodeProto, x: View) -> View:
+    return context.builder.step(x, Clip.of(0))
+
+
+def _clip(context: Context, node: NodeProto, x: View, *bounds: Any) -> View:
+    if (site := context.codes.get(x.node)) and site.output == node.output[0]:
+        return x  # The quantizer before it has these bounds.
+    return context.builder.step(x, Clip.of(*clip_bounds(node, *bounds)))
+
+
+def _rectifier(context: Context, node: NodeProto, x: View, slope: Any = None) -> View:
+    slope = np.float32(attributes(node).get("alpha", 0.01)) if slope is None else slope
+    x, (slopes,) = context.columns(x, slope)
+    return context.builder.step(x, Rectifier.of(slopes))
+
+
+def _hard_sigmoid(context: Context, node: NodeProto, x: View) -> View:
+    options = attributes(node)
+    line = context.builder.linear(x, options.get("alpha", 0.2), options.get("beta", 0.5))
+    return context.builder.step(line, Clip.of(0, 1))
+
+
+def _curve(context: Context, node: NodeProto, x: View) -> View:
+    return context.builder.step(x, Curve(context.executor.function(node), _CURVES[node.op_type]))
+
+
+def _softmax(context: Context, node: NodeProto, x: View) -> View:
+    axis = attributes(node).get("axis", -1 if context.file.opset >= 13 else 1)
+    require(axis in (-1, x.index.ndim) and x.activation == "none", f"a softmax {AT_THE_END}")
+    return replace(x, activation="softmax" if node.op_type == "Softmax" else "log_softmax")
+
+
+def _cast(context: Context, node: NodeProto, x: View) -> View:
+    require(attributes(node)["to"] == TensorProto.FLOAT, "tensors must stay float32")
+    return x
+
+
+HANDLERS: Handlers = {
+    **dict.fromkeys(ARITHMETIC, _arithmetic),
+    **dict.fromkeys(("PRelu", "LeakyRelu"), _rectifier),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(_CURVES, _curve),
+    "BatchNormalization": _batch_norm,
+    "Neg": _negate,
+    "Relu": _relu,
+    "Clip": _clip,
+    "HardSigmoid": _hard_sigmoid,
+    "Cast": _cast,
+}
