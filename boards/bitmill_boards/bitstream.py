@@ -18,6 +18,7 @@ from bitmill.errors import BitmillError
 from bitmill_boards import flows, pll, sources, vivado
 from bitmill_boards.board import Board
 from bitmill_boards.folder import BoardDesign
+from bitmill_hw.folder import generate_command
 
 _NO_ROOM = re.compile("Failed to expand region|no BELs remaining|Unable to find legal placement")
 _SEEDS = 3
@@ -44,12 +45,14 @@ def build(design: str | Path, progress: Callable[[str], None] = lambda step: Non
     """
     target = BoardDesign.load(design)
     board = target.board
+    inputs = target.read(*sources.hardware(board))
     if board.family == "xc7":
+        # Vivado reads the folder, so edited Verilog must carry its new identity there.
+        files.write_all({target.folder / name: content for name, content in inputs.items()})
         raise BitmillError(
             f"board '{board.name}' has a Xilinx part, which needs Vivado. In '{design}', run: "
             f"vivado -mode batch -source {vivado.SCRIPT_FILE}"
         )
-    inputs = target.read(sources.PLL_FILE, sources.TOP_FILE, sources.CONSTRAINTS[board.family])
     verilog = [name for name in inputs if name.endswith(".v")]
     script = flows.synthesis_script(board, verilog, sources.TOP)
     inputs["synthesis.ys"] = f"{script}write_json {flows.NETLIST}\n".encode()
@@ -59,9 +62,9 @@ def build(design: str | Path, progress: Callable[[str], None] = lambda step: Non
     kept = files.cache_folder("bitstreams") / digest.hexdigest()[:24]
     report, bits, log = (kept.with_suffix(suffix) for suffix in (".json", ".bits", ".log"))
 
-    target.bitstream.unlink(missing_ok=True)
     with filelock.FileLock(kept.with_suffix(".lock")):
-        cached = report.exists() and (bits.exists() or _fmax(report) < board.clock_mhz)
+        results, bitstream = json.loads(files.recall(report) or "{}"), files.recall(bits)
+        cached = bool(results and (bitstream or results["fmax_mhz"] < board.clock_mhz))
         if not cached:
             with tempfile.TemporaryDirectory(prefix="bitmill-") as name:
                 work = Path(name)
@@ -75,22 +78,19 @@ def build(design: str | Path, progress: Callable[[str], None] = lambda step: Non
                     if (work / "build.log").exists():
                         shutil.copy(work / "build.log", log)
                 if results["fmax_mhz"] >= board.clock_mhz:
-                    files.write(bits, (work / target.bitstream.name).read_bytes())
-                files.write(report, json.dumps(results))
-    results = json.loads(report.read_bytes())
-    if results["fmax_mhz"] < board.clock_mhz:
+                    bitstream = (work / target.bitstream.name).read_bytes()
+                    files.keep(bits, bitstream)
+                files.keep(report, json.dumps(results).encode())
+    if bitstream is None:
+        target.bitstream.unlink(missing_ok=True)
         raise BitmillError(
             f"'{design}' does not meet timing: it reaches {results['fmax_mhz']:.1f} MHz, and its "
             f"clock is {board.clock_mhz:g} MHz. No bitstream was written. Generate it again with "
-            f"{_slower_clock(board, results['fmax_mhz'])}a smaller --array.\n"
-            f"The critical path is in '{log}'."
+            f"{_slower_clock(board, results['fmax_mhz'])}a smaller --array: "
+            f"{generate_command(design)}\nThe critical path is in '{log}'."
         )
-    files.write(target.bitstream, bits.read_bytes())
+    files.write(target.bitstream, bitstream)
     return Build(target.bitstream, board.clock_mhz, cached=cached, **results)
-
-
-def _fmax(report: Path) -> float:
-    return float(json.loads(report.read_bytes())["fmax_mhz"])
 
 
 def _implement(board: Board, work: Path, progress: Callable[[str], None]) -> dict[str, Any]:

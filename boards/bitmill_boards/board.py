@@ -11,6 +11,7 @@ from bitmill_hw.design import BusBits, Family
 
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./-]*$")]
 """Safe in a command, a constraint file and a Tcl script."""
+UsbId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{4}:[0-9a-f]{4}$")]
 
 _BAUD_TOLERANCE = 0.02
 _FEWEST_CYCLES_A_BIT = 4
@@ -27,6 +28,14 @@ class Pins(Record):
     rx: Pin
     """Into the FPGA."""
     tx: Pin
+
+
+class Bridge(Record):
+    """The chip between a board's USB socket and its UART."""
+
+    usb_ids: tuple[UsbId, ...]
+    mark: str | None = None
+    """Part of the USB maker or product name that this board is known to give."""
 
 
 class Board(Record):
@@ -50,6 +59,9 @@ class Board(Record):
 
     host: Literal["uart", "pynq"] = "uart"
     pins: Pins | None = None
+    held_high: tuple[Pin, ...] = ()
+    """Pins that must be driven high for the board to keep running."""
+    bridge: Bridge | None = None
     oscillator_mhz: float = Field(gt=0)
     pll_pad: bool = False
     """On iCE40: the oscillator is on the pad that belongs to the PLL."""

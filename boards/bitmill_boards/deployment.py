@@ -1,7 +1,5 @@
 """Putting a model on a board, and checking that it gives golden's integers there."""
 
-import shutil
-import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,14 +12,11 @@ from bitmill.arguments import checked
 from bitmill.batches import random_values
 from bitmill.errors import BitmillError, MismatchError
 from bitmill.model import INPUT, Model
-from bitmill_boards.bitstream import build
 from bitmill_boards.engine import Engine, OtherDesign
 from bitmill_boards.folder import BoardDesign
 from bitmill_boards.link import Silent
+from bitmill_boards.programming import mentioning, program_fpga
 from bitmill_hw.registers import Register
-
-LOADER = "openFPGALoader"
-LOADER_ADVICE = "Install it with `apt install openfpgaloader` or `brew install openfpgaloader`."
 
 _SELF_TEST_BATCHES = 2
 _REAPPEAR_SECONDS = 5
@@ -39,6 +34,8 @@ class Deployment:
     """Random inputs on which the outputs equalled golden's."""
     retries: int
     """Frames that the link sent again."""
+    flash_backup: Path | None = None
+    """The file with what the board's flash held, if programming overwrote that."""
 
 
 @checked
@@ -53,7 +50,7 @@ def deploy(
     The bitstream is built if need be. `progress` is told each step.
     """
     target = BoardDesign.load(design)
-    programmed = target.board.host == "pynq"
+    programmed, backup = target.board.host == "pynq", None
     try:
         engine = Engine(model, design, port)
     except (Silent, OtherDesign) as absence:
@@ -62,45 +59,22 @@ def deploy(
                 f"'{port}' is a pseudo-terminal with no virtual board for '{design}' behind it. "
                 "Start one with `bitmill virtual-board DESIGN`, and use the port that it prints."
             ) from absence
-        program_fpga(target, progress)
-        engine, programmed = _reconnect(model, target, Path(port or "")), True
-    with engine:
+        backup = program_fpga(target, str(port), progress)
+        with mentioning(backup):
+            engine, programmed = _reconnect(model, target, Path(port or "")), True
+    with engine, mentioning(backup):
         loaded = engine.link.read(Register.MODEL) != engine.program.tag
         if loaded:
             progress(f"Loading {sum(map(len, engine.program.streams.values())):,} bytes")
             engine.device.load(engine.program)
         progress("Testing against the golden model")
         samples = _self_test(engine)
-        return Deployment(programmed, loaded, samples, engine.link.retries)
+        return Deployment(programmed, loaded, samples, engine.link.retries, backup)
 
 
 def is_virtual(port: Path) -> bool:
     """Programming whatever is on USB cannot help a pseudo-terminal, and might do harm."""
     return str(port.resolve()).startswith(("/dev/pts/", "/dev/ttys"))
-
-
-def program_fpga(target: BoardDesign, progress: Callable[[str], None] = lambda step: None) -> None:
-    """Send the design's bitstream to the board that is on USB."""
-    board = target.board
-    by_hand = f"Or program '{target.bitstream}' with another tool, and deploy again."
-    if board.loader is None:
-        raise BitmillError(f"board '{board.name}' names no `loader`. Add one. {by_hand}")
-    if not shutil.which(LOADER):
-        raise BitmillError(
-            f"the board does not hold this design, and {LOADER}, which would program it, is not "
-            f"on PATH. {LOADER_ADVICE} {by_hand}"
-        )
-    if board.family != "xc7" or not target.bitstream.is_file():
-        build(target.folder, progress)
-    progress("Programming the FPGA")
-    command = [LOADER, "--board", board.loader, str(target.bitstream.resolve())]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        said = "\n".join((result.stdout + result.stderr).strip().splitlines()[-5:])
-        raise BitmillError(
-            f"{LOADER} could not program board '{board.name}':\n{said}\nCheck that it is plugged "
-            f"in. On Linux, install {LOADER}'s udev rules, so that you may open the device."
-        )
 
 
 def _reconnect(model: Model, target: BoardDesign, port: Path) -> Engine:
@@ -110,7 +84,12 @@ def _reconnect(model: Model, target: BoardDesign, port: Path) -> Engine:
         time.sleep(0.1)
     try:
         return Engine(model, target.folder, port)
-    except (Silent, OtherDesign):
+    except OtherDesign:
+        raise BitmillError(
+            f"the FPGA was programmed, but '{target.bitstream}' was not built from the files "
+            "that are in its folder now. Run `bitmill build`."
+        ) from None
+    except Silent:
         raise BitmillError(
             f"the FPGA was programmed, but the design does not answer on '{port}'. If the board "
             "has two ports, the UART is usually the second. If the port is right, generate the "

@@ -5,13 +5,13 @@ from pathlib import Path
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill_boards import identity
 from bitmill_boards.folder import BoardDesign
 from bitmill_boards.link import SerialLink
 from bitmill_boards.ports import serial_ports
 from bitmill_boards.pynq_link import PynqLink
 from bitmill_hw.driver import Device, DeviceEngine
 from bitmill_hw.folder import compile_for_folder
-from bitmill_hw.registers import Register
 
 Link = SerialLink | PynqLink
 
@@ -30,12 +30,14 @@ def connect(target: BoardDesign, port: str | Path | None) -> Link:
     if port is None:
         found = ", ".join(serial_ports()) or "no USB serial port"
         raise BitmillError(f"give the board's serial port with --port. This computer has {found}.")
+    expected = target.identity
     link = SerialLink(str(port), board, target.design.bus_bits)
     try:
-        if (held := link.read(Register.DESIGN)) != target.design.hash:
+        if (held := link.read(identity.ADDRESS)) != expected:
             raise OtherDesign(
                 f"the board on '{port}' holds design {held:08x}, and '{target.folder}' is design "
-                f"{target.design.hash:08x}. Program the board with `bitmill deploy`."
+                f"{expected:08x}: their Verilog, clock or link differ. Program the board with "
+                "`bitmill deploy`."
             )
     except BaseException:
         link.close()

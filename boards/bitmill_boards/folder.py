@@ -1,8 +1,6 @@
 """A design folder for a board: the core's files, and the board's beside them."""
 
-import hashlib
-import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,16 +9,13 @@ from bitmill import files
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
-from bitmill_boards import plan, pll, sources
+from bitmill_boards import identity, plan, pll, sources, stored
 from bitmill_boards.board import Board
-from bitmill_boards.catalogue import find_board
+from bitmill_boards.catalogue import boards, find_board
+from bitmill_boards.parts import check_part
 from bitmill_hw import folder as core
-from bitmill_hw.design import VERILOG_FILE, Array, Design, read_stored
-
-FORMAT_VERSION = 1
-BOARD_FILE = "board.json"
-
-_AGAIN = "Make the design again with `bitmill generate`."
+from bitmill_hw.design import VERILOG_FILE, Array, Design
+from bitmill_hw.folder import BOARD_FILE
 
 
 @dataclass(frozen=True)
@@ -32,10 +27,9 @@ class BoardDesign:
     design: Design
 
     @property
-    def hash(self) -> str:
-        """Ties the board's parameters to the design that they were generated with."""
-        text = json.dumps([self.design.hash, self.board.model_dump()], sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()[:8]
+    def identity(self) -> int:
+        """What a board reports that was built from the folder's files as they are now."""
+        return identity.of(self.board, self.design, self._contents(sources.hardware(self.board)))
 
     @property
     def bitstream(self) -> Path:
@@ -43,12 +37,16 @@ class BoardDesign:
         return self.folder / sources.BITSTREAMS[self.board.family]
 
     def read(self, *names: str) -> dict[str, bytes]:
-        """The accelerator's Verilog and some of the board's files, as they are in the folder."""
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise BitmillError(f"'{self.folder / name}' is missing. {_AGAIN}")
-        verilog = core.read_verilog(self.design, self.folder)
-        return {VERILOG_FILE: verilog} | {name: (self.folder / name).read_bytes() for name in names}
+        """The accelerator's Verilog and some of the board's files, stamped with their identity."""
+        return identity.stamped(self._contents(names), self.identity)
+
+    def _contents(self, names: Iterable[str]) -> dict[str, bytes]:
+        contents = {VERILOG_FILE: core.read_verilog(self.design, self.folder)}
+        for path in (self.folder / name for name in names):
+            if not path.is_file():
+                raise BitmillError(f"'{path}' is missing. {stored.again(self.folder)}")
+            contents[path.name] = path.read_bytes()
+        return contents
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
@@ -58,18 +56,12 @@ class BoardDesign:
                 f"'{folder}' holds the accelerator alone, for no board. Make a design with "
                 "`bitmill generate --board BOARD`; `bitmill boards` lists them."
             )
-        board, stated_hash = read_stored(
-            path,
-            Board,
-            FORMAT_VERSION,
-            unreadable="does not describe a board",
-            again=_AGAIN,
-            upgrade="Upgrade bitmill.",
-        )
-        loaded = cls(Path(folder), board, design)
-        if stated_hash != loaded.hash:
-            raise BitmillError(f"'{path}' was edited, or belongs to another design. {_AGAIN}")
-        return loaded
+        board, belongs_to = stored.read_board(path)
+        if not belongs_to(design.hash):
+            raise BitmillError(
+                f"'{path}' was edited, or belongs to another design. {stored.again(folder)}"
+            )
+        return cls(Path(folder), board, design)
 
 
 @checked
@@ -98,33 +90,45 @@ def generate(
         Instead of the board's own.
     """
     changes = {"clock_mhz": clock_mhz, "baud": baud}
-    board = find_board(board).replace(**{k: v for k, v in changes.items() if v is not None})
-    if board.host == "uart":
-        pll.pll_verilog(board)  # refuses a clock that it cannot make, before the search begins
-    check_writable(Path(output), force)
-    array = Array.parse(array) if isinstance(array, str) else array
-    design = plan.size_for(board, models, array, latency=latency)
-    return write_design(Path(output), board, design)
+    chosen = find_board(board).replace(**{k: v for k, v in changes.items() if v is not None})
+    check_part(chosen)
+    if chosen.host == "uart":
+        pll.pll_verilog(chosen)  # refuses a clock that it cannot make, before the search begins
+    folder = Path(output)
+    with files.reserved(folder):
+        core.check_writable(folder, force)
+        files.refuse_overwrite(*_board_paths(folder), force=force)
+        array = Array.parse(array) if isinstance(array, str) else array
+        design = plan.size_for(chosen, models, array, latency=latency)
+        return write_design(folder, chosen, design, _option(board))
 
 
-def check_writable(folder: Path, force: bool) -> None:
-    core.check_writable(folder, force)
-    files.refuse_overwrite(*(folder / name for name in (BOARD_FILE, *sources.NAMES)), force=force)
+def _option(board: str | Path | Board) -> str | None:
+    """What to give as ``--board`` to get this board again."""
+    if isinstance(board, Board):
+        return board.name if boards().get(board.name) == board else None
+    return str(board)
+
+
+def _board_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in (BOARD_FILE, *sources.NAMES)]
 
 
 def remove_board_files(folder: Path) -> None:
     """An earlier design's top level and bitstream must not pass for those of a new one."""
     if (folder / BOARD_FILE).exists():
-        for name in (BOARD_FILE, *sources.NAMES):
-            (folder / name).unlink(missing_ok=True)
+        files.write_all({}, stale=_board_paths(folder))
 
 
-def write_design(folder: Path, board: Board, design: Design) -> BoardDesign:
-    written = BoardDesign(folder, board, design)
-    texts = sources.board_files(board, design)
-    remove_board_files(folder)
-    core.write_design(design, folder)
-    stored = {"version": FORMAT_VERSION, "hash": written.hash, **board.model_dump()}
-    for name, text in (texts | {BOARD_FILE: json.dumps(stored, indent=2) + "\n"}).items():
-        files.write(folder / name, text)
-    return written
+def write_design(
+    folder: Path, board: Board, design: Design, asked_as: str | None = None
+) -> BoardDesign:
+    """Replace the design in a folder. If any file cannot be written, the old one stays whole."""
+    texts = core.design_files(design) | sources.board_files(board, design)
+    texts[BOARD_FILE] = stored.board_json(board, design.hash, asked_as)
+    contents = {name: x.encode() if isinstance(x, str) else x for name, x in texts.items()}
+    hardware = {name: contents[name] for name in (VERILOG_FILE, *sources.hardware(board))}
+    contents = identity.stamped(contents, identity.of(board, design, hardware))
+    stale = _board_paths(folder) if (folder / BOARD_FILE).exists() else ()
+    files.write_all({folder / name: content for name, content in contents.items()}, stale)
+    return BoardDesign(folder, board, design)

@@ -61,10 +61,10 @@ class SerialLink(Closing):
             self.close()
             raise
 
-    def read(self, register: Register) -> int:
+    def read(self, register: int) -> int:
         return int.from_bytes(self._ask(Kind.READ, register)[1][:4], "little")
 
-    def write(self, register: Register, value: int) -> None:
+    def write(self, register: int, value: int) -> None:
         self._ask(Kind.WRITE, register, value.to_bytes(self._word_bytes, "little"))
 
     def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:

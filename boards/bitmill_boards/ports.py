@@ -2,8 +2,10 @@
 
 import errno
 from contextlib import suppress
+from typing import Any
 
 import serial
+from serial.tools import list_ports
 
 from bitmill.errors import BitmillError
 
@@ -21,11 +23,14 @@ def open_port(port: str, baud: int) -> serial.Serial:
     return opened
 
 
+def usb_ports() -> list[Any]:
+    """pyserial's record of each USB serial port of this computer."""
+    return [port for port in sorted(list_ports.comports()) if port.vid]
+
+
 def serial_ports() -> list[str]:
     """The USB serial ports of this computer, each with its description."""
-    from serial.tools.list_ports import comports
-
-    return [f"{port.device} ({port.description})" for port in sorted(comports()) if port.vid]
+    return [f"{port.device} ({port.description})" for port in usb_ports()]
 
 
 def _why_not(port: str, baud: int, error: Exception) -> str:

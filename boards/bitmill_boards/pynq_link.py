@@ -16,6 +16,7 @@ _LONGEST_TRANSFER = 1 << 25
 _PATIENCE = 20
 """How many times its modelled cycles a job may take. The processor shares the memory."""
 _GRACE_SECONDS = 1.0
+_CLOCK_TOLERANCE = 1e-3
 # The AXI DMA's registers.
 _RECEIVE_LENGTH, _DMA_CONTROL, _DMA_RESET = 0x58, 0x00, 0b100
 
@@ -39,6 +40,13 @@ class PynqLink(Closing):
                 f"vivado -mode batch -source {vivado.SCRIPT_FILE}"
             )
         overlay = pynq.Overlay(str(target.bitstream.resolve()))
+        # PYNQ applies only the overlay's dividers, to whatever its own PLL runs at.
+        pynq.Clocks.fclk0_mhz = target.board.clock_mhz
+        if abs(pynq.Clocks.fclk0_mhz / target.board.clock_mhz - 1) > _CLOCK_TOLERANCE:
+            raise BitmillError(
+                f"the fabric's clock is {pynq.Clocks.fclk0_mhz:g} MHz, and the design needs "
+                f"{target.board.clock_mhz:g}. Generate it with a --clock that this board can make."
+            )
         self._allocate, self._core, self._dma = pynq.allocate, overlay.core, overlay.dma
         self._hertz, design = target.board.clock_mhz * 1e6, target.design
         self._memory: Any = None

@@ -1,6 +1,6 @@
 """The files that make an accelerator into a board's design: a top level, a PLL and constraints."""
 
-from bitmill_boards import vivado
+from bitmill_boards import identity, vivado
 from bitmill_boards.board import Board, Pin
 from bitmill_boards.pll import pll_verilog
 from bitmill_hw import verilog
@@ -26,6 +26,13 @@ NAMES = (TOP_FILE, PLL_FILE, *CONSTRAINTS.values(), *BITSTREAMS.values(), *vivad
 """Everything that `generate` or `build` may put in a folder, for any board."""
 
 
+def hardware(board: Board) -> tuple[str, ...]:
+    """The board's files that go into its bitstream."""
+    if board.host == "pynq":
+        return vivado.OVERLAY_FILE, vivado.SCRIPT_FILE
+    return PLL_FILE, TOP_FILE, CONSTRAINTS[board.family]
+
+
 def board_files(board: Board, design: Design) -> dict[str, str]:
     """By name."""
     from bitmill_boards.gateware.top import Top
@@ -33,10 +40,11 @@ def board_files(board: Board, design: Design) -> dict[str, str]:
     if board.host == "pynq":
         return vivado.pynq_files(board, design)
     assert board.pins is not None
-    lines = [line for port, pin in board.pins for line in _constrain(board.family, port, pin)]
+    pins = [*board.pins, *((f"high{index}", pin) for index, pin in enumerate(board.held_high))]
+    lines = [line for port, pin in pins for line in _constrain(board.family, port, pin)]
     # The accelerator's file has the plain Verilog modules already.
     top = verilog.convert(Top(design, board), TOP).removesuffix(CELLS.read_text())
-    texts = {TOP_FILE: top, PLL_FILE: pll_verilog(board)}
+    texts = {TOP_FILE: top + identity.VERILOG, PLL_FILE: pll_verilog(board)}
     if board.family == "ecp5":
         lines.append(f'FREQUENCY PORT "oscillator" {board.oscillator_mhz:g} MHZ;')
     if board.family == "xc7":

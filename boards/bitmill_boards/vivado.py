@@ -1,10 +1,12 @@
 """Scripts for Vivado, since Xilinx parts have no open place-and-route here."""
 
 from importlib import resources
+from itertools import product
 from string import Template
 
 from amaranth.lib.wiring import In
 
+from bitmill.errors import BitmillError
 from bitmill_boards.board import Board
 from bitmill_hw.design import Design
 from bitmill_hw.verilog import TOP
@@ -13,6 +15,8 @@ SCRIPT_FILE = "vivado.tcl"
 OVERLAY = "bitmill_overlay"
 OVERLAY_FILE = f"{OVERLAY}.v"
 NAMES = (SCRIPT_FILE, OVERLAY_FILE, "bitmill.hwh")
+
+_IO_PLL_MHZ = 1000
 
 
 class _Script(Template):
@@ -38,11 +42,25 @@ def uart_files(board: Board) -> dict[str, str]:
     return {SCRIPT_FILE: _script("uart", part=board.device)}
 
 
+def fabric_dividers(board: Board) -> tuple[int, int]:
+    """The two dividers that make the board's clock from the I/O PLL that PYNQ boots with."""
+    pairs = product(range(1, 64), repeat=2)
+    second, first = min(pairs, key=lambda d: abs(_IO_PLL_MHZ / (d[0] * d[1]) - board.clock_mhz))
+    if abs((nearest := _IO_PLL_MHZ / (first * second)) - board.clock_mhz) > 1e-3:
+        raise BitmillError(
+            f"board '{board.name}' divides {_IO_PLL_MHZ:,} MHz by a whole number, and cannot make "
+            f"{board.clock_mhz:g} MHz. The nearest clock is {nearest:.3f}."
+        )
+    return first, second
+
+
 def pynq_files(board: Board, design: Design) -> dict[str, str]:
+    first, second = fabric_dividers(board)
     script = _script(
         "pynq", part=board.device, oscillator=f"{board.oscillator_mhz:g}",
         clock=f"{board.clock_mhz:g}", bus_bits=design.bus_bits,
-        external_memory=int(design.has_axi_master),
+        external_memory=int(design.has_axi_master), first_divider=first, second_divider=second,
+        multiplier=round(_IO_PLL_MHZ / board.oscillator_mhz),
     )  # fmt: skip
     return {SCRIPT_FILE: script, OVERLAY_FILE: _overlay(design)}
 

@@ -4,6 +4,10 @@
 
 #include "bitmill_model.h"
 
+#if BITMILL_BUS_BITS != 32 || BITMILL_MEMORY_BYTES
+#error "peripheral.v needs a core with 32-bit streams and no external memory"
+#endif
+
 enum { STREAM = 0x40, FLAGS = 0x44, HAS_ROOM = 1, HAS_OUTPUT = 2, BATCHES = 2 };
 
 /* On a real processor these are a volatile load and store, at the peripheral's base address. */

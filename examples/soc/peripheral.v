@@ -1,5 +1,5 @@
 // The accelerator in a SoC of your own, on a plain 32-bit processor bus with no DMA.
-// Generate the design with a 32-bit bus, as every board with a UART has.
+// Generate the design with a 32-bit bus, as every board with a UART has. No other elaborates.
 //
 //   0x00 to 0x3c  the accelerator's registers
 //   0x40          write: a word for the input stream; read: a word of the output stream
@@ -35,7 +35,7 @@ module bitmill_peripheral (
     if (rst) {ready, asked, input_valid} <= 0;
   end
 
-  bitmill_accelerator accelerator (
+  bitmill_accelerator #(.BUS_BITS(32)) accelerator (
       .clk(clk), .rst(rst), .interrupt(interrupt),
       .s_axi_awaddr(address[5:0]), .s_axi_awvalid(to_registers && write), .s_axi_awready(awready),
       .s_axi_wdata(write_data), .s_axi_wstrb(4'hf), .s_axi_wvalid(to_registers && write),

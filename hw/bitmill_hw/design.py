@@ -9,7 +9,6 @@ from typing import Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field, model_validator
 
-from bitmill import files
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.record import Record, first_problem, require
@@ -245,9 +244,10 @@ class Design(Record):
         """A checked copy with some fields changed."""
         return type(self)(**{name: getattr(self, name) for name in Design.model_fields} | fields)
 
-    def save(self, folder: Path) -> None:
+    def to_json(self) -> str:
+        """The text of ``design.json``."""
         stored = {"version": FORMAT_VERSION, "hash": f"{self.hash:08x}", **self.model_dump()}
-        files.write(folder / DESIGN_FILE, json.dumps(stored, indent=2) + "\n")
+        return json.dumps(stored, indent=2) + "\n"
 
     @classmethod
     @checked

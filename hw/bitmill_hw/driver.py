@@ -154,8 +154,8 @@ class Device:
         if registers.STATUS.from_bits(self.transport.read(Register.STATUS)).bus_error:
             self.transport.write(Register.MODEL, 0)
             raise BitmillError(
-                "external memory answered with a bus error, and the run was stopped. Check that "
-                "MEMORY_BASE points at memory that the accelerator may read and write."
+                "the run was stopped by a bus error in external memory. Check that MEMORY_BASE "
+                "was set, and points at memory that the accelerator may read and write."
             )
         if len(reply) != reply_size:
             raise MismatchError(f"the accelerator sent {len(reply)} bytes, not {reply_size}.")

@@ -29,5 +29,7 @@ def compile_to(
     for name, stream in program.streams.items():
         big_endian = np.frombuffer(stream, f"<u{word_bytes}").byteswap().tobytes()
         contents |= {f"{name}.bin": stream, f"{name}.hex": big_endian.hex("\n", word_bytes) + "\n"}
-    files.write_all({path: contents[path.name] for path in paths})
+    with files.reserved(Path(output)):
+        files.refuse_overwrite(*paths, force=force)
+        files.write_all({path: contents[path.name] for path in paths})
     return program, paths

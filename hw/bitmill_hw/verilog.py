@@ -37,12 +37,24 @@ def accelerator_verilog(design: Design) -> bytes:
         if source.parent.name == "gateware" or source.name in _SHAPING_FILES:
             digest.update(source.read_bytes())
     path = files.cache_folder("verilog") / f"{digest.hexdigest()[:24]}.v"
-    if not path.exists():
+    if (text := files.recall(path)) is None:
         from bitmill_hw.gateware.accelerator import Accelerator
 
         header = f"// bitmill design {design.hash:08x}: array {design.array}\n"
-        files.write(path, header + convert(Accelerator(design), TOP))
-    return path.read_bytes()
+        text = (header + _with_width_check(convert(Accelerator(design), TOP), design)).encode()
+        files.keep(path, text)
+    return text
+
+
+def _with_width_check(text: str, design: Design) -> str:
+    """Add a parameter that fails elaboration. Ports of the wrong width only draw a warning."""
+    check = (
+        f"  parameter BUS_BITS = {design.bus_bits};\n"
+        f"  generate if (BUS_BITS != {design.bus_bits}) begin : wrong_width\n"
+        f"    this_core_has_{design.bus_bits}_bit_streams mismatch ();\n"
+        "  end endgenerate\n"
+    )
+    return re.sub(rf"module {TOP}\([^;]*;\n", lambda header: header[0] + check, text, count=1)
 
 
 def stated_hash(text: bytes) -> int | None:

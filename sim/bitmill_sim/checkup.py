@@ -4,8 +4,8 @@ import shutil
 from dataclasses import dataclass
 from importlib import metadata
 
-from bitmill_boards.deployment import LOADER, LOADER_ADVICE
 from bitmill_boards.ports import serial_ports
+from bitmill_boards.programming import LOADER, LOADER_ADVICE
 from bitmill_sim import verilator
 
 _PACKAGES = {

@@ -50,7 +50,7 @@ def verilate(
     executable = files.cache_folder("simulators") / digest.hexdigest()[:24]
 
     with filelock.FileLock(executable.with_suffix(".lock")):
-        if executable.exists():
+        if files.recall(executable) is not None and os.access(executable, os.X_OK):
             return executable
         with tempfile.TemporaryDirectory(prefix="bitmill-") as name:
             folder = Path(name)
@@ -60,8 +60,8 @@ def verilate(
                 (folder / file).write_bytes(content)
             _run(command, folder)
             _compile(folder)
-            with files.atomic(executable) as scratch:
-                shutil.copy(folder / "simulator", scratch)
+            files.keep(executable, (folder / "simulator").read_bytes())
+            shutil.copymode(folder / "simulator", executable)
     return executable
 
 
@@ -72,12 +72,13 @@ def _compile(folder: Path) -> None:
     switches = re.findall(r"VM_(?:TRACE|VPI)\w* = \d", (folder / "Vtop_classes.mk").read_text())
     kind = [root, _run(["verilator", "--version"], folder), _MAKE, switches]
     kept = files.cache_folder("runtimes") / hashlib.sha256(repr(kind).encode()).hexdigest()[:24]
-    for library in kept.glob("verilated*.o"):
-        shutil.copyfile(library, folder / library.name)
+    whole = {path.name: code for path in kept.glob("verilated*.o") if (code := files.recall(path))}
+    for name, code in whole.items():
+        (folder / name).write_bytes(code)
     _run([*_MAKE, f"-j{os.cpu_count()}"], folder)
     for library in folder.glob("verilated*.o"):
-        if not (kept / library.name).exists():
-            files.write(kept / library.name, library.read_bytes())
+        if library.name not in whole:
+            files.keep(kept / library.name, library.read_bytes())
 
 
 def _run(command: Sequence[str], folder: Path) -> str:

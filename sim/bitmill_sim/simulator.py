@@ -91,6 +91,7 @@ class Simulator(Closing):
             )
         try:
             self._call("reset", round(stalls * 256), seed % 2**32, memory_latency)
+            self.write(Register.MEMORY_BASE, 0)
         except BaseException:
             self._waves = None
             self.close()

@@ -2,10 +2,14 @@
 
 import asyncio
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -34,33 +38,50 @@ def _marker() -> Path:
 
 
 def in_cache() -> bool:
-    return _marker().exists()
+    return _marker().exists() and _marker().read_text().split() == _compilers()
+
+
+def _compilers() -> list[str]:
+    """On Linux, conda-forge's Verilator depends on a compiler only for x86-64."""
+    machine = platform.machine()
+    return [f"gxx_impl_linux-{machine}"] if sys.platform == "linux" and machine != "x86_64" else []
 
 
 def installed() -> Path:
-    """The folder of conda-forge's Verilator, which brings a C++ compiler, make and perl."""
+    """The folder of conda-forge's Verilator, with a C++ compiler, make and perl."""
     prefix = _marker().parent
     with filelock.FileLock(prefix.with_suffix(".lock")):
         if not in_cache():
             print("Installing Verilator from conda-forge, once (250 MB)…", file=sys.stderr)
             shutil.rmtree(prefix, ignore_errors=True)
             try:
-                asyncio.run(_install(prefix))
+                _run_to_completion(_install(prefix))
             except Exception as error:  # rattler's errors have no base class of their own
                 raise BitmillError(
                     f"could not install Verilator from conda-forge: {error}\n"
                     f"Check the network, or put {_REQUIREMENT} on PATH."
                 ) from error
-            _marker().touch()
+            files.write(_marker(), " ".join(_compilers()))
     return prefix
+
+
+def _run_to_completion(work: Coroutine[None, None, None]) -> None:
+    """Use a thread, because this one may be running an event loop already, as in Jupyter."""
+    with ThreadPoolExecutor(1) as pool, closing(asyncio.new_event_loop()) as loop:
+        task = loop.create_task(work)
+        running = pool.submit(loop.run_until_complete, task)
+        try:
+            running.result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # Ctrl-C must not wait for the download
+            wait([running])
 
 
 async def _install(prefix: Path) -> None:
     import rattler
 
-    packages = await rattler.solve(
-        ["conda-forge"], [_REQUIREMENT], virtual_packages=rattler.VirtualPackage.detect()
-    )
+    wanted, system = [_REQUIREMENT, *_compilers()], rattler.VirtualPackage.detect()
+    packages = await rattler.solve(["conda-forge"], wanted, virtual_packages=system)
     await rattler.install(packages, prefix, show_progress=False)
     # The compiler's settings name its folder, and would split that at a space.
     for specs in prefix.glob("lib/gcc/*/*/specs"):
@@ -76,5 +97,5 @@ def environment() -> dict[str, str]:
         folders.append(installed() / "bin")
         # Verilator's launcher gives a shell its own folder unquoted. Quoted, this is found on PATH.
         settings["VERILATOR_BIN"] = "'verilator_bin'"
-    search = os.pathsep.join([*map(str, folders), os.environ["PATH"]])
+    search = os.pathsep.join([*map(str, folders), *os.get_exec_path()])
     return os.environ | settings | {"PATH": search}

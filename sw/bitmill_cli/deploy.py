@@ -25,7 +25,7 @@ def deploy(
 ) -> None:
     """Put a model on a board, and test it. The FPGA is programmed if need be.
 
-    JSON: programmed, loaded, samples, retries, bit_exact.
+    JSON: programmed, loaded, samples, retries, flash_backup, bit_exact.
     """
     import bitmill
     import bitmill_boards
@@ -36,6 +36,8 @@ def deploy(
         print_json(asdict(result) | {"bit_exact": True})
         return
     print("Programmed the FPGA." if result.programmed else "The FPGA held the design already.")
+    if result.flash_backup:
+        print(f"What its flash held before is saved in {result.flash_backup}.")
     print("Loaded the model." if result.loaded else "It held the model already.")
     if result.retries:
         print(f"The link sent {result.retries} frames again.")

@@ -1,8 +1,10 @@
 """The entry point. Command modules import their libraries late, so that `--help` is quick."""
 
 import io
+import resource
 import signal
 import sys
+from contextlib import redirect_stdout
 from typing import Annotated, NoReturn
 
 import typer
@@ -25,7 +27,7 @@ from bitmill_cli import (
     train,
     virtual_board,
 )
-from bitmill_cli.common import printable
+from bitmill_cli.common import PlainText, printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -76,13 +78,31 @@ def main() -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
     try:
-        app(prog_name="bitmill")
+        with redirect_stdout(PlainText(sys.stdout)):
+            app(prog_name="bitmill")
     except BitmillError as error:
         _fail(str(error), 1 if isinstance(error, MismatchError) else 2)
-    except OSError as error:
-        _fail(f"'{error.filename}': {error.strerror}." if error.filename else str(error))
-    except MemoryError:
-        _fail("this needs more memory than there is. Use fewer samples, or smaller ones.")
+    except Exception as error:
+        if (message := _explain(error)) is None:
+            raise
+        _fail(message)
+
+
+def _explain(error: Exception) -> str | None:
+    """Say what the system refused. Any other error is a fault in bitmill, and gives None."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if isinstance(error, OSError) and error.filename:
+        return f"'{error.filename}': {error.strerror}."
+    if limit != resource.RLIM_INFINITY:
+        # Libraries then fail in every way: on import, in starting a thread, or with no reason.
+        last_line = str(error).strip().rpartition("\n")[2]
+        return (
+            f"{type(error).__name__}: {last_line}\nThis process may use only {limit >> 20:,} MiB "
+            "of address space, and libraries reserve far more than they fill. Raise `ulimit -v`."
+        )
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return "this needs more memory than there is. Use fewer samples, or smaller ones."
+    return str(error) if isinstance(error, OSError) else None
 
 
 def _fail(message: str, status: int = 2) -> NoReturn:

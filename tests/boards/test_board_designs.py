@@ -1,7 +1,9 @@
 """`generate --board`: what it chooses, what it refuses, and the files that it writes."""
 
+import errno
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +13,7 @@ import pytest
 
 import bitmill
 import bitmill_boards
-from bitmill import BitmillError
+from bitmill import BitmillError, files
 from bitmill.model import BIPOLAR
 from bitmill_boards import BoardDesign, plan, pll
 from bitmill_hw import Array, compile_model, size_design
@@ -166,6 +168,9 @@ def test_a_board_of_ones_own(tmp_path):
         ('site = "18"', 'site = "[exit]"', "pins.rx.site"),
         ("luts = 8640", "luts = ", "not TOML"),
         ("luts = 8640", "", "luts: Field required"),
+        ("luts = 8640", "luts = 86400", "luts is 86,400, and device .* has 8,640"),
+        ("LV9QN88", "LV7QN88", "tools have no device"),
+        ('"GW1N-9C"', '"QN88"', "Choose GW1N-9C, GW1N-9"),
     ],
 )
 def test_a_bad_board_file(tmp_path, old, new, message):
@@ -202,12 +207,49 @@ def test_a_new_design_replaces_all_of_the_old_one_and_nothing_else(command, tmp_
     assert "for no board" in command("build", target.folder).err
 
 
+def test_a_generate_that_cannot_write_keeps_the_old_design(tmp_path, monkeypatch):
+    folder = boards.generate(tmp_path).folder
+    (folder / "bitmill.bin").write_bytes(b"old")
+    before, write = {path: path.read_bytes() for path in folder.iterdir()}, Path.write_bytes
+
+    def nearly_full(path, content):
+        if path.suffix == ".lpf":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", nearly_full)
+    with pytest.raises(BitmillError, match="No space"):
+        boards.generate(tmp_path, "ulx3s-85f", force=True)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_folder_that_is_being_written_is_refused(command, tmp_path):
+    with files.reserved(tmp_path):
+        for board in "generic", "icebreaker":
+            arguments = "--board", board, "--array", "1x2x16", "-o", tmp_path, "--force"
+            assert "another command is writing" in command("generate", *arguments).err
+
+
+@pytest.mark.parametrize("board", ["icebreaker", str(OWN_BOARD)])
+def test_advice_keeps_the_board(tmp_path, board):
+    folder = boards.generate(tmp_path, board).folder
+    with pytest.raises(BitmillError) as refusal:
+        bitmill_boards.Engine(dense(4096, 512), folder, "unused")
+    assert f"generate --board {shlex.quote(board)} --for" in str(refusal.value)
+
+
+def test_the_ulx3s_holds_its_esp32_off(tmp_path):
+    folder = boards.generate(tmp_path, "ulx3s-85f").folder
+    assert 'LOCATE COMP "high0" SITE "L2";' in (folder / "bitmill.lpf").read_text()
+    assert "assign high0 = 1'h1;" in (folder / "bitmill_top.v").read_text()
+
+
 def test_another_process_writes_the_same_bytes_with_no_paths(icebreaker, tmp_path):
     code = "import sys, pathlib, support.boards as b; b.generate(pathlib.Path(sys.argv[1]))"
     fresh = {
         "BITMILL_CACHE": str(tmp_path / "cache"),
         "PYTHONHASHSEED": "7",
-        "PYTHONPATH": str(Path(boards.__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     subprocess.run([sys.executable, "-c", code, tmp_path], env=os.environ | fresh, check=True)
     written = list((tmp_path / icebreaker.folder.name).iterdir())

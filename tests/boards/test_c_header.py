@@ -9,7 +9,7 @@ import pytest
 
 import bitmill_boards
 import bitmill_hw
-from bitmill import golden
+from bitmill import BitmillError, golden
 from bitmill.model import INPUT, Input, unsigned
 from bitmill_hw.header import c_header
 from bitmill_sim.executable import verilate
@@ -117,3 +117,15 @@ def test_a_c_program_drives_the_verilated_core(tmp_path):
     soc = verilate("bitmill_peripheral", {p.name: p.read_bytes() for p in (*generated, *example)})
     results = subprocess.check_output([soc], input=x.tobytes(), timeout=60)
     assert results == golden.Engine(model)(x).tobytes()
+
+
+@needs_cc
+def test_the_example_does_not_compile_for_a_64_bit_core(tmp_path):
+    model = boards.two_layers()[0]
+    bitmill_hw.generate(tmp_path, [model], boards.ARRAY)
+    bitmill_hw.compile_to(model, tmp_path, tmp_path)
+    check = ["cc", "-fsyntax-only", f"-I{tmp_path}", EXAMPLE / "firmware.c"]
+    assert b"32-bit streams" in subprocess.run(check, capture_output=True).stderr
+    verilog = tmp_path / "bitmill_accelerator.v", EXAMPLE / "peripheral.v"
+    with pytest.raises(BitmillError, match="this_core_has_64_bit_streams"):
+        verilate("bitmill_peripheral", {path.name: path.read_bytes() for path in verilog})

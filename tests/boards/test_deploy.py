@@ -3,9 +3,11 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import serial
@@ -14,7 +16,7 @@ import bitmill_boards
 import bitmill_sim
 import reference
 from bitmill import BitmillError, MismatchError
-from bitmill_boards import deployment, link
+from bitmill_boards import deployment, link, programming
 from bitmill_boards.link import SerialLink
 from bitmill_hw import compile_model
 from bitmill_hw.registers import Register
@@ -40,17 +42,35 @@ def silent(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def loader(tmp_path, monkeypatch):
-    """Puts a shell script on an empty PATH as openFPGALoader, and lets terminals pass for USB."""
+def usb(silent, tmp_path, monkeypatch):
+    """Lets the silent terminal pass for the second port of an FT2232H."""
+    (tmp_path / "busnum").write_text("3\n")
+    (tmp_path / "devnum").write_text("12\n")
+    device = SimpleNamespace(
+        device=str(silent.resolve()), vid=0x0403, pid=0x6010, description="a bridge",
+        manufacturer="FTDI", product="Dual RS232-HS", usb_device_path=str(tmp_path),
+    )  # fmt: skip
+    monkeypatch.setattr("serial.tools.list_ports.comports", lambda: [device])
     monkeypatch.setattr(deployment, "is_virtual", lambda port: False)
-    monkeypatch.setattr(deployment, "build", lambda *_: None)
+    return device
+
+
+@pytest.fixture
+def loader(usb, icebreaker, tmp_path, monkeypatch):
+    """Puts a script on an empty PATH as openFPGALoader. Its board has a flash full of zeros."""
+    monkeypatch.setattr(programming, "build", lambda *_: icebreaker.bitstream.write_bytes(b"bits"))
     monkeypatch.setenv("PATH", str(tmp_path))
 
-    def install(script):
-        (tmp_path / "openFPGALoader").write_text(f"#!/bin/sh\n{script}\n")
+    def install(script, dump='/usr/bin/head -c "$7" /dev/zero > "$8"'):
+        (tmp_path / "openFPGALoader").write_text(
+            f'#!/bin/sh\necho "$@" >> "{tmp_path}/asked"\n'
+            f'if [ "$5" = --dump-flash ]; then {dump}; exit; fi\n{script}\n'
+        )
         (tmp_path / "openFPGALoader").chmod(0o755)
 
-    return install
+    yield install
+    for path in icebreaker.folder.glob("*.bin"):
+        path.unlink()
 
 
 def test_deploy_run_and_eval_through_a_faulty_link(command, icebreaker, model, tmp_path):
@@ -91,17 +111,49 @@ def test_the_self_test_finds_wrong_contents_and_a_second_deploy_mends_them(icebr
     assert bitmill_boards.deploy(model, icebreaker.folder, virtual.port).loaded
 
 
-def test_a_silent_board_is_programmed(icebreaker, virtual, silent, loader, tmp_path):
-    loader(f'echo "$@" > "{tmp_path}/asked"; /bin/ln -sf {virtual.port} "{silent}"')
-    assert bitmill_boards.deploy(boards.colours(), icebreaker.folder, silent).programmed
-    assert (tmp_path / "asked").read_text() == f"--board ice40_generic {icebreaker.bitstream}\n"
+def test_a_silent_board_is_saved_and_programmed(icebreaker, virtual, silent, loader, tmp_path):
+    loader(f'/bin/ln -sf {virtual.port} "{silent}"')
+    result = bitmill_boards.deploy(boards.colours(), icebreaker.folder, silent)
+    assert result.programmed and result.flash_backup.read_bytes() == bytes(1 << 16)
+    dump, write = (tmp_path / "asked").read_text().splitlines()
+    assert dump.startswith("--board ice40_generic --busdev-num 3:12 --dump-flash")
+    assert write == f"--board ice40_generic --busdev-num 3:12 {icebreaker.bitstream}"
+
+
+@pytest.mark.parametrize("other", [{"pid": 0x6015}, {"manufacturer": "Digilent"}, {"vid": None}])
+def test_another_device_is_never_programmed(icebreaker, silent, usb, loader, tmp_path, other):
+    loader("true")
+    vars(usb).update(other)
+    with pytest.raises(BitmillError, match="is not the USB bridge of board 'icebreaker'"):
+        bitmill_boards.deploy(boards.colours(), icebreaker.folder, silent)
+    assert not (tmp_path / "asked").exists()
+
+
+def test_a_flash_that_cannot_be_read_is_not_written(icebreaker, silent, loader, tmp_path):
+    loader("true", dump='echo part > "$8"')
+    with pytest.raises(BitmillError, match="read 5 of the 65,536 bytes"):
+        bitmill_boards.deploy(boards.colours(), icebreaker.folder, silent)
+    assert len((tmp_path / "asked").read_text().splitlines()) == 1
+
+
+def test_another_clock_or_edited_verilog_is_another_design(icebreaker, virtual, tmp_path):
+    edited = shutil.copytree(icebreaker.folder, tmp_path / "edited")
+    core = edited / "bitmill_accelerator.v"
+    core.write_bytes(core.read_bytes().replace(b"\n", b"\r\n"))
+    bitmill_boards.Engine(boards.colours(), edited, virtual.port).close()
+    core.write_text(core.read_text() + "module extra; endmodule\n")
+    for folder in edited, boards.generate(tmp_path, clock_mhz=18).folder:
+        with pytest.raises(BitmillError, match="their Verilog, clock or link differ"):
+            bitmill_boards.Engine(boards.colours(), folder, virtual.port)
+    stamp = b"32'h%08x" % bitmill_boards.BoardDesign.load(edited).identity
+    assert stamp in bitmill_boards.BoardDesign.load(edited).read("bitmill_top.v")["bitmill_top.v"]
 
 
 @pytest.mark.parametrize(
     ("script", "message"),
     [
         (None, "apt install openfpgaloader"),
-        ("echo unable to open ftdi device; exit 1", "unable to open ftdi device\n.*udev rules"),
+        ("echo unable to open ftdi device; exit 1", "ftdi device\n.*udev rules.*\n.*flash-backup"),
         ("true", "was programmed, but the design does not answer"),
     ],
 )
@@ -123,7 +175,7 @@ def test_another_design_on_a_virtual_board_programs_nothing(
         "eval", model, "--data", colour_folder(tmp_path / "x"), "--on", "board", *where
     )
     assert refused.code == 2
-    assert f"is design {other.design.hash:08x}" in refused.err
+    assert f"is design {other.identity:08x}" in refused.err
 
 
 def test_wrong_ports(command, icebreaker, virtual, model, tmp_path, monkeypatch):

@@ -115,6 +115,7 @@ def test_the_pynq_transport(tmp_path, monkeypatch):
     with Simulator(design, accelerator_verilog(design)) as simulator:
         pynq = SimpleNamespace(
             Overlay=lambda path: Overlay(simulator),
+            Clocks=SimpleNamespace(fclk0_mhz=62.5),
             allocate=lambda size, dtype: np.zeros(size, dtype).view(Buffer),
         )
         monkeypatch.setitem(sys.modules, "pynq", pynq)
@@ -124,5 +125,6 @@ def test_the_pynq_transport(tmp_path, monkeypatch):
             bitmill_boards.Engine(model, tmp_path)
         target.bitstream.touch()
         assert bitmill_boards.deploy(model, tmp_path).loaded
+        assert pynq.Clocks.fclk0_mhz == 100
         with bitmill_boards.Engine(model, tmp_path) as engine:
             np.testing.assert_equal(engine.trace(x), golden.Engine(model).trace(x))

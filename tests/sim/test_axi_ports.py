@@ -14,5 +14,5 @@ def test_the_ports_obey_axi(tmp_path):
     environment = cocotb_environment(TOP, "support.axi_bench")
     subprocess.run([executable], cwd=tmp_path, env=environment, check=True, timeout=600)
     cases = list(ElementTree.parse(tmp_path / "results.xml").iter("testcase"))
-    assert len(cases) == 6
+    assert len(cases) == 7
     assert [x.get("name") for x in cases if x.findall("failure") or x.findall("error")] == []

@@ -89,7 +89,7 @@ class System:
         return b"" if self.sink.empty() else bytes(self.sink.recv_nowait().tdata)
 
 
-async def start(dut):
+async def start(dut, base=BASE):
     Clock(dut.clk, 10, "ns", impl="gpi").start()
     dut.rst.value = 1
     await ClockCycles(dut.clk, 2)
@@ -97,7 +97,8 @@ async def start(dut):
     await ClockCycles(dut.clk, 2)
     dut.rst.value = 0
     await ClockCycles(dut.clk, 2)
-    await system.control.write_dword(Register.MEMORY_BASE, BASE)
+    if base is not None:
+        await system.control.write_dword(Register.MEMORY_BASE, base)
     return system
 
 
@@ -158,3 +159,13 @@ async def registers_are_written_whole_or_not_at_all(dut):
     assert (await control.write(Register.MODEL, b"\0")).resp == axi.AxiResp.SLVERR
     await control.write_dword(Register.IDENTITY, 0)
     assert await control.read_dwords(0, 3) == [registers.IDENTITY, DESIGN.hash, 0xDEADBEEF]
+
+
+@cocotb.test(timeout_time=300, timeout_unit="us")
+async def nothing_runs_until_the_memory_base_is_set(dut):
+    system = await start(dut, base=None)
+    for name in "run", "obey":
+        await system.control.write_dword(Register.COMMAND, registers.command(name))
+        status = registers.STATUS.from_bits(await system.control.read_dword(Register.STATUS))
+        assert (status.busy, status.done, status.bus_error) == (0, 1, 1)
+    assert not any(system.touched.values())

@@ -1,8 +1,11 @@
 import errno
 import os
+import resource
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from bitmill import BitmillError, files
 
@@ -56,3 +59,35 @@ def test_files_that_belong_together_are_all_old_if_one_fails(tmp_path, monkeypat
     with pytest.raises(BitmillError, match=r"cannot write '.*net.h': No space"):
         files.write_all(dict.fromkeys(paths, b"new"))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old", b"old"]
+
+
+@pytest.mark.parametrize("name", ["y.npy", "y.pt"])
+def test_libraries_that_hide_a_full_disk(tmp_path, name):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(BitmillError, match=f"cannot write '.*{name}'"):
+        with files.atomic(tmp_path / name) as scratch, scratch.open("wb") as file:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+            try:
+                x = torch.zeros(1 << 19)
+                np.save(file, x.numpy()) if name == "y.npy" else torch.save(x, file)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_changed_cache_entry_is_not_recalled(tmp_path):
+    entry = tmp_path / "entry.v"
+    assert files.recall(entry) is None
+    files.keep(entry, b"whole")
+    assert files.recall(entry) == b"whole"
+    entry.write_bytes(b"who")
+    assert files.recall(entry) is None
+
+
+def test_a_reserved_folder_excludes_others_and_goes_if_it_stays_empty(tmp_path):
+    folder = tmp_path / "a" / "b"
+    with files.reserved(folder):
+        with pytest.raises(BitmillError, match="another command"), files.reserved(folder):
+            pass
+        assert folder.is_dir()
+    assert not any(tmp_path.iterdir())

@@ -7,6 +7,7 @@ from amaranth.lib import wiring
 from amaranth.lib.cdc import FFSynchronizer
 from amaranth.lib.wiring import In, Out
 
+from bitmill_boards import identity
 from bitmill_boards.board import Board
 from bitmill_boards.gateware.link import Link
 from bitmill_boards.plan import buffers_in_luts
@@ -44,7 +45,8 @@ class Top(wiring.Component):
 
     def __init__(self, design: Design, board: Board) -> None:
         self._design, self._board = design, board
-        super().__init__({"oscillator": In(1), "rx": In(1), "tx": Out(1)})
+        high = {f"high{index}": Out(1, init=1) for index in range(len(board.held_high))}
+        super().__init__({"oscillator": In(1), "rx": In(1), "tx": Out(1), **high})
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -69,5 +71,10 @@ class Top(wiring.Component):
         wiring.connect(m, link.registers, core.s_axi)
         wiring.connect(m, link.inputs, core.s_axis)
         wiring.connect(m, link.outputs, core.m_axis)
+        stamp = Signal(32)
+        m.submodules.identity = Instance(identity.MODULE, o_value=stamp)
+        with m.If(link.registers.araddr == identity.ADDRESS):
+            m.d.comb += link.registers.rdata.eq(stamp)
+        m.d.comb += [getattr(self, f"high{index}").eq(1) for index in range(len(board.held_high))]
         m.d.comb += [link.interrupt.eq(core.interrupt), link.rx.eq(self.rx), self.tx.eq(link.tx)]
         return m

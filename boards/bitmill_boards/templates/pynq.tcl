@@ -19,6 +19,13 @@ set_property -dict {
     CONFIG.PCW_USE_S_AXI_HP0 1
     CONFIG.PCW_USE_S_AXI_HP2 @external_memory
 } [get_bd_cells ps]
+# Without a board preset Vivado assumes an I/O PLL of 1,600 MHz. PYNQ's runs at 1,000.
+set_property CONFIG.PCW_OVERRIDE_BASIC_CLOCK 1 [get_bd_cells ps]
+set_property -dict {
+    CONFIG.PCW_IOPLL_CTRL_FBDIV @multiplier
+    CONFIG.PCW_FCLK0_PERIPHERAL_DIVISOR0 @first_divider
+    CONFIG.PCW_FCLK0_PERIPHERAL_DIVISOR1 @second_divider
+} [get_bd_cells ps]
 
 create_bd_cell -type ip -vlnv xilinx.com:ip:axi_dma dma
 set_property -dict {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Const, Module, Signal
 from amaranth.lib import wiring
 from amaranth.lib.wiring import In, Out
 
@@ -110,7 +110,12 @@ class Control(wiring.Component):
                     with m.Case(register >> 2):
                         m.d.sync += bus.rdata.eq(value)
 
-        m.d.comb += [job.run.eq(command.run), job.obey.eq(command.obey)]
+        # Address 0 is seldom the core's to write, so jobs fail until the host has named one.
+        based = Signal() if self._design.has_axi_master else Const(1)
+        if self._design.has_axi_master:
+            named = bus.awready & bus.wstrb.all() & (bus.awaddr[2:] == Register.MEMORY_BASE >> 2)
+            m.d.sync += based.eq(based | named)
+        m.d.comb += [job.run.eq(command.run & based), job.obey.eq(command.obey & based)]
         if self._design.has_axi_master:
             m.d.sync += aborting.eq(command.reset | aborting & self.active)
             m.d.sync += self.abort.eq(aborting & ~self.active)
@@ -123,6 +128,9 @@ class Control(wiring.Component):
             m.d.sync += self.interrupt.eq(1)
 
         m.d.sync += job.failed.eq(self.bus_error | job.failed & ~(job.run | job.obey | self.abort))
+        if self._design.has_axi_master:
+            with m.If((command.run | command.obey) & ~based):
+                m.d.sync += [job.failed.eq(1), self.interrupt.eq(1)]
 
         # Counting starts again at a job's first input word, so waiting for the host is left out.
         took, gave = delay_strobe(m, self.took_input), delay_strobe(m, self.gave_last)

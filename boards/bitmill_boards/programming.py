@@ -1,0 +1,126 @@
+"""Sending a bitstream to one board with openFPGALoader, without losing what its flash held."""
+
+import hashlib
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bitmill import files
+from bitmill.errors import BitmillError
+from bitmill_boards.bitstream import build
+from bitmill_boards.board import Board
+from bitmill_boards.catalogue import boards
+from bitmill_boards.folder import BoardDesign
+from bitmill_boards.ports import usb_ports
+
+LOADER = "openFPGALoader"
+LOADER_ADVICE = "Install it with `apt install openfpgaloader` or `brew install openfpgaloader`."
+
+_FTDI = 0x0403
+_SECTOR_BYTES = 1 << 16
+"""The largest unit in which the loader erases a flash."""
+
+
+def program_fpga(
+    target: BoardDesign, port: str, progress: Callable[[str], None] = lambda step: None
+) -> Path | None:
+    """Program the board behind a serial port. Returns the backup of its flash, if one was due."""
+    board = target.board
+    by_hand = f"Or program '{target.bitstream}' with another tool, and deploy again."
+    if board.loader is None:
+        raise BitmillError(f"board '{board.name}' names no `loader`. Add one. {by_hand}")
+    if not shutil.which(LOADER):
+        raise BitmillError(
+            f"the board does not hold this design, and {LOADER}, which would program it, is not "
+            f"on PATH. {LOADER_ADVICE} {by_hand}"
+        )
+    _select(board, port)  # refuses before the long build
+    if board.family != "xc7" or not target.bitstream.is_file():
+        build(target.folder, progress)
+    command = [LOADER, "--board", board.loader, *_select(board, port)]
+    backup = None
+    # The loader can configure an iCE40 only through its flash.
+    if board.family == "ice40":
+        progress("Saving what the flash holds")
+        backup = _save_flash(target, command)
+    progress("Programming the FPGA")
+    with mentioning(backup):
+        _run(board, [*command, str(target.bitstream.resolve())])
+    return backup
+
+
+@contextmanager
+def mentioning(backup: Path | None) -> Iterator[None]:
+    """Make any refusal say where the flash's old contents are."""
+    try:
+        yield
+    except BitmillError as error:
+        if backup:
+            error.args = (f"{error}\nWhat the flash held before is saved in '{backup}'.",)
+        raise
+
+
+def _select(board: Board, port: str) -> list[str]:
+    """The options that confine the loader to the USB device behind a port."""
+    place = Path(port).resolve()
+    device = next((x for x in usb_ports() if Path(x.device).resolve() == place), None)
+    if device is None or not _is_bridge(board, device):
+        found = f"{device.description}, {_usb_id(device)}" if device else "not a USB device"
+        raise BitmillError(
+            f"'{port}' ({found}) is not the USB bridge of board '{board.name}', so nothing was "
+            "programmed. `bitmill doctor` lists the ports."
+        )
+    if sysfs := getattr(device, "usb_device_path", None):
+        bus, address = (int(Path(sysfs, name).read_text()) for name in ("busnum", "devnum"))
+        return ["--busdev-num", f"{bus}:{address}"]
+    if device.serial_number:
+        return [f"--ftdi-serial={device.serial_number}"]
+    raise BitmillError(
+        f"the USB device behind '{port}' has no serial number, so {LOADER} cannot tell it from "
+        "others. Program it yourself, and deploy again."
+    )
+
+
+def _usb_id(device: Any) -> str:
+    return f"{device.vid:04x}:{device.pid:04x}"
+
+
+def _is_bridge(board: Board, device: Any) -> bool:
+    """Many boards share one chip, so a device that gives another board's name is refused too."""
+    if board.bridge is None:
+        return bool(device.vid == _FTDI)
+    names = f"{device.manufacturer} {device.product}".lower()
+    marks = {known.bridge.mark for known in boards().values() if known.bridge} - {board.bridge.mark}
+    foreign = any(mark and mark.lower() in names for mark in marks)
+    return _usb_id(device) in board.bridge.usb_ids and not foreign
+
+
+def _save_flash(target: BoardDesign, command: Sequence[str]) -> Path:
+    """Read the sectors that the bitstream will take. The name is a hash, so no backup is lost."""
+    size = (target.bitstream.stat().st_size // _SECTOR_BYTES + 1) * _SECTOR_BYTES
+    with tempfile.TemporaryDirectory(prefix="bitmill-") as name:
+        dump = Path(name, "flash.bin")
+        _run(target.board, [*command, "--dump-flash", "--file-size", str(size), str(dump)])
+        held = dump.read_bytes() if dump.exists() else b""
+    if len(held) < size:  # the loader exits with 0 all the same
+        raise BitmillError(
+            f"{LOADER} read {len(held):,} of the {size:,} bytes of flash that programming would "
+            "erase, so nothing was programmed. Check the cable, and deploy again."
+        )
+    backup = target.folder / f"flash-backup-{hashlib.sha256(held).hexdigest()[:8]}.bin"
+    files.write(backup, held)
+    return backup
+
+
+def _run(board: Board, command: Sequence[str]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        said = "\n".join((result.stdout + result.stderr).strip().splitlines()[-5:])
+        raise BitmillError(
+            f"{LOADER} could not program board '{board.name}':\n{said}\nCheck that it is plugged "
+            f"in. On Linux, install {LOADER}'s udev rules, so that you may open the device."
+        )
