@@ -11,6 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
+from bitmill import caches
 from bitmill.errors import BitmillError
 
 
@@ -121,6 +122,7 @@ def refuse_overwrite(*paths: Path, force: bool) -> None:
 
 def cache_folder(name: str) -> Path:
     """A folder in the user's cache, or under ``BITMILL_CACHE`` if that is set."""
+    caches.limit()  # A bad setting is refused before any work is done.
     home = os.environ.get("BITMILL_CACHE") or platformdirs.user_cache_dir("bitmill")
     folder = Path(home, name).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
@@ -128,7 +130,8 @@ def cache_folder(name: str) -> Path:
 
 
 def keep(entry: Path, content: bytes) -> None:
-    """Write an entry of a cache, with a checksum beside it."""
+    """Write an entry of a cache, with a checksum beside it. Older entries may make way."""
+    caches.make_room(cache_folder(""), len(content))
     write_all({_checksum_file(entry): hashlib.sha256(content).digest(), entry: content})
 
 
@@ -138,6 +141,8 @@ def recall(entry: Path) -> bytes | None:
         content, checksum = entry.read_bytes(), _checksum_file(entry).read_bytes()
     except FileNotFoundError:
         return None
+    with suppress(OSError):  # A cache may be read-only.
+        os.utime(entry)  # Those that were used last are kept longest.
     return content if hashlib.sha256(content).digest() == checksum else None
 
 

@@ -114,7 +114,7 @@ def test_code_is_cached_and_a_damaged_entry_is_made_again(network, empty_cache, 
     for damage, total in (False, 1), (True, 1), (False, 2), (False, 2):
         np.testing.assert_array_equal(cpu.Engine(model)(x[:1]), expected[:1])
         assert len(compiled) == total
-        (entry,) = empty_cache.iterdir()
+        (entry,) = empty_cache.glob("?" * 64)
         if damage:
             entry.write_bytes(entry.read_bytes()[:-100])
 
@@ -123,7 +123,7 @@ def test_cached_code_serves_only_the_module_and_compiler_that_made_it(empty_cach
     def check(name):
         model, x = kernel_cases.case(name)
         np.testing.assert_equal(cpu.Engine(model)(x[:1]), golden.Engine(model)(x[:1]))
-        return set(empty_cache.iterdir())
+        return set(empty_cache.glob("?" * 64))
 
     (first,) = check("ties")
     (second,) = check("tiny-floats") - {first}

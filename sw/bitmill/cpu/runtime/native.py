@@ -101,13 +101,11 @@ def _cached_object(program: Program) -> bytes:
     triple, isa = llvm.get_process_triple(), program.isa
     key = hashlib.sha256(f"{_compiler()} {triple} {isa.features} {program.text}".encode()).digest()
     with suppress(OSError):
-        stored = (files.cache_folder("cpu") / key.hex()).read_bytes()
-        if stored[:32] == hashlib.sha256(key + stored[32:]).digest():
-            return stored[32:]
+        if (stored := files.recall(files.cache_folder("cpu") / key.hex())) is not None:
+            return stored
     code = compile_module(program.text, isa, triple)
     with suppress(OSError, BitmillError):
-        entry = hashlib.sha256(key + code).digest() + code
-        files.write(files.cache_folder("cpu") / key.hex(), entry)
+        files.keep(files.cache_folder("cpu") / key.hex(), code)
     return code
 
 
