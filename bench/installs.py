@@ -40,6 +40,11 @@ def check(folder):
     pip = home / "venv/bin/python", "-m", "pip", "--quiet"
     url = f"git+{CHECKOUT.as_uri()}"
     run(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", url)
+    run(*pip, "install", "-r", CHECKOUT / "requirements-light.txt")
+    run(*pip, "install", "--no-deps", url)
+    run(home / "venv/bin/bitmill", "export", "pretrained:lenet5-tbn", "--to", "aarch64-linux",
+        "-o", "net.o", "--force")  # fmt: skip
+    print(f"light: {int(run('du', '-sm', 'venv').split()[0])} MB", flush=True)
     for kind, source in ("wheel", max((home / "dist").glob("*.whl"))), ("git", url):
         run(*pip, "uninstall", "--yes", "bitmill")
         run(*pip, "install", source)

@@ -56,6 +56,8 @@ def installed() -> Path:
             shutil.rmtree(prefix, ignore_errors=True)
             try:
                 _run_to_completion(_install(prefix))
+            except ModuleNotFoundError:
+                raise  # a light install lacks rattler, and the command says so
             except Exception as error:  # rattler's errors have no base class of their own
                 raise BitmillError(
                     f"could not install Verilator from conda-forge: {error}\n"

@@ -22,6 +22,7 @@ from bitmill_cli import (
     generate,
     import_,
     inspect,
+    missing,
     run,
     simulate,
     train,
@@ -91,6 +92,8 @@ def main() -> None:
 def _explain(error: Exception) -> str | None:
     """Say what the system refused. Any other error is a fault in bitmill, and gives None."""
     limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    if advice := missing.advice(error):
+        return advice
     if isinstance(error, OSError) and error.filename:
         return f"'{error.filename}': {error.strerror}."
     if limit != resource.RLIM_INFINITY:
