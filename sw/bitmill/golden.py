@@ -4,7 +4,7 @@ It shares no code with the kernels or the compiler that it judges.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,14 +12,22 @@ from numpy.typing import NDArray
 
 from bitmill import engine
 from bitmill.model import (
+    FILL,
     INPUT,
     Add,
     Affine,
     Conv,
+    DepthToSpace,
     Flatten,
     Layer,
+    Lookup,
     MaxPool,
+    Multiply,
+    Resample,
+    Select,
+    SpaceToDepth,
     SumPool,
+    TensorType,
     Ternarize,
     Threshold,
 )
@@ -38,7 +46,7 @@ class Engine(engine.Engine):
         for start in range(0, len(values), samples):
             stored: engine.Tensors = {INPUT: values[start : start + samples]}
             for layer in self.model.layers:
-                stored[layer.name] = run_layer(layer, stored)
+                stored[layer.name] = run_layer(layer, stored, self.model.types)
             parts.append({name: stored[name] for name in names})
         return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
@@ -48,10 +56,15 @@ class Engine(engine.Engine):
         return max(1, _ELEMENTS_AT_ONCE // (8 * largest))
 
 
-def run_layer(layer: Layer, stored: Mapping[str, NDArray[Any]]) -> NDArray[np.int32]:
-    """One layer's integers, from the NCHW tensors that it reads."""
+def run_layer(
+    layer: Layer, stored: Mapping[str, NDArray[Any]], types: Mapping[str, TensorType] | None = None
+) -> NDArray[np.int32]:
+    """One layer's integers, from the NCHW tensors that it reads.
+
+    Only a `Lookup` needs their `types`, as its table is indexed by code.
+    """
     x = stored[layer.source].astype(np.int64)
-    for op in layer.ops:
+    for stage, op in enumerate(layer.ops):
         match op:
             case Conv():
                 x = _convolve(op, x)
@@ -59,6 +72,22 @@ def run_layer(layer: Layer, stored: Mapping[str, NDArray[Any]]) -> NDArray[np.in
                 x = _windows(x, op.kernel, op.stride, op.padding, 0).sum(axis=(4, 5))
             case Flatten():
                 x = x.reshape(len(x), -1, 1, 1)
+            case Select():
+                x = _select(op, np.concatenate([x, *(stored[name] for name in op.others)], axis=1))
+            case DepthToSpace():
+                samples, _, height, width = x.shape
+                x = x.reshape(samples, -1, *op.block, height, width).transpose(0, 1, 4, 2, 5, 3)
+                x = x.reshape(samples, -1, height * op.block[0], width * op.block[1])
+            case SpaceToDepth():
+                (samples, channels, height, width), (tall, wide) = x.shape, op.block
+                x = x.reshape(samples, channels, height // tall, tall, width // wide, wide)
+                x = x.transpose(0, 1, 3, 5, 2, 4).reshape(
+                    samples, -1, height // tall, width // wide
+                )
+            case Resample():
+                x = _resample(op, x)
+            case Multiply():
+                x = ((x * stored[op.other] + op.half) >> op.shift).clip(op.low, op.high)
             case Affine():
                 x = _affine(op, x)
             case Add():
@@ -69,6 +98,11 @@ def run_layer(layer: Layer, stored: Mapping[str, NDArray[Any]]) -> NDArray[np.in
                 x = _ternarize(op, x)
             case MaxPool():
                 x = _max_pool(op, x)
+            case Lookup():
+                encoding = layer.stage_types(types or {})[stage].encoding
+                x = op.table.astype(np.int64)[(x - encoding.low) // encoding.step]
+            case _:
+                assert_never(op)
     return x.astype(np.int32)
 
 
@@ -87,7 +121,7 @@ def _windows(
 
 def _convolve(conv: Conv, x: Integers) -> Integers:
     # float64 is exact below 2^53, and far faster than int64.
-    windows = _windows(x.astype(np.float64), conv.span, conv.stride, conv.padding, 0)
+    windows = _windows(x.astype(np.float64), conv.span, conv.stride, conv.padding, conv.pad_value)
     taps = windows[..., :: conv.dilation[0], :: conv.dilation[1]]
     weights = conv.weights.values().astype(np.float64)
     sums = [
@@ -97,6 +131,21 @@ def _convolve(conv: Conv, x: Integers) -> Integers:
         )
     ]
     return np.concatenate(sums, axis=3).transpose(0, 3, 1, 2).astype(np.int64)
+
+
+def _select(op: Select, x: Integers) -> Integers:
+    fill = 0 if op.fill is None else _per_channel(op.fill)
+    for axis, indices in enumerate((op.channels, op.rows, op.columns), 1):
+        if indices is not None:
+            constant = np.expand_dims(indices == FILL, tuple(range(1, 4 - axis)))
+            x = np.where(constant, fill, x.take(indices, axis))
+    return x
+
+
+def _resample(op: Resample, x: Integers) -> Integers:
+    axis = 2 if op.axis == "y" else 3
+    taps = np.moveaxis(x, axis, -1)[..., op.starts[:, None] + np.arange(op.weights.shape[1])]
+    return np.asarray(np.moveaxis((taps * op.weights).sum(axis=-1), -1, axis))
 
 
 def _affine(op: Affine, x: Integers) -> Integers:

@@ -3,17 +3,24 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import assert_never
 
 from bitmill.arguments import checked
 from bitmill.model import (
     Add,
     Affine,
     Conv,
+    DepthToSpace,
     Flatten,
     Layer,
+    Lookup,
     MaxPool,
     Model,
+    Multiply,
     Op,
+    Resample,
+    Select,
+    SpaceToDepth,
     SumPool,
     Ternarize,
     Threshold,
@@ -112,11 +119,11 @@ def _host(model: Model) -> HostSummary | None:
 def _layer(model: Model, layer: Layer) -> LayerSummary:
     source, first, *_ = types = layer.stage_types(model.types)
     weights = layer.gather.weights if isinstance(layer.gather, Conv) else None
-    sums = isinstance(layer.gather, Conv | SumPool)
+    sums = isinstance(layer.gather, Conv | SumPool | Resample)
     return LayerSummary(
         name=layer.name,
         reads=layer.reads,
-        ops=tuple(_describe(op, source.shape) for op in layer.ops),
+        ops=tuple(describe(op, source.shape) for op in layer.ops),
         shape=types[-1].shape,
         input_encoding=str(source.encoding),
         input_bits=source.encoding.bits,
@@ -131,7 +138,8 @@ def _layer(model: Model, layer: Layer) -> LayerSummary:
     )
 
 
-def _describe(op: Op, source: tuple[int, int, int]) -> str:
+def describe(op: Op, source: tuple[int, int, int]) -> str:
+    """An op in a few words, given the shape of its layer's source."""
     match op:
         case Conv() if op.kernel == source[1:] and not any(op.padding) and op.groups == 1:
             return "dense"
@@ -144,8 +152,18 @@ def _describe(op: Op, source: tuple[int, int, int]) -> str:
             return f"max pool {_window(op)}"
         case Add():
             return f"add {op.other}"
-        case Affine() | Flatten() | Ternarize() | Threshold():
+        case Multiply():
+            return f"multiply {op.other}"
+        case Select():
+            return f"join {', '.join(op.others)}" if op.others else "select"
+        case DepthToSpace() | SpaceToDepth():
+            return f"{op.op.replace('_', ' ')} {_pair(op.block)}"
+        case Resample():
+            return f"resample {op.axis}"
+        case Affine() | Flatten() | Lookup() | Ternarize() | Threshold():
             return type(op).__name__.lower()
+        case _:
+            assert_never(op)
 
 
 def _window(op: Conv | SumPool | MaxPool) -> str:

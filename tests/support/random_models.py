@@ -6,18 +6,25 @@ from bitmill import golden
 from bitmill.model import (
     ACCUMULATOR,
     BIPOLAR,
+    FILL,
     INPUT,
     TERNARY,
     WIDE,
     Add,
     Affine,
     Conv,
+    DepthToSpace,
     Flatten,
     Input,
     Layer,
+    Lookup,
     MaxPool,
     Model,
+    Multiply,
     Output,
+    Resample,
+    Select,
+    SpaceToDepth,
     SumPool,
     Ternarize,
     Threshold,
@@ -74,15 +81,17 @@ class Builder:
         return Conv(weights=Weights.pack(values, encoding), groups=groups, **geometry)
 
     def layer(self, gather=None, *, source=None, affine=None, add=None, quantize=None, pool=None,
-              turning=False):  # fmt: skip
-        """`affine` and `quantize` are encodings, or "sample" for Δ; the ops are fitted here."""
+              turning=False, lookup=None):  # fmt: skip
+        """`affine`, `quantize` and `lookup` are encodings to fit ops to, or "sample" for Δ."""
         fields = {"name": f"layer{len(self.layers)}", "source": source or self.last}
         stages = {"gather": gather}
 
         def so_far():
             if not any(stages.values()):
                 return self.tensors[fields["source"]].astype(np.int64)
-            return golden.run_layer(Layer(**fields, **stages), self.tensors).astype(np.int64)
+            return golden.run_layer(Layer(**fields, **stages), self.tensors, self.types).astype(
+                np.int64
+            )
 
         if affine:
             stages["affine"] = self._affine(so_far(), affine)
@@ -94,12 +103,15 @@ class Builder:
             stages["quantize"] = Ternarize(multiplier=int(0.4 / size * 2**shift), shift=shift)
         elif quantize:
             stages["quantize"] = self._threshold(so_far(), quantize, turning)
+        if lookup:
+            count = (affine or self.types[fields["source"]].encoding).count
+            stages["quantize"] = Lookup(table=self.values(lookup, count), encoding=lookup)
         if pool:
             minimum = self.rng.random(so_far().shape[1]) < 0.3
             stages["pool"] = MaxPool(**pool, minimum=self.pick([None, minimum]))
         layer = Layer(**fields, **stages)
         self.types[layer.name] = layer.stage_types(self.types)[-1]
-        self.tensors[layer.name] = golden.run_layer(layer, self.tensors)
+        self.tensors[layer.name] = golden.run_layer(layer, self.tensors, self.types)
         self.layers.append(layer)
         return layer.name
 
@@ -197,6 +209,86 @@ class Builder:
             {"affine": signed(8)},
         ]))  # fmt: skip
 
+    def indices(self, extent, fills):
+        """One axis of a `Select`: kept, cut, repeated, padded or shuffled."""
+        start = self.between(0, extent - 1)
+        whole, margin = np.arange(extent), (self.between(0, 2), self.between(0, 2))
+        return self.pick([
+            None,
+            whole[start : self.between(start + 1, extent) : self.pick([1, 1, 2])],
+            whole.repeat(self.pick([2, 2, 3])),
+            np.pad(whole, margin, constant_values=FILL) if fills else whole[::-1],
+            np.pad(whole, margin, "edge"),
+            self.rng.permutation(extent),
+        ])  # fmt: skip
+
+    def finish(self):
+        """Random stages to follow a gather that keeps its operand's encoding."""
+        return self.pick([{}, {}, {"affine": signed(8)}, {"quantize": self.encoding()}])
+
+    def select(self):
+        source = self.last
+        kind = self.types[source]
+        if self.rng.random() < 0.5:
+            stage = "affine" if kind.encoding == WIDE else "quantize"
+            others = tuple(
+                self.layer(source=source, **{stage: kind.encoding})
+                for _ in range(self.between(1, 2))
+            )
+        else:
+            others = ()
+        total = kind.channels * (1 + len(others))
+        channels = self.indices(total, True) if total <= 48 else np.arange(total // 2, total)
+        rows, columns = (
+            self.indices(extent, True) if extent <= 12 and self.rng.random() < 0.6 else None
+            for extent in kind.shape[1:]
+        )
+        fill = self.values(kind.encoding, total if channels is None else len(channels))
+        if kind.encoding.step == 1 and self.rng.random() < 0.5:
+            fill = None
+        op = Select(others=others, channels=channels, rows=rows, columns=columns, fill=fill)
+        self.layer(op, source=source, **self.finish())
+
+    def shuffle(self):
+        channels, height, width = self.types[self.last].shape
+        blocks = [(tall, wide) for tall in (1, 2, 3) for wide in (1, 2, 3)]
+        ops = [DepthToSpace(block=b) for b in blocks if channels % (b[0] * b[1]) == 0]
+        ops += [SpaceToDepth(block=b) for b in blocks if height % b[0] == width % b[1] == 0]
+        self.layer(self.pick([op for op in ops if op.block != (1, 1)] or ops), **self.finish())
+
+    def resample(self):
+        axis = self.pick("yx")
+        extent = self.types[self.last].shape[1 if axis == "y" else 2]
+        taps, count = min(extent, self.between(1, 3)), self.between(1, min(2 * extent, 16))
+        starts = np.arange(count) * (extent - taps + 1) // count
+        weights = self.rng.integers(-20, 128, (self.pick([2, count]), taps))
+        op = Resample(axis=axis, starts=starts, weights=np.resize(weights, (count, taps)))
+        self.layer(op, affine=self.pick([WIDE, signed(8)]))
+
+    def multiply(self):
+        source = self.last
+        size = self.types[source].shape[1:]
+        pool = self.pick([None, SumPool(kernel=size, stride=size)])
+        other = self.layer(pool, affine=self.pick([WIDE, unsigned(8)]))
+        largest = np.abs(self.tensors[source].astype(np.int64) * self.tensors[other]).max()
+        shift = max(0, int(largest).bit_length() - self.between(8, 17))
+        op = Multiply(other=other, shift=shift, low=self.pick([WIDE.low, 0]))
+        self.layer(op, source=source, **self.finish())
+
+    def curve(self):
+        narrow = self.types[self.last].encoding.narrow and self.rng.random() < 0.5
+        affine = None if narrow else self.pick([signed(8), unsigned(8), unsigned(4)])
+        self.layer(affine=affine, lookup=self.pick([WIDE, signed(8), self.encoding()]))
+
+    def padded_conv(self, channels):
+        """A convolution that pads with a value of its own."""
+        if not self.types[self.last].encoding.narrow:
+            self.narrow()
+        value = int(self.values(self.types[self.last].encoding, ()))
+        conv = self.conv(self.between(1, channels), (3, 3), self.encoding(), padding=(1, 1, 1, 1),
+                         pad_value=value)  # fmt: skip
+        self.layer(conv, **self.pick([{"affine": signed(8)}, {"quantize": self.encoding()}]))
+
     def model(self, *outputs):
         """Finish the model. Its outputs are the named layers, or the last one."""
         edges = [
@@ -257,4 +349,20 @@ def graph(seed, channels=40, size=12, taller=0):
         builder.narrow()
     builder.layer(builder.random_conv(12))
     assert builder.types[builder.last].encoding == ACCUMULATOR
+    return builder.model(builder.last, side), builder.x
+
+
+def mixed_graph(seed, channels=24, size=8):
+    """A graph of selections, resamplings, products and curves. Returns it and its inputs."""
+    builder = _start(seed, channels, size)
+    steps = [
+        builder.select, builder.select, builder.shuffle, builder.resample, builder.multiply,
+        builder.curve, lambda: builder.padded_conv(channels),
+    ]  # fmt: skip
+    for _ in range(builder.between(2, 4)):
+        builder.pick(steps)()
+    side = builder.last
+    if not builder.types[builder.last].encoding.narrow:
+        builder.narrow()
+    builder.layer(builder.random_conv(12))
     return builder.model(builder.last, side), builder.x

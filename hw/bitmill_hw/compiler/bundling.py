@@ -114,7 +114,7 @@ def bundle_layer(layer: Layer, model: Model, sizes: Mapping[str, int]) -> tuple[
 
     width, step = stages[-1].shape[2] // made, _output_step(layer) * made
     if pool := layer.pool:
-        assert not isinstance(layer.gather, Flatten)
+        assert isinstance(layer.gather, Conv | SumPool)
         # Each pixel of a bundle has its own windows, and the pool moves them all along together.
         changes["pool"] = changes["pool"].model_copy(
             update={"stride": (pool.stride[0], pool.stride[1] * made)}

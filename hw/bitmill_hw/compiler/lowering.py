@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bitmill.errors import BitmillError
 from bitmill.model import (
     ACCUMULATOR,
     INPUT,
@@ -18,6 +19,7 @@ from bitmill.model import (
     Encoding,
     Flatten,
     Layer,
+    Lookup,
     MaxPool,
     Model,
     SumPool,
@@ -55,6 +57,11 @@ class Lowered:
 
 def lowerings(model: Model, design: Design) -> list[Lowered]:
     """The ways to compute `model`, fastest first, whether or not the design has their units."""
+    for layer in model.layers:
+        known = isinstance(layer.gather, Conv | SumPool | Flatten | None)
+        pads = isinstance(layer.gather, Conv) and layer.gather.pad_value
+        if not known or isinstance(layer.quantize, Lookup) or pads:
+            raise BitmillError(f"the accelerator cannot run the ops of layer '{layer.name}'.")
     packed = _packs(model, design)
     choices = [dict.fromkeys(model.types, 1)]
     if (sizes := bundle_sizes(model, design, packed)) not in choices:
@@ -172,6 +179,7 @@ class _Lowering:
 
     def add_layer(self, layer: Layer, gathered: TensorType, bundle: int) -> None:
         self._layer, self._bundle = layer.name, bundle
+        assert isinstance(layer.gather, Conv | SumPool | Flatten | None)
         sums = self._gather(self.tensors[layer.source], layer.gather, gathered)
         steps: list[Any] = [op for op in (layer.affine, layer.add, layer.quantize) if op]
         if isinstance(layer.quantize, Ternarize):

@@ -64,7 +64,7 @@ class Engine(engine.Engine):
         self._pool: ThreadPoolExecutor | None = None
         self._shape = model.input.source_shape
         self._output_shapes = [output.source_shape for output in model.outputs]
-        self._activates = any(output.activation != "none" for output in model.outputs)
+        self._activates = any(not output.linear for output in model.outputs)
 
         types, dense, total = model.types, 0.0, 0.0
         for layer in model.layers:

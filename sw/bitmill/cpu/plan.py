@@ -187,6 +187,7 @@ class _Plan:
         if isinstance(op, Conv | SumPool):
             return WindowSum(op, tensor, self.isa.block_for(x.channels))
         if op:
+            assert isinstance(op, Flatten)
             flat = Plain(
                 op.result(x), self.samples, NO_MARGINS, self.isa, self.isa.block_for(x.size)
             )

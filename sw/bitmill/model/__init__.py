@@ -1,6 +1,6 @@
 """The integer model: encodings, ops, ranges and the file format."""
 
-from bitmill.model.edges import Input, Output, Preprocessing
+from bitmill.model.edges import Input, Output, Preprocessing, Rounding
 from bitmill.model.encoding import (
     ACCUMULATOR,
     BIPOLAR,
@@ -15,11 +15,24 @@ from bitmill.model.encoding import (
 from bitmill.model.file import load
 from bitmill.model.graph import INPUT, Model
 from bitmill.model.layer import Layer, Op
-from bitmill.model.ops import Add, Affine, Conv, Flatten, MaxPool, SumPool, Ternarize, Threshold
+from bitmill.model.moves import FILL, DepthToSpace, Flatten, Resample, Select, SpaceToDepth
+from bitmill.model.ops import (
+    Add,
+    Affine,
+    Conv,
+    Lookup,
+    MaxPool,
+    Multiply,
+    SumPool,
+    Ternarize,
+    Threshold,
+)
 from bitmill.model.weights import Weights
 
 __all__ = [
-    "ACCUMULATOR", "BIPOLAR", "INPUT", "TERNARY", "WIDE", "Add", "Affine", "Conv", "Encoding",
-    "Flatten", "Input", "Layer", "MaxPool", "Model", "Op", "Output", "Preprocessing", "SumPool",
-    "TensorType", "Ternarize", "Threshold", "Weights", "load", "odd", "signed", "unsigned",
+    "ACCUMULATOR", "BIPOLAR", "FILL", "INPUT", "TERNARY", "WIDE", "Add", "Affine", "Conv",
+    "DepthToSpace", "Encoding", "Flatten", "Input", "Layer", "Lookup", "MaxPool", "Model",
+    "Multiply", "Op", "Output", "Preprocessing", "Resample", "Rounding", "Select", "SpaceToDepth",
+    "SumPool", "TensorType", "Ternarize", "Threshold", "Weights", "load", "odd", "signed",
+    "unsigned",
 ]  # fmt: skip

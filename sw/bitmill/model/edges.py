@@ -1,7 +1,7 @@
 """The only floats in a model: the input quantizer and the outputs' scale and bias."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,6 +82,18 @@ class Input(Record):
         return codes * self.encoding.step + self.encoding.low
 
 
+class Rounding(Record):
+    """A closing quantizer: ``clip(rint(y / step), low, high) * step``, in float32."""
+
+    step: PositiveFloat
+    low: int
+    high: int
+
+    def __call__(self, y: NDArray[np.float32]) -> NDArray[np.float32]:
+        step = np.float32(self.step)
+        return np.rint(y / step).clip(self.low, self.high) * step
+
+
 class Output(Record):
     """``float32(value) * scale + bias`` per channel, rounded to float32 after each step."""
 
@@ -92,8 +104,11 @@ class Output(Record):
     """One sample, as the source network gives it."""
     channels_last: bool = False
     """Whether the channel axis moves to the end before the sample is reshaped."""
-    activation: Literal["none", "softmax", "log_softmax"] = "none"
-    """Applied along the source's last axis."""
+    activation: Literal["none", "softmax", "log_softmax", "sigmoid", "relu"] = "none"
+    axis: int | None = Field(default=None, ge=0)
+    """The axis of `source_shape` that a softmax runs along, if that is not the last."""
+    rounding: Rounding | None = None
+    """Applied after the activation."""
 
     def check(self, x: TensorType) -> None:
         require(
@@ -102,7 +117,9 @@ class Output(Record):
         )
         require(np.isfinite([self.scale, self.bias]).all(), "a scale or bias is infinite")
         require(math.prod(self.source_shape) == x.size, "its shape does not match its layer's")
-        require(self.source_shape or self.activation == "none", "a scalar has no softmax")
+        if self.activation in ("softmax", "log_softmax"):
+            require(self.source_shape, "a scalar has no softmax")
+            require((self.axis or 0) < len(self.source_shape), "its softmax has no such axis")
 
     def dequantize(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """The source network's output, from its layer's integers as NCHW."""
@@ -110,8 +127,24 @@ class Output(Record):
         y = (np.moveaxis(y, 1, -1) if self.channels_last else y).reshape(-1, *self.source_shape)
         return self.activate(y)
 
+    @property
+    def linear(self) -> bool:
+        """Whether the scale and the bias are all there is to it."""
+        return self.activation == "none" and self.rounding is None
+
     def activate(self, y: NDArray[np.float32]) -> NDArray[np.float32]:
-        if self.activation == "none":
-            return y
-        logs = y - np.logaddexp.reduce(y, axis=-1, keepdims=True)
-        return np.exp(logs) if self.activation == "softmax" else logs
+        """Everything after the scale and bias, on a batch in the source's shape."""
+        match self.activation:
+            case "none":
+                pass
+            case "relu":
+                y = np.maximum(y, 0)
+            case "sigmoid":
+                y = np.exp(-np.logaddexp(0, -y))
+            case "softmax" | "log_softmax":
+                axis = -1 if self.axis is None else 1 + self.axis
+                y = y - np.logaddexp.reduce(y, axis=axis, keepdims=True)
+                y = np.exp(y) if self.activation == "softmax" else y
+            case _:
+                assert_never(self.activation)
+        return self.rounding(y) if self.rounding else y

@@ -13,7 +13,8 @@ from bitmill.errors import BitmillError
 from bitmill.model.graph import Model
 from bitmill.record import first_problem
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 only adds ops and optional fields, so a version 1 file is read as it is."""
 PRETRAINED = Path(__file__).parent.parent / "pretrained"
 
 # AttributeError is how safetensors reports a type that NumPy lacks.
@@ -43,9 +44,9 @@ def load(path: str | Path) -> Model:
             f"'{path}' is not a whole .bml model. Make one with `bitmill train`, "
             "`bitmill import` or `bitmill.convert`."
         ) from error
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise BitmillError(
-            f"'{path}' has format version {version}, and this bitmill reads version "
+            f"'{path}' has format version {version}, and this bitmill reads versions up to "
             f"{FORMAT_VERSION}. Upgrade bitmill."
         )
     for tensor in tensors.values():

@@ -6,10 +6,30 @@ from typing import Annotated
 from pydantic import Field
 
 from bitmill.model.encoding import ACCUMULATOR, TensorType
-from bitmill.model.ops import Add, Affine, Conv, Flatten, MaxPool, SumPool, Ternarize, Threshold
+from bitmill.model.moves import DepthToSpace, Flatten, Resample, Select, SpaceToDepth
+from bitmill.model.ops import (
+    Add,
+    Affine,
+    Conv,
+    Lookup,
+    MaxPool,
+    Multiply,
+    SumPool,
+    Ternarize,
+    Threshold,
+)
 from bitmill.record import Record, require
 
-Op = Conv | SumPool | Flatten | Affine | Add | Threshold | Ternarize | MaxPool
+Gather = Conv | SumPool | Flatten | Select | DepthToSpace | SpaceToDepth | Resample | Multiply
+Quantize = Threshold | Ternarize | Lookup
+Op = Gather | Affine | Add | Quantize | MaxPool
+
+
+def operands(op: Op) -> tuple[str, ...]:
+    """The stored tensors that an op reads, besides the value that comes down its layer."""
+    if isinstance(op, Select):
+        return op.others
+    return (op.other,) if isinstance(op, Add | Multiply) else ()
 
 
 class Layer(Record):
@@ -21,10 +41,10 @@ class Layer(Record):
     name: str = Field(min_length=1)
     source: str
     """An earlier layer's name, or ``"input"``."""
-    gather: Annotated[Conv | SumPool | Flatten, Field(discriminator="op")] | None = None
+    gather: Annotated[Gather, Field(discriminator="op")] | None = None
     affine: Affine | None = None
     add: Add | None = None
-    quantize: Annotated[Threshold | Ternarize, Field(discriminator="op")] | None = None
+    quantize: Annotated[Quantize, Field(discriminator="op")] | None = None
     pool: MaxPool | None = None
 
     @property
@@ -34,7 +54,8 @@ class Layer(Record):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return (self.source, self.add.other) if self.add else (self.source,)
+        """The stored tensors that it needs, its source first."""
+        return (self.source, *(name for op in self.ops for name in operands(op)))
 
     def stage_types(self, stored: Mapping[str, TensorType]) -> list[TensorType]:
         """The source's type, then the type after each of `ops`."""
@@ -49,6 +70,5 @@ class Layer(Record):
             require(stored[name].encoding != ACCUMULATOR, f"it reads the bare sum '{name}'")
         types = [stored[self.source]]
         for op in self.ops:
-            x = types[-1]
-            types.append(op.result(x, stored[op.other]) if isinstance(op, Add) else op.result(x))
+            types.append(op.result(types[-1], *(stored[name] for name in operands(op))))
         return types

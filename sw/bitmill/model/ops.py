@@ -1,6 +1,8 @@
 """The integer ops. Each checks its operand and proves its result's range; golden computes them."""
 
 import math
+import operator
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -42,7 +44,7 @@ def _positions(x: TensorType, span: Pair, stride: Pair, padding: Padding) -> Pai
     return (height - span[0]) // stride[0] + 1, (width - span[1]) // stride[1] + 1
 
 
-def _sum_type(shape: tuple[int, int, int], terms: int, *extremes: int) -> TensorType:
+def sum_type(shape: tuple[int, int, int], terms: int, *extremes: int) -> TensorType:
     low, high = terms * min(0, *extremes), terms * max(0, *extremes)
     require(
         max(-low, high) <= MAX_ACCUMULATOR,
@@ -51,12 +53,17 @@ def _sum_type(shape: tuple[int, int, int], terms: int, *extremes: int) -> Tensor
     return TensorType(shape, ACCUMULATOR, low, high)
 
 
+def _saturated(shape: tuple[int, int, int], ends: Iterable[int], low: int, high: int) -> TensorType:
+    require(WIDE.low <= low <= high <= WIDE.high, "its bounds do not fit 16 bits")
+    return TensorType(shape, WIDE, *(min(max(end, low), high) for end in ends))
+
+
 def _require_channels(x: TensorType, channels: int) -> None:
     require(x.channels == channels, f"it expects {channels} channels and is given {x.channels}")
 
 
 class Conv(Record):
-    """A convolution padded with the value 0. A dense layer's kernel covers its whole input."""
+    """A convolution. A dense layer's kernel covers its whole input."""
 
     op: Literal["conv"] = "conv"
     weights: Weights
@@ -64,6 +71,8 @@ class Conv(Record):
     padding: Padding = (0, 0, 0, 0)
     dilation: Pair = (1, 1)
     groups: int = Field(default=1, ge=1)
+    pad_value: int = Field(default=0, exclude_if=operator.not_)
+    """0, or any value of the operand's encoding."""
 
     @property
     def kernel(self) -> Pair:
@@ -80,10 +89,17 @@ class Conv(Record):
         require(x.encoding.narrow, f"a convolution takes at most 8 bits, not {x.encoding}")
         require(filters % self.groups == 0, f"{self.groups} groups do not divide {filters} filters")
         _require_channels(x, channels * self.groups)
+        values = range(x.encoding.low, x.encoding.high + 1, x.encoding.step)
+        require(
+            not self.pad_value or self.pad_value in values,
+            f"it pads with {self.pad_value}, which is not a {x.encoding} value",
+        )
         weight = self.weights.encoding
-        products = [a * w for a in (x.low, x.high) for w in (weight.low, weight.high)]
+        products = [
+            a * w for a in (x.low, x.high, self.pad_value) for w in (weight.low, weight.high)
+        ]
         positions = _positions(x, self.span, self.stride, self.padding)
-        return _sum_type((filters, *positions), self.weights.terms, *products)
+        return sum_type((filters, *positions), self.weights.terms, *products)
 
 
 class SumPool(Record):
@@ -96,16 +112,31 @@ class SumPool(Record):
 
     def result(self, x: TensorType) -> TensorType:
         positions = _positions(x, self.kernel, self.stride, self.padding)
-        return _sum_type((x.channels, *positions), math.prod(self.kernel), x.low, x.high)
+        return sum_type((x.channels, *positions), math.prod(self.kernel), x.low, x.high)
 
 
-class Flatten(Record):
-    """Make every element a channel, in torch's order: channel, y, x."""
+class Multiply(Record):
+    """``clip((x * other + half) >> shift, low, high)``, a wide value. Halves round up."""
 
-    op: Literal["flatten"] = "flatten"
+    op: Literal["multiply"] = "multiply"
+    other: str
+    """An earlier layer of the same shape, or with one value for each channel."""
+    shift: int = Field(default=0, ge=0, le=MAX_SHIFT)
+    low: int = WIDE.low
+    high: int = WIDE.high
 
-    def result(self, x: TensorType) -> TensorType:
-        return TensorType((x.size, 1, 1), x.encoding, x.low, x.high)
+    @property
+    def half(self) -> int:
+        return (1 << self.shift) >> 1
+
+    def result(self, x: TensorType, other: TensorType) -> TensorType:
+        require(
+            other.shape in (x.shape, (x.channels, 1, 1)),
+            f"it multiplies shapes {x.shape} and {other.shape}",
+        )
+        products = [a * b for a in (x.low, x.high) for b in (other.low, other.high)]
+        ends = [(end + self.half) >> self.shift for end in (min(products), max(products))]
+        return _saturated(x.shape, ends, self.low, self.high)
 
 
 class Affine(Record):
@@ -161,12 +192,7 @@ class Add(Record):
     def result(self, x: TensorType, other: TensorType) -> TensorType:
         require(x.encoding != ACCUMULATOR, "a sum needs an affine before it is added")
         require(x.shape == other.shape, f"it adds shapes {x.shape} and {other.shape}")
-        require(WIDE.low <= self.low <= self.high <= WIDE.high, "its bounds do not fit 16 bits")
-        low, high = (
-            min(max(bound, self.low), self.high)
-            for bound in (x.low + other.low, x.high + other.high)
-        )
-        return TensorType(x.shape, WIDE, low, high)
+        return _saturated(x.shape, (x.low + other.low, x.high + other.high), self.low, self.high)
 
 
 class Threshold(Record):
@@ -215,6 +241,27 @@ class Ternarize(Record):
 
     def result(self, x: TensorType) -> TensorType:
         return TensorType.spanning(x.shape, TERNARY)
+
+
+class Lookup(Record):
+    """Any function of a narrow value, the same in every channel: ``table[code]``."""
+
+    op: Literal["lookup"] = "lookup"
+    table: Int16Vector
+    """The result for each code of the operand's encoding."""
+    encoding: Encoding
+
+    def result(self, x: TensorType) -> TensorType:
+        require(x.encoding.narrow, f"a look-up table takes at most 8 bits, not {x.encoding}")
+        require(len(self.table) == x.encoding.count, f"its table does not cover {x.encoding}")
+        require(self.encoding != ACCUMULATOR, "a look-up table gives at most 16 bits")
+        result = TensorType.spanning(x.shape, self.encoding)
+        values = range(result.low, result.high + 1, self.encoding.step)
+        require(
+            all(value in values for value in self.table.tolist()),
+            f"its table leaves the {self.encoding} encoding",
+        )
+        return result
 
 
 class MaxPool(Record):

@@ -185,6 +185,7 @@ class _Writer:
                 return self.ternarize(x, op)
             case MaxPool():
                 return self.max_pool(x, op)
+        raise NotImplementedError(type(op).__name__)
 
     def sum(
         self,

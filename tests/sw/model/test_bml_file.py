@@ -82,8 +82,8 @@ def test_a_version_1_file_still_gives_its_outputs():
 
 def test_a_newer_version_is_named(parts, load):
     header, tensors = parts
-    with pytest.raises(BitmillError, match=r"version 2.*Upgrade"):
-        load(assemble(header | {"version": 2}, tensors))
+    with pytest.raises(BitmillError, match=r"version 3.*Upgrade"):
+        load(assemble(header | {"version": 3}, tensors))
 
 
 def test_a_tensor_cannot_be_used_twice(parts, load):
