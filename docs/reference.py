@@ -47,13 +47,15 @@ API = {
         bitmill.engine.Engine.close bitmill.golden.Engine bitmill.cpu.Engine bitmill_sim.Engine
         bitmill_boards.Engine bitmill.prediction.predict bitmill.prediction.Results
         bitmill.prediction.Results.save bitmill.prediction.Prediction bitmill.evaluation.evaluate
-        bitmill.evaluation.Evaluation bitmill.inputs.read""",
+        bitmill.evaluation.Evaluation bitmill.evaluation.RegressionEvaluation
+        bitmill.inputs.read""",
     "Training": """
         bitmill.data.load bitmill.data.Dataset bitmill.data.Split.read bitmill.data.Split.batches
         bitmill.train.fit bitmill.train.Result bitmill.train.DetectorResult
         bitmill.train.load_network bitmill.train.presets bitmill.zoo.build""",
     "Quantized layers": """
-        bitmill.nn.quantize bitmill.nn.Method bitmill.nn.QuantConv2d bitmill.nn.QuantLinear
+        bitmill.nn.quantize bitmill.nn.Method bitmill.nn.QuantConv1d
+        bitmill.nn.QuantConv2d bitmill.nn.QuantLinear
         bitmill.nn.SignInput bitmill.nn.BiRealInput bitmill.nn.TernaryInput bitmill.nn.DoReFaInput
         bitmill.nn.BinaryWeights bitmill.nn.TernaryWeights bitmill.nn.DoReFaWeights
         bitmill.nn.DoReFaGradient""",

@@ -31,7 +31,7 @@ _WAYS_OUT = {
     "Model": "Load one with bitmill.load(path), or make one with bitmill.convert.",
     "Engine": "Make one with bitmill.cpu.Engine(model).",
     "Preprocessing": "Write bitmill.Preprocessing(mean=..., std=...).",
-    "Dataset": "Save arrays with numpy.savez(path, x_train=..., y_train=...), and give the path.",
+    "Dataset": "Give arrays as (x, y).",
 }
 
 
@@ -67,7 +67,8 @@ def _is(value: Any, hint: Any) -> bool:
     kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
     if kind is Literal:
         return isinstance(value, str | int) and value in parts
-    if kind is Any or not isinstance(kind, type) or getattr(kind, "_is_protocol", False):
+    foreign = getattr(kind, "_is_protocol", False) and not kind.__module__.startswith("bitmill")
+    if kind is Any or not isinstance(kind, type) or foreign:
         return True  # such as ArrayLike, which has checks of its own
     if not isinstance(value, _ALIKE.get(kind, kind)):
         return False

@@ -8,16 +8,16 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bitmill.data import images
 from bitmill.errors import BitmillError
 from bitmill.model import Input, Model
+from bitmill.scaling import ScaleCheck
+from bitmill.tensors import as_array
 
 Batch = NDArray[np.float32]
 
 _FLOAT32 = np.dtype(np.float32)
 _COLOURS = (1, 3)
-_WHITEST = 65535
-_NEAR = 1e-3
-"""Of a pixel's step: far above float32's rounding."""
 
 
 @dataclass(frozen=True)
@@ -53,25 +53,14 @@ def as_batch(model: Model, x: ArrayLike) -> Batch:
     """Floats as the source network takes them, with a batch axis.
 
     `x` is one sample or a batch, with its channels first or last. Floats are the source network's
-    own input; uint8 pixels go through the model's preprocessing.
+    own input, and are refused if they plainly have another scale. uint8 pixels go through the
+    model's preprocessing.
     """
     source = model.input.source_shape
     if type(x) is np.ndarray and x.dtype is _FLOAT32 and x.shape[1:] == source and len(x):
-        return _finite(x)
+        ScaleCheck(model).check(_finite(x))
+        return x
     return from_images(model, as_images(model, x))
-
-
-def as_array(x: Any) -> NDArray[Any]:
-    """`numpy.asarray`, also for torch tensors that need gradients, are on a GPU or are bfloat16."""
-    if hasattr(x, "detach"):
-        x = x.detach().cpu()
-        x = x.float() if x.is_floating_point() else x
-    elif isinstance(x, list | tuple) and any(hasattr(sample, "detach") for sample in x):
-        x = list(map(as_array, x))
-    try:
-        return np.asarray(x)
-    except ValueError as error:
-        raise BitmillError("the input's samples differ in shape.") from error
 
 
 def _with_pixels(model: Model, x: Any) -> Any:
@@ -85,8 +74,7 @@ def _with_pixels(model: Model, x: Any) -> Any:
         return [_with_pixels(model, sample) for sample in x]
     if not hasattr(x, "getexif"):
         return x
-    from bitmill.data import images
-
+    pixel_values(model)  # It refuses a model that takes no pixels.
     return images.from_pillow(x, picture_shape(model, "the image"), crop_of(model))
 
 
@@ -108,7 +96,7 @@ def crop_of(model: Model) -> float | None:
 def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
     """One sample or a batch, in any layout that `as_batch` takes, as an NHWC view."""
     x = as_array(_with_pixels(model, x))
-    if x.dtype != np.uint8 and x.dtype.kind != "f":
+    if x.dtype != np.uint8 and x.dtype.kind not in ("biuf" if _takes_numbers(model) else "f"):
         raise BitmillError(
             f"the input is {x.dtype}. Give uint8 pixels, or floats as the source takes them."
         )
@@ -117,11 +105,7 @@ def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
     layout = Layout.of(model.input)
     height, width, channels = layout.shape
     first = (channels, height, width)
-    # Where one shape has two readings, floats are the source's own and pixels are NHWC.
-    readings = [(model.input.source_shape, layout.channels_first), (first, True)]
-    readings.insert(int(x.dtype != np.uint8), (layout.shape, False))
-    if channels == 1:
-        readings += [((height, width), False), ((height * width,), False)]
+    readings = _readings(model, pixels=x.dtype == np.uint8)
     for given in x.shape[1:], x.shape:
         for shape, channels_first in readings:
             if given == shape and channels_first:
@@ -131,25 +115,52 @@ def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
     raise _wrong_shape(model, x.shape)
 
 
-def from_images(model: Model, images: NDArray[Any]) -> Batch:
+def fits(model: Model, shape: tuple[int, ...]) -> bool:
+    """Whether `as_batch` takes samples of this shape."""
+    return any(shape == own for own, _ in _readings(model, pixels=False))
+
+
+def _readings(model: Model, pixels: bool) -> list[tuple[tuple[int, ...], bool]]:
+    """The shapes that a sample may have, each with whether its channels then come first."""
+    layout = Layout.of(model.input)
+    height, width, channels = layout.shape
+    # Where one shape has two readings, floats are the source's own and pixels are NHWC.
+    readings = [
+        (model.input.source_shape, layout.channels_first),
+        ((channels, height, width), True),
+    ]
+    readings.insert(int(not pixels), (layout.shape, False))
+    if channels == 1:
+        readings += [((height, width), False), ((height * width,), False)]
+    return readings
+
+
+def from_images(model: Model, x: NDArray[Any]) -> Batch:
     """`as_batch`, for a batch that is known to be NHWC."""
     layout = Layout.of(model.input)
-    if images.shape[1:] != layout.shape:
-        raise _wrong_shape(model, images.shape)
-    batch = np.empty((len(images), *model.input.source_shape), np.float32)
-    count, height, width, channels = images.shape
+    if x.shape[1:] != layout.shape:
+        raise _wrong_shape(model, x.shape)
+    batch = np.empty((len(x), *model.input.source_shape), np.float32)
+    count, height, width, channels = x.shape
     view = (
         np.moveaxis(batch.reshape(count, channels, height, width), 1, -1)
         if layout.channels_first
-        else batch.reshape(images.shape)
+        else batch.reshape(x.shape)
     )
+    if x.dtype == np.uint8 and not _takes_numbers(model):
+        for channel, values in enumerate(pixel_values(model).T):
+            view[..., channel] = values.take(x[..., channel])
+        return _finite(batch)
     with np.errstate(over="ignore"):
-        if images.dtype == np.uint8:
-            for channel, values in enumerate(pixel_values(model).T):
-                view[..., channel] = values.take(images[..., channel])
-        else:
-            view[...] = images
-    return _finite(batch)
+        view[...] = x
+    ScaleCheck(model).check(_finite(batch))
+    return batch
+
+
+def _takes_numbers(model: Model) -> bool:
+    """Whether integers are a vector's or a signal's own values, and cannot be unscaled pixels."""
+    known_scale = model.split is not None or model.input.encoding.bits == 8
+    return model.preprocessing is None and len(model.input.source_shape) < 3 and known_scale
 
 
 def pixel_values(model: Model) -> Batch:
@@ -176,31 +187,6 @@ def random_values(model: Model, samples: int, seed: int) -> NDArray[np.int32]:
     encoding, shape = model.input.encoding, (samples, *model.input.shape)
     codes = np.random.default_rng(seed).integers(encoding.count, size=shape, dtype=np.int32)
     return codes * encoding.step + encoding.low
-
-
-def refuse_raw_pixels(model: Model, batch: Batch) -> None:
-    """Catch pixels that were saved as floats, which would give wrong answers without a sign."""
-    if model.preprocessing is None:
-        return
-    expected = pixel_values(model)
-    low, high = batch.min(), batch.max()
-    unscaled = 16 * np.abs(expected).max() < high <= _WHITEST
-    if low >= 0 and (unscaled or (high <= 1 and _divided_by_255(batch, expected))):
-        raise BitmillError(
-            f"the input holds values from {low:g} to {high:g}, which look like pixels"
-            f"{'' if unscaled else ' divided by 255'}, but the model's floats run from "
-            f"{expected.min():.3g} to {expected.max():.3g}. Save pixels as uint8, and the model "
-            "will normalize them."
-        )
-
-
-def _divided_by_255(batch: Batch, expected: Batch) -> bool:
-    """Whether every value is a whole number of 255ths, and some are not among `expected`."""
-    pixels = np.rint(batch * 255)
-    if np.abs(batch * 255 - pixels).max() > _NEAR:
-        return False
-    used = np.flatnonzero(np.bincount(pixels.astype(np.uint8).ravel()))
-    return bool(np.abs(used[:, None] - 255 * expected.ravel()).min(axis=1).max() > _NEAR)
 
 
 def _finite(batch: Batch) -> Batch:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +66,8 @@ class Inputs:
         """It holds the file open, and a process may open only so many: keep none for long."""
         with npz.reading(path):
             stored = np.lib.format.open_memmap(path, "r")
-        try:
+        with naming(path):
             return batches.as_images(self.model, stored)
-        except BitmillError as error:
-            raise BitmillError(f"'{path}': {error}") from None
 
     def _add_images(self, path: Path) -> None:
         if path.suffix.lower() == ".npz":
@@ -97,7 +96,9 @@ class Inputs:
             for name, _ in group:
                 x = self._mapped(Path(name))
                 for start in range(0, len(x), size):
-                    yield convert(self.model, x[start : start + size], name)
+                    with naming(name):
+                        batch = batches.from_images(self.model, x[start : start + size])
+                    yield batch
 
     def _decode(self, paths: Sequence[str], size: int) -> Iterator[Batch]:
         shape, crop = Layout.of(self.model.input).shape, batches.crop_of(self.model)
@@ -106,15 +107,13 @@ class Inputs:
             yield batches.from_images(self.model, pixels)
 
 
-def convert(model: Model, x: NDArray[Any], name: str) -> Batch:
-    """The batch for NHWC samples that were read from the file `name`."""
+@contextmanager
+def naming(file: str | Path) -> Iterator[None]:
+    """Say which file's samples were refused."""
     try:
-        batch = batches.from_images(model, x)
-        if x.dtype != np.uint8:
-            batches.refuse_raw_pixels(model, batch)
+        yield
     except BitmillError as error:
-        raise BitmillError(f"'{name}': {error}") from None
-    return batch
+        raise BitmillError(f"'{file}': {error}") from None
 
 
 @checked

@@ -79,7 +79,7 @@ def class_count(model: Model) -> int | None:
     """How many classes the model's first output scores, or None if it is not such a vector."""
     shape = model.outputs[0].source_shape
     count = math.prod(shape)
-    return count if count > 1 and count in shape else None
+    return count if count > 1 and count in shape and not model.regression else None
 
 
 def each_output(result: Result) -> tuple[NDArray[np.float32], ...]:

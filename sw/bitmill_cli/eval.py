@@ -46,10 +46,10 @@ def evaluate(
     threads: ThreadsOption = 1,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a classifier's accuracy, or a detector's mAP.
+    """Measure a classifier's accuracy, a regression's error, or a detector's mAP.
 
-    JSON: accuracy, top5, samples, notes. A detector has map and average_precision instead of the
-    first two.
+    JSON: accuracy, top5, samples, notes. In place of the first two, a regression has rmse and mae,
+    and a detector map and average_precision.
     """
     from bitmill import detection, evaluation, load
 
@@ -64,12 +64,11 @@ def evaluate(
     if as_json:
         print_json(asdict(result))
         return
-    if model.detector:
-        rows = ((name, f"{share:.2%}") for name, share in result.average_precision.items())
-        print_table(("class", ">average precision"), rows)
-        print(f"\nVOC07 mAP {result.map:.2%} on {result.samples:,} images.")
-    else:
-        top5 = f"top-5 {result.top5:.2%}"
-        print(f"Accuracy {result.accuracy:.2%} ({top5}) on {result.samples:,} samples.")
+    if not model.detector:
+        print(result)
+        return
+    rows = ((name, f"{share:.2%}") for name, share in result.average_precision.items())
+    print_table(("class", ">average precision"), rows)
+    print(f"\nVOC07 mAP {result.map:.2%} on {result.samples:,} images.")
     for note in result.notes:
         print(note)

@@ -39,7 +39,7 @@ def train(
     start: Annotated[Path | None, _option("RUN", "A run whose weights to start from.")] = None,
     backbone: Annotated[str | None, _option("NAME|RUN", _BACKBONE)] = None,
     board: Annotated[str | None, _option("BOARD", "Refuse what cannot fit on it.")] = None,
-    device: Annotated[str, _option("NAME", "cpu, cuda or cuda:N; a GPU if there is one.")] = "auto",
+    device: Annotated[str, _option("NAME", "cpu, cuda or cuda:N; a GPU if one works.")] = "auto",
     resume: Annotated[bool, typer.Option("--resume", help="Continue an interrupted run.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier run.")] = False,
     as_json: JsonOption = False,

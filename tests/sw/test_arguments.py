@@ -84,7 +84,7 @@ def convert(**options):
         (lambda: bitmill.data.load("digits", size=16), r"tuple\[int, int\]"),
         (lambda: bitmill.data.load("digits", size=(8, 8, 1)), "tuple of 3 int"),
         (lambda: bitmill.data.load("digits", size=(10**5, 10**5)), r"2\^28"),
-        (lambda: bitmill.train.fit("mlp", (np.ones(3), np.ones(3))), "numpy.savez"),
+        (lambda: bitmill.train.fit("mlp", np.ones((3, 2))), r"arrays as \(x, y\)"),
         (lambda: bitmill.evaluation.evaluate(channel_sums(), "digits"), "bitmill.cpu.Engine"),
         (lambda: bitmill.evaluation.evaluate(golden.Engine(channel_sums()), "x", split="val"),
          "'train' or 'test' or None"),

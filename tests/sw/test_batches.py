@@ -60,7 +60,7 @@ def test_a_source_that_flattens_channels_last_keeps_its_order():
 
 def test_a_cube_is_read_as_documented():
     model, cube = channel_sums((3, 3, 3)), pixels(1, 3, 3, 3)
-    np.testing.assert_array_equal(as_batch(model, cube.astype(float)), cube)
+    np.testing.assert_array_equal(as_batch(model, cube / 256), cube / 256)
     np.testing.assert_allclose(as_batch(model, cube), cube.transpose(0, 3, 1, 2) / 255, atol=1e-7)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bitmill import BitmillError, golden
+from bitmill import BitmillError, data, golden
 from bitmill.evaluation import evaluate
 from support import random_models
 from support.classifiers import COLOURS, channel_sums, colour_folder, flattened, pixels, tinted
@@ -65,6 +65,61 @@ def test_unknown_classes_are_refused(tmp_path):
 def test_only_held_out_images_are_scored_by_default(tmp_path):
     result = evaluate(NAMED, colour_folder(tmp_path))
     assert result.samples == 3 and "--split all" in result.notes[0]
+
+
+def test_a_model_is_scored_on_the_split_that_its_training_made(tmp_path):
+    folder = colour_folder(tmp_path, each=40)
+    held_out = len(data.load(folder).test)
+    assert held_out != 24
+    for split, samples in (None, 24), ("held-out", held_out), ("given", 120):
+        engine = golden.Engine(NAMED.model.replace(split=split))
+        assert evaluate(engine, folder).samples == samples
+        assert evaluate(engine, data.load(folder)).samples == samples
+
+
+def test_a_training_folder_is_called_that(tmp_path):
+    for part in "train", "test":
+        colour_folder(tmp_path / part)
+    assert "These are training images" in evaluate(NAMED, tmp_path / "train").notes[0]
+
+
+def test_numbers_mean_nothing_to_a_model_whose_names_were_sorted(tmp_path):
+    engine, x = golden.Engine(channel_sums(classes=("ant", "bee", "cat"))), tinted([0, 1, 2])
+    for numbered in saved(tmp_path, x, [0, 1, 2]), colour_folder(tmp_path / "a", "012"):
+        with pytest.raises(BitmillError, match="sorted names"):
+            evaluate(engine, numbered)
+    named = {"x_test": x, "y_test": [2, 0, 1], "classes": ["bee", "cat", "ant"]}
+    assert evaluate(engine, named).accuracy == 1
+
+
+def test_numbers_serve_for_the_order_of_a_named_set(tmp_path):
+    cifar10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship"]
+    cifar10.append("truck")
+    path = saved(tmp_path, np.eye(10, dtype="u1"), range(10))
+    assert evaluate(golden.Engine(flattened(10, classes=cifar10)), path).accuracy == 1
+
+
+def test_leading_zeros_do_not_turn_names_into_numbers(tmp_path):
+    engine = golden.Engine(channel_sums(classes=("1", "2", "3")))
+    assert evaluate(engine, colour_folder(tmp_path, ("01", "02"))).accuracy == 1
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 3), (8, 8, 8), (8, 4, 4), (5, 6, 7), (3, 8, 2)])
+@pytest.mark.parametrize("last", [False, True])
+def test_arrays_are_read_as_the_engine_reads_them(tmp_path, shape, last):
+    source = (*shape[1:], shape[0]) if last else shape
+    engine = golden.Engine(channel_sums(shape, source, last))
+    x = pixels(50, *source) / 255
+    assert evaluate(engine, saved(tmp_path, x, engine(x).argmax(1))).accuracy == 1
+
+
+def test_float_targets_are_scored_by_their_error(tmp_path):
+    x = pixels(20, 4, 6, 3)
+    path = saved(tmp_path, x, x.sum(axis=(1, 2)) + np.array([0.5, -2.0, 0.5]))
+    result = evaluate(NAMELESS, path)
+    assert (result.rmse, result.mae, result.samples) == pytest.approx((1.5**0.5, 1, 20))
+    with pytest.raises(BitmillError, match=r"is a classifier.*float targets"):
+        evaluate(NAMED, path)
 
 
 def test_resizing_is_reported(tmp_path):

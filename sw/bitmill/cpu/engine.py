@@ -17,6 +17,7 @@ from bitmill.cpu.kernels import choice
 from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Input, Model
+from bitmill.scaling import ScaleCheck
 
 _GROUP = 8
 """Samples that share each load of a dense layer's weights."""
@@ -63,6 +64,7 @@ class Engine(engine.Engine):
         self._lock = threading.Lock()
         self._pool: ThreadPoolExecutor | None = None
         self._shape = model.input.source_shape
+        self._check_scale = ScaleCheck(model).check
         self._output_shapes = [output.source_shape for output in model.outputs]
         self._activates = any(not output.linear for output in model.outputs)
 
@@ -84,6 +86,7 @@ class Engine(engine.Engine):
             and x.size
         )
         batch: Any = x if ready else as_batch(self.model, x)
+        self._check_scale(batch)
         count = len(batch)
         results = [np.empty((count, *shape), np.float32) for shape in self._output_shapes]
         if not self._run(None, batch, results):

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bitmill.arguments import checked
-from bitmill.batches import as_array
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, allocate, round_up
@@ -21,6 +20,7 @@ from bitmill.cpu.kernels.sweep import Result, Source, sweep
 from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Encoding, TensorType, Weights
+from bitmill.tensors import as_array
 
 Codes = NDArray[np.uint8]
 

@@ -1,7 +1,18 @@
-"""Labelled images, from a data set's name, an ``.npz`` or a folder of images."""
+"""Labelled samples, from a data set's name, an ``.npz``, a folder, arrays or a torch Dataset."""
 
-from bitmill.data.images import Framing
-from bitmill.data.sources import NAMES, load, load_framed
-from bitmill.data.splits import Dataset, Split
+from typing import TYPE_CHECKING
 
-__all__ = ["NAMES", "Dataset", "Framing", "Split", "load", "load_framed"]
+from bitmill import lazy
+
+if TYPE_CHECKING:
+    from bitmill.data.images import Framing
+    from bitmill.data.sources import NAMES, Source, load, load_framed
+    from bitmill.data.splits import Dataset, Split
+
+__all__ = ["NAMES", "Dataset", "Framing", "Source", "Split", "load", "load_framed"]
+
+__getattr__ = lazy.attributes(
+    __name__,
+    {"Dataset": ".splits", "Framing": ".images", "Split": ".splits"}
+    | dict.fromkeys(("NAMES", "Source", "load", "load_framed"), ".sources"),
+)

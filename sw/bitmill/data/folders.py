@@ -1,16 +1,16 @@
 """Folders with one sub-folder of images per class."""
 
+import functools
 import statistics
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from bitmill.data import images
+from bitmill.data import holdout, images
 from bitmill.data.images import Framing
-from bitmill.data.splits import PARTS, Dataset, FileSplit, Part, Split, hold_out, sorted_names
+from bitmill.data.splits import PARTS, RULES, Dataset, FileSplit, Part, Rules, Split, sorted_names
 from bitmill.errors import BitmillError
 
 PHOTO_SIZE = (224, 224)
@@ -24,8 +24,8 @@ Files = dict[str, list[str]]
 """Image paths, by class name."""
 
 
-def load(folder: Path, framing: Framing) -> Dataset:
-    parts = _parts(folder)
+def load(folder: Path, framing: Framing, rules: Rules = RULES) -> Dataset:
+    parts = _parts(folder, rules)
     classes = sorted_names({name for files in parts.values() for name in files})
     paths = {part: [p for group in files.values() for p in group] for part, files in parts.items()}
     numbers = {name: number for number, name in enumerate(classes)}
@@ -37,7 +37,8 @@ def load(folder: Path, framing: Framing) -> Dataset:
 
     def open_(part: Part) -> Split:
         if "test" not in parts:
-            chosen = hold_out(labels["train"], [_name(Path(p)) for p in paths["train"]])[part]
+            rule = holdout.by_rank if rules.ranked else holdout.by_hash
+            chosen = rule(labels["train"], map(images.file_name, paths["train"]))[part]
             kept = [paths["train"][index] for index in chosen]
             return FileSplit(kept, labels["train"][chosen], shape, framing.crop)
         return FileSplit(paths[part], labels[part], shape, framing.crop)
@@ -50,12 +51,8 @@ def load(folder: Path, framing: Framing) -> Dataset:
         numbered=False,
         held_out="test" not in parts,
         crop=framing.crop,
+        reread=functools.partial(load, folder, framing),
     )
-
-
-def _name(path: Path) -> str:
-    # macOS stores an accent apart from its letter.
-    return unicodedata.normalize("NFC", images.readable(path.name))
 
 
 def _sub_folders(folder: Path) -> list[Path]:
@@ -63,19 +60,48 @@ def _sub_folders(folder: Path) -> list[Path]:
 
 
 def _classes(folder: Path) -> Files:
-    found = {_name(path): images.find(path) for path in _sub_folders(folder)}
+    found = {images.file_name(path): images.find(path) for path in _sub_folders(folder)}
     return {name: paths for name, paths in found.items() if paths}
 
 
-def _parts(folder: Path) -> dict[Part, Files]:
-    """A folder named 'train' that holds no classes is itself a class: of locomotives, say."""
+def is_training_part(folder: Path) -> bool:
+    """Whether a folder is the training split of its parent, which has a test split too."""
+    folder = folder.resolve()
+    return folder.name.lower() in _PART_NAMES["train"] and "test" in _named_parts(folder.parent)
+
+
+def _named_parts(folder: Path) -> dict[Part, Files]:
     children = {path.name.lower(): path for path in _sub_folders(folder)}
     parts: dict[Part, Files] = {}
     for part, names in _PART_NAMES.items():
         candidates = (_classes(children[name]) for name in names if name in children)
         if files := next(filter(None, candidates), None):
             parts[part] = files
-    if parts:
+    return parts
+
+
+def _are_splits(folder: Path, parts: dict[Part, Files]) -> bool:
+    """Whether folders with the names of splits are that, and not classes: of locomotives, say."""
+    if len(parts) == 2 and parts["train"].keys() & parts["test"].keys():
+        return True
+    children = _sub_folders(folder)
+    named = [path for path in children if path.name.lower() in _every_part_name()]
+    other = next((path for path in children if path not in named and images.find(path)), None)
+    if other is None:
+        return True
+    nested = [path for path in named if _classes(path)]
+    if all(any(Path(image).parent == path for image in images.find(path)) for path in nested):
+        return False
+    raise BitmillError(
+        f"'{nested[0]}' could be a split, or a class like '{other}'. If it is a class, move all "
+        f"the classes into a new folder '{folder / 'train'}'. If it is a split, move "
+        f"'{other.name}' out, or name it train or test."
+    )
+
+
+def _parts(folder: Path, rules: Rules) -> dict[Part, Files]:
+    parts = _named_parts(folder)
+    if parts and (rules.first_layout or _are_splits(folder, parts)):
         return parts
     files = _classes(folder)
     if not files or (len(files) > 1 and {*map(str.lower, files)} <= _every_part_name()):

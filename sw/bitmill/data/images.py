@@ -2,6 +2,7 @@
 
 import math
 import os
+import unicodedata
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -63,6 +64,11 @@ def readable(path: str) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
+def file_name(path: str | Path) -> str:
+    """A path's last part, spelt alike on every system: macOS stores an accent apart."""
+    return unicodedata.normalize("NFC", readable(Path(path).name))
+
+
 def find(folder: Path) -> list[str]:
     """The image files in and below a folder, sorted."""
     found, seen = [], set()
@@ -117,7 +123,7 @@ def _stored(path: str | Path) -> Iterator[Image.Image]:
 
 def frame(
     image: Image.Image,
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     crop: float | None = None,
     rng: np.random.Generator | None = None,
 ) -> Pixels:
@@ -130,7 +136,7 @@ def frame(
     return np.asarray(image).reshape(shape)
 
 
-def from_pillow(image: Image.Image, shape: tuple[int, int, int], crop: float | None) -> Pixels:
+def from_pillow(image: Image.Image, shape: tuple[int, ...], crop: float | None) -> Pixels:
     """`frame`, for an image that the user opened, and which must stay as it is."""
     try:
         turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
@@ -141,7 +147,7 @@ def from_pillow(image: Image.Image, shape: tuple[int, int, int], crop: float | N
 
 def read(
     paths: Sequence[str | Path],
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     crop: float | None = None,
     rng: np.random.Generator | None = None,
 ) -> Pixels:

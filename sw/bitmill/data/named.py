@@ -13,12 +13,16 @@ import filelock
 import numpy as np
 
 from bitmill import files
+from bitmill.data import holdout
+from bitmill.data.arrays import ArraySplit
 from bitmill.data.folders import PHOTO_SIZE
 from bitmill.data.images import Framing
-from bitmill.data.splits import ArraySplit, Dataset, FileSplit, Part, Split, hold_out
+from bitmill.data.splits import Dataset, FileSplit, Part, Split
 from bitmill.errors import BitmillError
 
 _DIGITS = tuple("0123456789")
+_SORTED_SETS = {(10, "airplane", "truck"), (100, "apple", "worm")}
+"""CIFAR-10 and CIFAR-100 number their classes in sorted order: the count, the first, the last."""
 _IMAGENET_CROP = 0.875
 _UNREADABLE = (
     RuntimeError,
@@ -35,14 +39,19 @@ def root() -> Path:
     return Path(os.environ.get("BITMILL_DATA") or files.cache_folder("data")).expanduser()
 
 
+def is_sorted_set(classes: tuple[str, ...]) -> bool:
+    """Whether these sorted names are those of a named set, which numbers them in that order."""
+    return (len(classes), classes[0], classes[-1]) in _SORTED_SETS
+
+
 def _digits(name: str, framing: Framing) -> Dataset:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     x = np.rint(digits.images * (255 / 16)).astype(np.uint8)[..., None]
     y = digits.target.astype(np.int64)
-    parts = hold_out(y)
-    return Dataset(name, _DIGITS, lambda part: ArraySplit(name, x, y, framing, parts[part]))
+    parts = holdout.by_rank(y, range(len(y)))
+    return Dataset(name, _DIGITS, lambda part: ArraySplit(name, x, x, y, framing, parts[part]))
 
 
 def _fetch(name: str, kind: str, part: Part) -> Any:
@@ -82,9 +91,8 @@ def _small(kind: str, digits: bool, name: str, framing: Framing) -> Dataset:
         found = fetch(part)
         x = np.asarray(found.data)
         x, y = (np.moveaxis(x, 1, -1), found.labels) if kind == "SVHN" else (x, found.targets)
-        return ArraySplit(
-            name, x.reshape(*x.shape[:3], -1), np.asarray(y).astype(np.int64), framing
-        )
+        x = x.reshape(*x.shape[:3], -1)
+        return ArraySplit(name, x, x, np.asarray(y).astype(np.int64), framing)
 
     classes = _DIGITS if digits else tuple(fetch("test").classes)
     return Dataset(name, classes, open_, mirror=not digits)

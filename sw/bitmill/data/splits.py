@@ -1,19 +1,18 @@
-"""What every source of data gives: two splits of labelled NHWC images, and class names."""
+"""What every source of data gives: two splits of labelled samples, and class names."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from bitmill.data import images
-from bitmill.data.images import Framing
 from bitmill.errors import BitmillError
 
 Labels = NDArray[np.int64]
@@ -21,20 +20,42 @@ Indices = slice | NDArray[np.integer]
 Part = Literal["train", "test"]
 
 PARTS: tuple[Part, ...] = ("train", "test")
-HELD_OUT_SHARE = 0.2
 STREAM_ABOVE_BYTES = 2 << 30
+_VALUES_AT_ONCE = 1 << 22
+_FILES_HASHED = 4096
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Where data is read as version 1 read it, for the sake of a run or a model from then."""
+
+    ranked: bool = False
+    """Hold samples out by `holdout.by_rank`."""
+    first_layout: bool = False
+    """Take every array for pictures, whole floats for classes, and 'train' for a split."""
+
+
+RULES = Rules()
 
 
 class Split(ABC):
-    """Labelled images: uint8 pixels, or float32 if they were given as floats."""
+    """Labelled samples. Pictures are uint8 pixels or float32, and other samples are float32."""
 
-    def __init__(self, labels: Labels, shape: tuple[int, int, int], dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, labels: NDArray[Any], shape: tuple[int, ...], dtype: Any, pictures: bool = True
+    ) -> None:
         self.labels = labels
+        """Class numbers or, for a regression, a row of floats for each sample."""
         self.shape = shape
-        """Height, width, channels."""
-        self.dtype = dtype
+        """A picture's height, width and channels. Any other sample keeps its own shape."""
+        self.dtype, self.pictures = np.dtype(dtype), pictures
         self.stored_shape: tuple[int, ...] | None = None
-        """The images' own shape, if they come from one array."""
+        """The samples' shape before they were resized, if they come from one array."""
+
+    @property
+    def source_shape(self) -> tuple[int, ...]:
+        """The shape in which a network takes a sample."""
+        return (self.shape[2], *self.shape[:2]) if self.pictures else self.shape
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -48,54 +69,34 @@ class Split(ABC):
     def read(
         self, indices: Indices = slice(None), rng: np.random.Generator | None = None
     ) -> NDArray[Any]:
-        """Some images, as NHWC. With `rng`, an image file gives a random part of itself."""
+        """Some samples, with pictures as NHWC. With `rng`, an image file gives a random part."""
 
     def batches(self, size: int) -> Iterator[tuple[NDArray[Any], Labels]]:
-        """Images and labels, in order."""
+        """Samples and labels, in order."""
         for start in range(0, len(self), size):
             indices = slice(start, start + size)
             yield self.read(indices), self.labels[indices]
 
+    def saved(self, indices: Indices) -> NDArray[Any]:
+        """Some samples in the layout that their owner gave them, as an engine would take them."""
+        x = self.read(indices)
+        return np.moveaxis(x, -1, 1) if self.pictures and x.dtype != np.uint8 else x
 
-class ArraySplit(Split):
-    """Some `rows` of an NHWC array, or all of it, converted to `dtype` as they are read."""
+    def arranged(self, pictures: bool) -> "Split":
+        """The same samples as pictures, or in their own shape, if the source leaves that open."""
+        return self
 
-    def __init__(
-        self,
-        name: str,
-        x: NDArray[Any],
-        labels: Labels,
-        framing: Framing,
-        rows: Labels | None = None,
-        dtype: type = np.uint8,
-    ) -> None:
-        kept = labels if rows is None else labels[rows]
-        super().__init__(kept, framing.shape(x.shape[1:]), np.dtype(dtype))
-        self._rows = rows
-        self._x, self._crop, self.stored_shape = x, framing.crop, x.shape[1:]
-        pictures = dtype is np.uint8 and x.shape[1] > 1 and {x.shape[3], self.shape[2]} <= {1, 3}
-        if self.shape != x.shape[1:] and not pictures:
-            raise BitmillError(
-                f"'{name}' holds {x.dtype} samples of shape {x.shape[1:]}, and {self.shape} is "
-                "needed. Only uint8 images with 1 or 3 channels can be resized or made grey."
-            )
-
-    def read(
-        self, indices: Indices = slice(None), rng: np.random.Generator | None = None
-    ) -> NDArray[Any]:
-        rows = indices if self._rows is None else self._rows[indices]
-        x = np.require(self._x[rows], self.dtype, ["ENSUREARRAY", "WRITEABLE"])
-        if x.shape[1:] == self.shape:
-            return x
-        batch = np.empty((len(x), *self.shape), np.uint8)
-        for index, pixels in enumerate(x[..., 0] if x.shape[3] == 1 else x):
-            batch[index] = images.frame(Image.fromarray(pixels), self.shape, self._crop)
-        return batch
+    def digest(self) -> bytes:
+        """A hash that changes with any sample or label."""
+        state = hashlib.sha256()
+        for x, labels in self.batches(max(1, _VALUES_AT_ONCE // math.prod(self.shape))):
+            state.update(x.tobytes() + labels.tobytes())
+        return state.digest()
 
 
 class FileSplit(Split):
     def __init__(
-        self, paths: Sequence[str], labels: Labels, shape: tuple[int, int, int], crop: float | None
+        self, paths: Sequence[str], labels: Labels, shape: tuple[int, ...], crop: float | None
     ) -> None:
         super().__init__(labels, shape, np.dtype(np.uint8))
         self.paths = np.array(paths, object)
@@ -106,24 +107,35 @@ class FileSplit(Split):
     ) -> NDArray[Any]:
         return images.read(list(self.paths[indices]), self.shape, self._crop, rng)
 
+    def digest(self) -> bytes:
+        """Of a set that streams, it covers every file's size and some files' contents."""
+        state = hashlib.sha256(self.labels.tobytes())
+        step = 1 + self.streams * (len(self) // _FILES_HASHED)
+        for index, path in enumerate(map(Path, self.paths)):
+            state.update(path.stat().st_size.to_bytes(8) if index % step else path.read_bytes())
+        return state.digest()
+
 
 @dataclass
 class Dataset:
-    """Labelled images. Each split is opened when it is first used."""
+    """Labelled samples. Each split is opened when it is first used."""
 
     name: str
     classes: tuple[str, ...]
+    """Empty for a regression."""
     open: Callable[[Part], Split]
     parts: tuple[Part, ...] = PARTS
     """Those that can be opened."""
     numbered: bool = True
     """Whether the source gives the classes' numbers. Otherwise they follow the sorted names."""
     held_out: bool = False
-    """Whether the source has no test split, so that `test` is a fixed share of each class."""
+    """Whether the source has no test split, so that `test` is about a fifth of each class."""
     crop: float | None = None
     """How photos were cut; it belongs in the model's `Preprocessing`."""
     mirror: bool = False
     """Whether a mirrored image is known to keep its class."""
+    reread: Callable[[Rules], "Dataset"] | None = field(default=None, repr=False)
+    """Reads the source by other rules, if they can make a difference."""
 
     @cached_property
     def train(self) -> Split:
@@ -137,6 +149,16 @@ class Dataset:
         """One split, or with None all that there are."""
         return [getattr(self, part)] if part else [self.open(each) for each in self.parts]
 
+    def under(self, rules: Rules) -> "Dataset":
+        """The data as those rules split and arrange it."""
+        if rules == RULES or not self.reread:
+            return self
+        return replace(self.reread(rules), mirror=self.mirror)
+
+    def arranged(self, pictures: bool) -> "Dataset":
+        """The data with `Split.arranged` splits."""
+        return replace(self, open=lambda part: getattr(self, part).arranged(pictures))
+
     def _filled(self, part: Part) -> Split:
         if part not in self.parts:
             raise BitmillError(f"'{self.name}' holds test samples only. Give training data too.")
@@ -145,22 +167,6 @@ class Dataset:
             reason = " Every class has one sample, so none can be held out." * self.held_out
             raise BitmillError(f"'{self.name}' has no {part} samples.{reason}")
         return split
-
-
-def hold_out(labels: Labels, keys: Sequence[object] | None = None) -> dict[Part, Labels]:
-    """The indices of each part, where a fifth of each class is for testing.
-
-    Samples are ranked by a hash of their key or index, so the choice is the same on every machine,
-    and few samples change sides when more are added.
-    """
-    classes = defaultdict(list)
-    for index, (label, key) in enumerate(zip(labels, keys or range(len(labels)), strict=True)):
-        classes[label].append((hashlib.sha256(ascii(key).encode()).digest(), index))
-    test = np.zeros(len(labels), bool)
-    for members in classes.values():
-        count = min(len(members) - 1, max(1, round(len(members) * HELD_OUT_SHARE)))
-        test[[index for _, index in sorted(members)[:count]]] = True
-    return {"train": np.flatnonzero(~test), "test": np.flatnonzero(test)}
 
 
 def sorted_names(names: set[str]) -> tuple[str, ...]:

@@ -37,6 +37,7 @@ class Detector(nn.Module):
     def __init__(self, backbone: ResNet, method: Method, shape: Shape) -> None:
         super().__init__()
         self.backbone = nn.Sequential(OrderedDict(backbone.backbone(method, shape)))
+        self.size: Size = shape[1], shape[2]
         first = 1 if backbone.small_stem else 4
         self.strides = [first << number for number in range(len(backbone.stages))]
         if min(shape[1:]) < (least := _FEWEST_CELLS * min(self.strides[-1], _REGION_STRIDE)):
@@ -54,7 +55,7 @@ class SSD(Detector):
         self.read = max(1, sum(stride >= _SSD_FINEST_STRIDE for stride in self.strides))
         widths = [channels for channels, _ in backbone.stages[-self.read :]]
         self.extra = nn.ModuleList()
-        grid = _cells(shape[1:], self.strides[-1])
+        grid = _cells(self.size, self.strides[-1])
         while max(grid) > 3:
             pool = nn.AvgPool2d(2, padding=(grid[0] % 2, grid[1] % 2))
             self.extra.append(_residual(method, widths[-1], 3, 2, pool))
@@ -66,14 +67,14 @@ class SSD(Detector):
 
         # At 300×300 on a ResNet-34, these are the paper's 8,732 boxes.
         grids = len(widths)
-        finest = min(_cells(shape[1:], self.strides[-self.read]))
+        finest = min(_cells(self.size, self.strides[-self.read]))
         # Boxes that are small for their grid leave gaps, and objects in those score low.
         tenth = [0.1] * (finest >= _CELLS_FOR_TENTHS)
         layout = DefaultBoxes(
             scales=(*tenth, *np.linspace(0.2, 1.05, grids + 1 - len(tenth)).tolist()),
             ratios=tuple((2, 3) if 0 < level < grids - 2 else (2,) for level in range(grids)),
         )
-        self.host = host = SingleShot(layout, classes, shape[1:])
+        self.host = host = SingleShot(layout, classes, self.size)
         head = ssd.SSDHead(widths, host.anchor_counts, classes + 1)
         self.scores = head.classification_head.module_list
         self.offsets = head.regression_head.module_list
@@ -98,7 +99,7 @@ class FasterRCNN(Detector):
         super().__init__(backbone, method, shape)
         if self.strides[-1] > _REGION_STRIDE:
             _dilate(self.backbone[-1])
-        rows, columns = _cells(shape[1:], min(self.strides[-1], _REGION_STRIDE))
+        rows, columns = _cells(self.size, min(self.strides[-1], _REGION_STRIDE))
         last = backbone.stages[-1][0]
         channels = min(last, _REGION_CHANNELS)
         self.neck: nn.Module = nn.Identity()
@@ -109,7 +110,7 @@ class FasterRCNN(Detector):
             )
         self.features = _features(channels)
         proposals = min(max(rows * columns // 4, 32), 300)
-        self.host = host = TwoStage(classes, shape[1:], channels, 4 * channels, proposals)
+        self.host = host = TwoStage(classes, self.size, channels, 4 * channels, proposals)
         # The 3×3 convolution of the proposal network is neither first nor last, so it is low-bit.
         self.proposal = nn.Sequential(
             OrderedDict(block=_residual(method, channels, 3), features=_features(channels))

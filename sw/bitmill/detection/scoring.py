@@ -4,12 +4,12 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bitmill import batches, inputs
 from bitmill.arguments import checked
+from bitmill.classes import find_names
 from bitmill.data import Dataset, images
 from bitmill.data.splits import Part
 from bitmill.detection import voc
@@ -18,7 +18,7 @@ from bitmill.detection.decoding import Decoder
 from bitmill.detection.precision import average_precisions
 from bitmill.engine import Engine
 from bitmill.errors import BitmillError
-from bitmill.evaluation import choose, find_names, split_notes
+from bitmill.evaluation import choose, choose_splits, rules_of
 from bitmill.prediction import Progress, each_output
 
 
@@ -46,11 +46,14 @@ def evaluate(
     decoder = Decoder(model)
     channels, height, width = model.input.shape
     if not isinstance(data, Dataset):
-        data = voc.load(data, (height, width))
-    splits: list[Any] = data.splits(split)
-    if not all(isinstance(part, voc.PhotoSplit) for part in splits):
+        data = voc.load(data, (height, width), rules=rules_of(model))
+    else:
+        data = data.under(rules_of(model))
+    splits, on_splits = choose_splits(model, data, split)
+    annotated = [part for part in splits if isinstance(part, voc.PhotoSplit)]
+    if len(annotated) < len(splits):
         raise BitmillError(f"'{data.name}' has no boxes. Give a folder in VOC layout.")
-    photos = [photo for part in splits for photo in part.photos]
+    photos = [photo for part in annotated for photo in part.photos]
     photos = [photos[index] for index in choose(len(photos), samples)]
     numbers, notes = _data_numbers(model.classes or (), data)
 
@@ -65,7 +68,7 @@ def evaluate(
                 progress(start + len(paths), len(photos))
 
     scores = score(detections(), photos, (height, width), data.classes)
-    return replace(scores, notes=(*notes, *split_notes(data, split)))
+    return replace(scores, notes=(*notes, *on_splits))
 
 
 def score(

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from bitmill import cpu, zoo
-from bitmill.data import Dataset
+from bitmill.data import Dataset, Framing, Source, load_framed
+from bitmill.data.splits import Rules
 from bitmill.detection import networks, scoring, voc
 from bitmill.detection.boxes import Detections
 from bitmill.detection.decoding import decode
@@ -57,9 +58,13 @@ class DetectorJob(Job):
             self.method = settings["method"] | {"quantize_last": False}
         self.identity = {"backbone": name, "pretrained_backbone": self.classifier is not None}
 
-    def open(self, data: str | Path | Dataset, size: tuple[int, int] | None, grey: bool) -> Dataset:
-        if not isinstance(data, Dataset):
-            data = voc.load(data, size or zoo.find(self.architecture).shape[1:], grey)
+    def open(self, data: Source | Dataset, framing: Framing, rules: Rules) -> Dataset:
+        if isinstance(data, str | Path):
+            _, height, width = zoo.find(self.architecture).shape
+            size = framing.size or (height, width)
+            data = voc.load(data, size, framing.channels == 1, rules)
+        else:
+            data = load_framed(data, framing, rules)
         for part in "train", "test":
             split = getattr(data, part)
             if not isinstance(split, voc.PhotoSplit):
@@ -109,11 +114,10 @@ class DetectorJob(Job):
                 )
         backbone.load_state_dict(weights, strict=False)
 
-    def task(
-        self, plan: Plan, network: Any, teacher: nn.Module | str | Path | None, probe: Tensor
-    ) -> Task:
-        if teacher is not None:
-            raise BitmillError("a detector has no teacher. To start from a run, use --backbone.")
+    def teacher(self, plan: Plan, source: nn.Module | str | Path) -> nn.Module:
+        raise BitmillError("a detector has no teacher. To start from a run, use --backbone.")
+
+    def task(self, plan: Plan, network: Any, teacher: nn.Module | None, probe: Tensor) -> Task:
         if plan.preprocessing and plan.preprocessing.crop:
             raise BitmillError("a detector sees whole photos. Leave the preprocessing's crop out.")
         network.eval().to(probe.device, memory_format=torch.channels_last)
@@ -131,12 +135,12 @@ class DetectorJob(Job):
     ) -> DetectorResult:
         data = plan.data
         model, report = convert_trained(network, calibration(train), plan.preprocessing, data, test)
-        model = networks.with_host(model, network)
+        model = networks.with_host(model, network).replace(split=plan.split)
         with cpu.Engine(model) as engine:
             integer = scoring.evaluate(engine, data, progress=lambda done, of: advance(done / of))
         assert isinstance(test.split, voc.PhotoSplit)
         found = _detections(network.eval(), test, plan.recipe.batch_size)
-        source = scoring.score(found, test.split.photos, plan.shape[1:], data.classes)
+        source = scoring.score(found, test.split.photos, network.size, data.classes)
         return DetectorResult(
             model=model,
             path=path,

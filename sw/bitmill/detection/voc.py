@@ -1,17 +1,17 @@
 """Folders in PASCAL VOC's layout, as data sets."""
 
+import functools
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.data import Dataset, Framing, Split, images
-from bitmill.data.splits import PARTS, Indices, Part, hold_out, sorted_names
+from bitmill.data import Dataset, Framing, Split, holdout, images
+from bitmill.data.splits import PARTS, RULES, FileSplit, Indices, Part, Rules, sorted_names
 from bitmill.detection import annotation
 from bitmill.detection.annotation import Annotation
 from bitmill.detection.boxes import Objects, Size
@@ -33,7 +33,7 @@ class Photo:
     """In the photo's own pixels."""
 
 
-class PhotoSplit(Split):
+class PhotoSplit(FileSplit):
     """Photos, stretched to one shape.
 
     Its labels are ``[photo, object, (class, left, top, right, bottom)]``, in stretched pixels.
@@ -47,17 +47,16 @@ class PhotoSplit(Split):
             objects = photo.objects.stretched(photo.size, shape[:2])
             plain = np.column_stack([objects.labels, objects.corners])[~objects.difficult]
             rows[: len(plain)] = plain
-        super().__init__(table, shape, np.dtype(np.uint8))
+        super().__init__([photo.path for photo in photos], table, shape, None)
         self.photos = photos
-        self._paths = np.array([photo.path for photo in photos], object)
 
     def read(
         self, indices: Indices = slice(None), rng: np.random.Generator | None = None
     ) -> NDArray[Any]:
-        return images.read(list(self._paths[indices]), self.shape)
+        return super().read(indices)  # A random part would leave the boxes behind.
 
 
-def load(source: str | Path, size: Size, grey: bool = False) -> Dataset:
+def load(source: str | Path, size: Size, grey: bool = False, rules: Rules = RULES) -> Dataset:
     """Open a folder that holds Annotations and JPEGImages, or several such, as VOCdevkit does.
 
     Its splits are `PhotoSplit`s, whose images are stretched to `size` (height, width).
@@ -71,7 +70,7 @@ def load(source: str | Path, size: Size, grey: bool = False) -> Dataset:
             f"'{source}' is not a folder in VOC layout. A detector's data is JPEGImages/NAME.jpg "
             "with Annotations/NAME.xml."
         )
-    members, held_out = _divide(homes)
+    members, held_out = _divide(homes, rules)
     notes = {path: annotation.read(path) for part in PARTS for _, path in members[part]}
     classes = _classes(str(source), notes.values())
     numbers = {name: number for number, name in enumerate(classes)}
@@ -83,9 +82,8 @@ def load(source: str | Path, size: Size, grey: bool = False) -> Dataset:
     # Other classes, such as road signs, may not survive a mirror.
     mirror = set(classes) <= set(CLASSES)
     parts = tuple(part for part in PARTS if members[part] or part == "test")
-    return Dataset(
-        str(source), classes, open_, parts, numbered=False, held_out=held_out, mirror=mirror
-    )
+    reread = functools.partial(load, source, size, grey)
+    return Dataset(str(source), classes, open_, parts, False, held_out, None, mirror, reread)
 
 
 class _Home:
@@ -121,7 +119,7 @@ class _Home:
             return [self.files[key] for key in keys]
         return None
 
-    @cached_property
+    @functools.cached_property
     def _images(self) -> dict[str, list[str]]:
         """By file name, and by that without its extension."""
         folder = _child(self.folder, "jpegimages") or _child(self.folder, "images")
@@ -150,7 +148,9 @@ class _Home:
         return Photo(paths[0], size, objects)
 
 
-def _divide(homes: Sequence[_Home]) -> tuple[dict[Part, list[tuple[_Home, Path]]], bool]:
+def _divide(
+    homes: Sequence[_Home], rules: Rules
+) -> tuple[dict[Part, list[tuple[_Home, Path]]], bool]:
     """Each part's annotations, and whether the test part had to be held out."""
     tests = [home.listed("test") for home in homes]
     if not any(tests):
@@ -165,7 +165,8 @@ def _divide(homes: Sequence[_Home]) -> tuple[dict[Part, list[tuple[_Home, Path]]
     ]
     if test:
         return {"train": train, "test": test}, False
-    chosen = hold_out(np.zeros(len(train), np.int64), [_key(path.stem) for _, path in train])
+    rule = holdout.by_rank if rules.ranked else holdout.by_hash
+    chosen = rule(np.zeros(len(train), np.int64), [_key(path.stem) for _, path in train])
     return {part: [train[index] for index in chosen[part]] for part in PARTS}, True
 
 

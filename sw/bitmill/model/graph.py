@@ -3,7 +3,7 @@
 import hashlib
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
@@ -33,6 +33,10 @@ class Model(Record):
     classes: tuple[str, ...] | None = None
     detector: Detector | None = None
     """With it, the host can turn the outputs into boxes."""
+    split: Literal["given", "held-out"] | None = None
+    """Whether the training data had a test split, or gave up the samples that a hash chose."""
+    regression: Literal[True] | None = None
+    """Set if the first output is a vector of quantities, and not of class scores."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -3,12 +3,12 @@
 from bitmill.nn.conversion import quantize
 from bitmill.nn.gradients import DoReFaGradient
 from bitmill.nn.inputs import BiRealInput, DoReFaInput, InputQuantizer, SignInput, TernaryInput
-from bitmill.nn.layers import QuantConv2d, QuantLayer, QuantLinear
+from bitmill.nn.layers import QuantConv1d, QuantConv2d, QuantLayer, QuantLinear
 from bitmill.nn.methods import Method
 from bitmill.nn.weights import BinaryWeights, DoReFaWeights, TernaryWeights, WeightQuantizer
 
 __all__ = [
     "BiRealInput", "BinaryWeights", "DoReFaGradient", "DoReFaInput", "DoReFaWeights",
-    "InputQuantizer", "Method", "QuantConv2d", "QuantLayer", "QuantLinear", "SignInput",
-    "TernaryInput", "TernaryWeights", "WeightQuantizer", "quantize",
+    "InputQuantizer", "Method", "QuantConv1d", "QuantConv2d", "QuantLayer", "QuantLinear",
+    "SignInput", "TernaryInput", "TernaryWeights", "WeightQuantizer", "quantize",
 ]  # fmt: skip

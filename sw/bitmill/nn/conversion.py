@@ -5,10 +5,11 @@ from collections.abc import Collection
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
-from bitmill.nn.layers import QuantConv2d, QuantLayer, QuantLinear
+from bitmill.nn.layers import QuantConv1d, QuantConv2d, QuantLayer, QuantLinear
 from bitmill.nn.methods import Method
 from bitmill.nn.wiring import Wiring
 from bitmill.settings import unknown
@@ -23,7 +24,7 @@ def quantize(
     It starts from the network's weights and needs training. The modules named in `keep` stay real.
     So do the layers that read the input or give an output, unless `settings`, which are `Method`'s,
     say ``quantize_first``, ``first_weight_bits`` or ``quantize_last``. So do 1×1 projection
-    shortcuts, except in DoReFa.
+    shortcuts, except in DoReFa. Any other layer that cannot be quantized is an error.
 
     After a ReLU every sign is +1. So for a method with signed inputs, each ReLU that reaches a
     quantized layer is removed and the quantizer takes its place, as in Bi-Real Net. The result is
@@ -37,8 +38,14 @@ def quantize(
     if chosen.name == "float":
         return network
     methods = _layer_methods(Wiring(network), chosen, [keep] if isinstance(keep, str) else keep)
-    for name, own in methods.items():
-        network.set_submodule(name, _quantized(network.get_submodule(name), own))
+    _refuse_others(network, methods)
+    new = {
+        (old := network.get_submodule(name)): _quantized(old, own) for name, own in methods.items()
+    }
+    # A layer may have several names.
+    for name, module in list(network.named_modules(remove_duplicate=False)):
+        if module in new:
+            network.set_submodule(name, new[module])
     names = {name for name, own in methods.items() if own is chosen}
     quantizer = chosen.input_quantizer()
     if quantizer is None or quantizer.encoding.low == 0:
@@ -59,15 +66,19 @@ def quantize(
 
 def _layer_methods(wiring: Wiring, method: Method, keep: Collection[str]) -> dict[str, Method]:
     """For each layer that is to be quantized."""
-    modules = dict(wiring.network.named_modules())
+    network = wiring.network
+    parts: dict[str, Any] = dict(network.named_modules(remove_duplicate=False))
+    parts |= network.named_parameters(remove_duplicate=False)
     for name in keep:
-        if name not in modules:
+        if name not in parts:
             raise unknown("layer", name, wiring.layers.values())
-    kept = {module for name in keep for module in modules[name].modules()}
+    kept = {parts[name] for name in keep}
+    for module in [part for part in kept if isinstance(part, nn.Module)]:
+        kept |= {*module.modules(), *module.parameters()}
     names = {
         name
         for name in wiring.layers.values()
-        if modules[name] not in kept and not isinstance(modules[name], QuantLayer)
+        if parts[name] not in kept and not isinstance(parts[name], QuantLayer)
     }
     names -= set() if method.quantize_last else wiring.last()
     names -= set() if method.name == "dorefa" else wiring.projections()
@@ -81,6 +92,36 @@ def _layer_methods(wiring: Wiring, method: Method, keep: Collection[str]) -> dic
     return methods
 
 
+def _refuse_others(network: nn.Module, names: Collection[str]) -> None:
+    """Name each layer that should be quantized and cannot be."""
+    modules = dict(network.named_modules())
+    causes = {name: cause for name in sorted(names) if (cause := _obstacle(modules.get(name)))}
+    if causes:
+        listed = "; ".join(f"'{name}' {cause}" for name, cause in causes.items())
+        raise BitmillError(
+            f"these layers cannot be quantized: {listed}. Write each as a plain Conv1d, Conv2d or "
+            f"Linear or, to deploy them at 8 bits, pass keep={list(causes)}."
+        )
+
+
+def _obstacle(layer: nn.Module | None) -> str | None:
+    if layer is None:
+        return "is a bare parameter in a product"
+    kind = next(
+        (kind for kind in (nn.Conv1d, nn.Conv2d, nn.Linear) if isinstance(layer, kind)), None
+    )
+    if kind is None:
+        return f"is a {type(layer).__name__}"
+    for method in ("forward", "_conv_forward"):
+        if getattr(type(layer), method, None) is not getattr(kind, method, None) or method in vars(
+            layer
+        ):
+            return f"has a {method} of its own"
+    if layer._forward_hooks or layer._forward_pre_hooks or parametrize.is_parametrized(layer):
+        return "has a hook or a parametrization"
+    return None
+
+
 def _quantized(layer: Any, method: Method) -> QuantLayer:
     """A quantized layer that holds the float layer's own parameters."""
     keywords: dict[str, Any] = {"device": "meta", **method.quantizers()}
@@ -90,6 +131,7 @@ def _quantized(layer: Any, method: Method) -> QuantLayer:
     else:
         geometry = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")
         keywords |= {name: getattr(layer, name) for name in geometry}
-        new = QuantConv2d(layer.in_channels, layer.out_channels, **keywords)
+        kind = QuantConv1d if isinstance(layer, nn.Conv1d) else QuantConv2d
+        new = kind(layer.in_channels, layer.out_channels, **keywords)
     new.weight, new.bias = layer.weight, layer.bias
     return new.to(layer.weight.device).train(layer.training)

@@ -13,7 +13,7 @@ from bitmill.nn.weights import WeightQuantizer
 
 
 class QuantLayer(nn.Module):
-    """What `QuantConv2d` and `QuantLinear` share. An operand with no quantizer stays real.
+    """What the quantized layers share. An operand with no quantizer stays real.
 
     In eval mode, a layer with both quantizers sums integers, which float32 does exactly below
     2^24, and scales afterwards. Its result then does not depend on the order of the sum.
@@ -66,6 +66,13 @@ class QuantLayer(nn.Module):
         weight = self.weight_quantizer(self.weight) if self.weight_quantizer else self.weight
         y = self.multiply(x, weight, self.bias)
         return self.gradient_quantizer(y) if self.gradient_quantizer else y
+
+
+class QuantConv1d(QuantLayer, nn.Conv1d):
+    """`torch.nn.Conv1d` with the three quantizers of `QuantConv2d`."""
+
+    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._conv_forward(x, weight, bias)
 
 
 class QuantConv2d(QuantLayer, nn.Conv2d):

@@ -8,21 +8,24 @@ from torch.fx.operator_schemas import normalize_function
 
 from bitmill.errors import BitmillError
 from bitmill.nn.inputs import InputQuantizer
-from bitmill.nn.layers import QuantLayer
 
 _DROPOUTS = {"dropout": nn.Dropout, "dropout1d": nn.Dropout1d, "dropout2d": nn.Dropout2d}
+_PRODUCTS = {
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "linear", "bilinear", "matmul", "mm", "bmm", "addmm", "einsum", "tensordot",
+}  # fmt: skip
 
 
 class Tracer(fx.Tracer):
-    """Keeps quantized layers whole."""
+    """Keeps layers and quantizers whole."""
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        ours = isinstance(module, QuantLayer | InputQuantizer)
+        ours = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear | InputQuantizer)
         return ours or super().is_leaf_module(module, name)
 
 
 class Wiring:
-    """A network's graph. "Layers" are its convolutions and dense layers."""
+    """A network's graph. "Layers" are whatever multiplies by weights, named by their modules."""
 
     def __init__(self, network: nn.Module) -> None:
         self.network = network
@@ -33,11 +36,24 @@ class Wiring:
                 f"torch.fx cannot trace '{type(network).__name__}': {error}. Keep its forward "
                 "free of branches and loops that depend on a tensor."
             ) from error
-        self.layers = {
-            node: str(node.target)
-            for node in self.graph.nodes
-            if isinstance(self.module(node), nn.Conv2d | nn.Linear)
-        }
+        self.layers: dict[fx.Node, str] = {}
+        varying = set(self.graph.find_nodes(op="placeholder"))
+        for node in self.graph.nodes:
+            operands = set(node.all_input_nodes)
+            if not operands & varying:
+                continue
+            varying.add(node)
+            if _has_weights(self.module(node)):
+                self.layers[node] = str(node.target)
+            elif _operation(node) in _PRODUCTS and (weights := self._weights(operands - varying)):
+                self.layers[node] = weights
+
+    def _weights(self, constants: set[fx.Node]) -> str | None:
+        """The name of the largest parameter that these nodes are made from."""
+        parameters = dict(self.network.named_parameters())
+        nodes = constants | self._reach(constants, "all_input_nodes")
+        names = sorted(str(node.target) for node in nodes if node.target in parameters)
+        return max(names, key=lambda name: parameters[name].numel(), default=None)
 
     def module(self, node: fx.Node) -> nn.Module | None:
         return self.network.get_submodule(str(node.target)) if node.op == "call_module" else None
@@ -55,7 +71,7 @@ class Wiring:
         return self._names(
             node
             for node in self.layers
-            if getattr(self.module(node), "kernel_size", None) == (1, 1)
+            if getattr(self.module(node), "kernel_size", None) in ((1,), (1, 1))
             and len(self._follow(node, "all_input_nodes").users) > 1
             and _operation(self._follow(node, "users")) in ("add", "iadd")
         )
@@ -115,6 +131,12 @@ class Wiring:
             if node in self.layers or len(node.users) != 1 or len(node.all_input_nodes) != 1:
                 break
         return node
+
+
+def _has_weights(module: nn.Module | None) -> bool:
+    if module is None or isinstance(module, nn.LayerNorm | nn.RMSNorm | InputQuantizer):
+        return False
+    return any(parameter.dim() > 1 for parameter in module.parameters())
 
 
 def _operation(node: fx.Node) -> str:

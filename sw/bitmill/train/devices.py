@@ -1,7 +1,9 @@
 """Where training runs: the device, its number format, and the processes under ``torchrun``."""
 
 import importlib
+import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ from torch import Tensor, distributed, nn
 from bitmill.errors import BitmillError
 
 T = TypeVar("T")
+
+_log = logging.getLogger("bitmill")
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,10 @@ class Worker:
 def start(device: str = "auto") -> Iterator[Worker]:
     """Choose the device and, under ``torchrun``, join the other processes."""
     chosen = _device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if _processes() == 1:
         yield Worker(chosen)
         return
     if chosen.type == "cuda":
-        chosen = _device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(chosen)
     owned = not distributed.is_initialized()
     if owned:
@@ -101,10 +104,47 @@ def within_memory() -> Iterator[None]:
 def _device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if name == "auto":
-        name = "cuda" if gpus else "cpu"
+        faults = []
+        for gpu in [_own_gpu()] if gpus and _processes() > 1 else gpus:
+            if (fault := _fault(gpu)) is None:
+                return torch.device(gpu)
+            faults.append(fault)
+        if faults:
+            _log.warning("Training on the CPU, because torch cannot use the GPU: %s.", faults[0])
+        return torch.device("cpu")
     available = ["cpu", *(["cuda"] if gpus else []), *gpus]
     if name not in available:
         raise BitmillError(
             f"there is no device '{name}' here. Choose from: {', '.join(available)}."
         )
+    name = _own_gpu() if name != "cpu" and _processes() > 1 else name
+    if name != "cpu" and (fault := _fault(name)):
+        raise BitmillError(
+            f"torch cannot use '{name}': {fault}. Use --device cpu, or install a build of torch "
+            "that suits the card and its driver."
+        )
     return torch.device(name)
+
+
+def _processes() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _own_gpu() -> str:
+    """The GPU of this process, under ``torchrun``."""
+    index = int(os.environ["LOCAL_RANK"])
+    if index >= torch.cuda.device_count():
+        raise BitmillError("there are more processes than GPUs. Lower --nproc-per-node.")
+    return f"cuda:{index}"
+
+
+def _fault(gpu: str) -> str | None:
+    """Why a GPU cannot run a small network. Torch lists a card whatever its driver or its age."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            x = torch.ones(2, 2, 2, 2, device=gpu)
+            (nn.functional.conv2d(x, x) @ x[..., :1, :1]).sum().item()
+    # A build without CUDA fails an assertion, and a card that is too old a deferred call.
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return str(error).strip().partition("\n")[0].rstrip(".")
+    return None

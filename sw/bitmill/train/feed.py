@@ -39,7 +39,7 @@ def in_batches(indices: Indices, size: int) -> list[Indices]:
 
 
 class Feed:
-    """Serves one split as the network takes it: normalized float32 NCHW."""
+    """Serves one split as the network takes it: in float32, and pictures normalized and NCHW."""
 
     def __init__(
         self, split: Split, preprocessing: Preprocessing | None, device: torch.device
@@ -81,6 +81,8 @@ class Feed:
         return self._normalized(images), self._labels[torch.tensor(indices, device=self.device)]
 
     def _normalized(self, images: Tensor) -> Tensor:
+        if not self.split.pictures:
+            return images
         if self._table is not None:
             pixels = images.reshape(-1, images.shape[3]).long()
             images = self._table.gather(0, pixels).view(images.shape)

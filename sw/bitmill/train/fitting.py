@@ -12,16 +12,19 @@ from torch import nn
 
 from bitmill import files, tracing, zoo
 from bitmill.arguments import checked
-from bitmill.data import Dataset
+from bitmill.batches import as_batch
+from bitmill.data import Dataset, Framing, Source
+from bitmill.data.splits import Rules
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
 from bitmill.nn import Method
 from bitmill.train import devices, folder
 from bitmill.train.feed import Feed, in_batches, sample
 from bitmill.train.folder import Row, RunFolder
+from bitmill.train.identity import digests
 from bitmill.train.job import Job
 from bitmill.train.loop import Trainer
-from bitmill.train.plan import Plan, choose_method, choose_recipe
+from bitmill.train.plan import Plan, arranged_for, choose_method, choose_recipe
 from bitmill.train.progress import Display
 from bitmill.train.recipe import read
 from bitmill.train.result import DetectorResult, Result
@@ -34,7 +37,7 @@ _PLOT_SECONDS = 60
 @checked
 def fit(
     network: str | nn.Module,
-    data: str | Path | Dataset,
+    data: Source | Dataset,
     output: str | Path | None = None,
     *,
     method: str | Method | Mapping[str, Any] | None = None,
@@ -86,10 +89,14 @@ def fit(
             raise BitmillError(
                 "the data is already loaded. Give size and grey to bitmill.data.load."
             )
-        data = job.open(data, size, grey)
+        version = worker.share(run.version() if run and resume else folder.VERSION)
+        rules = Rules(ranked=version == 1, first_layout=version == 1)
+        data = job.open(data, Framing(size, 1 if grey else None), rules)
+        if not isinstance(network, str) and version > 1:
+            data = arranged_for(network, data)
         preprocessing = preprocessing or job.preprocessing(data)
         steps = choose_recipe(job.recipe(settings, data), architecture, chosen, data)
-        plan = Plan(architecture, chosen, data, preprocessing, steps, seed)
+        plan = Plan(architecture, chosen, data, preprocessing, steps, seed, version)
 
         gpus = [worker.device] if worker.device.type == "cuda" else []
         stack.enter_context(torch.random.fork_rng(gpus))
@@ -100,15 +107,22 @@ def fit(
             start_from(start, network)
         stack.callback(_hand_back, network)
         train, test = (job.feed(x, preprocessing, worker.device) for x in (data.train, data.test))
+        teacher = None if teacher is None else job.teacher(plan, teacher)
         task = job.task(plan, network, teacher, train.images(sample(data.train, 2)))
         untrained = tracing.check(network, plan.shape)
+        if preprocessing:
+            # Floats that contradict it would otherwise be refused only after the last epoch.
+            as_batch(
+                untrained.replace(preprocessing=preprocessing), train.images(sample(data.train, 16))
+            )
         if before_training:
             before_training(untrained)
 
         trainer = Trainer(network, task, steps, worker, seed)
-        identity = plan.settings(teacher is not None) | job.identity
+        identity = plan.settings() | job.identity
         identity["start"] = start and Path(start).resolve().name
         if run:
+            identity |= digests(data, network, teacher)
             stack.enter_context(run.locked())
             # Another process may have finished a run there while the data loaded.
             run.check_free(resume, force)

@@ -15,6 +15,15 @@ from bitmill import files
 from bitmill.errors import BitmillError
 
 FORMAT = 1
+VERSION = 2
+"""Of the rules for data and networks. A run keeps those that it began under."""
+
+_DIGESTS = {
+    "data_digest": "other data",
+    "whole_data_digest": "other data",
+    "teacher_digest": "another teacher",
+    "quantizers_digest": "other quantizers",
+}
 
 Row = dict[str, float]
 """One epoch's metrics."""
@@ -66,6 +75,14 @@ class RunFolder:
         for path in self._files:
             path.unlink(missing_ok=True)
 
+    def version(self) -> int:
+        """The version whose rules the run began under. A new run has today's."""
+        return (
+            load(self.checkpoint)["settings"].get("version", 1)
+            if self.checkpoint.exists()
+            else VERSION
+        )
+
     def resume(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
         """The checkpoint, if there is one, provided that it was made with these settings."""
         if not self.checkpoint.exists():
@@ -73,11 +90,18 @@ class RunFolder:
         saved = load(self.checkpoint)
         before, now = _flat(saved["settings"]), _flat(settings)
         for key, value in now.items():
-            if before.get(key) != value:
+            # An earlier version recorded less.
+            if before.get(key, value) == value:
+                continue
+            if key in _DIGESTS:
                 raise BitmillError(
-                    f"the run in '{self.path}' began with {key} = {before.get(key)}, not {value}. "
-                    "Resume it with its own settings, or choose another output."
+                    f"the run in '{self.path}' began with {_DIGESTS[key]}. Resume it as it began "
+                    "or, to go on from its weights, choose another output and give it to --start."
                 )
+            raise BitmillError(
+                f"the run in '{self.path}' began with {key} = {before[key]}, not {value}. "
+                "Resume it with its own settings, or choose another output."
+            )
         return saved
 
     def write_history(self, history: Sequence[Row]) -> None:
@@ -131,5 +155,5 @@ def load(path: Path) -> dict[str, Any]:
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= _flat(value) if isinstance(value, dict) else {key: value}
+        flat |= {key: "given"} | _flat(value) if isinstance(value, dict) else {key: value}
     return flat

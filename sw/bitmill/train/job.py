@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-import bitmill.data
 from bitmill import zoo
-from bitmill.data import Dataset
+from bitmill.data import Dataset, Framing, Source, load_framed
+from bitmill.data.splits import Rules
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
 from bitmill.train.classification import Classification
@@ -27,9 +27,8 @@ class Job:
         self.identity: dict[str, Any] = {}
         """What else must not change when the run is resumed."""
 
-    def open(self, data: str | Path | Dataset, size: tuple[int, int] | None, grey: bool) -> Dataset:
-        if not isinstance(data, Dataset):
-            data = bitmill.data.load(data, size=size, grey=grey)
+    def open(self, data: Source | Dataset, framing: Framing, rules: Rules) -> Dataset:
+        data = load_framed(data, framing, rules)
         if len(data.classes) < 2:
             raise BitmillError(f"'{data.name}' has one class, and a classifier needs two or more.")
         train, test = (f"{split.dtype} {split.shape}" for split in (data.train, data.test))
@@ -38,6 +37,8 @@ class Job:
                 f"the training samples of '{data.name}' are {train}, and its test samples are "
                 f"{test}. Save both in the same way."
             )
+        if framing != Framing() and data.train.shape != framing.shape((*data.train.shape, 0, 0)):
+            raise BitmillError(f"'{data.name}' gives tensors. Resize them in its own transform.")
         return data
 
     def preprocessing(self, data: Dataset) -> Preprocessing | None:
@@ -51,13 +52,15 @@ class Job:
         assert plan.architecture and plan.method
         return zoo.build(plan.architecture, plan.method, len(plan.data.classes), plan.shape)
 
+    def teacher(self, plan: Plan, source: nn.Module | str | Path) -> nn.Module:
+        return plan.teacher(source)
+
     def task(
-        self, plan: Plan, network: nn.Module, teacher: nn.Module | str | Path | None, probe: Tensor
+        self, plan: Plan, network: nn.Module, teacher: nn.Module | None, probe: Tensor
     ) -> Task:
         """Move the networks to the device of the images in `probe`, and give the trainer's task."""
         plan.place(network, probe, "network")
         if teacher is not None:
-            teacher = plan.teacher(teacher)
             plan.place(teacher, probe, "teacher")
         return Classification(plan.recipe, teacher)
 
@@ -72,4 +75,5 @@ class Job:
     ) -> Result | DetectorResult:
         """Convert the trained network, and measure it."""
         measured = deploy(network, calibration(train), plan.preprocessing, plan.data, test, advance)
+        measured["model"] = measured["model"].replace(split=plan.split)
         return Result(**measured, path=path, epochs=plan.recipe.epochs)

@@ -1,6 +1,6 @@
 """What a run will do, settled and checked before any training."""
 
-import hashlib
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,12 @@ from bitmill.model import Preprocessing
 from bitmill.nn import Method
 from bitmill.train import recipe
 from bitmill.train.augment import augment
-from bitmill.train.feed import sample
 from bitmill.train.recipe import Recipe
 from bitmill.train.weights import finished, load_network
 
 # Bi-Real Net's three stages, unless the recipe says otherwise.
 _BIREAL = {"pretrain": 0.15, "plain_sign": True}
+_PROBES = 7
 
 
 @dataclass(frozen=True)
@@ -33,33 +33,35 @@ class Plan:
     preprocessing: Preprocessing | None
     recipe: Recipe
     seed: int
+    version: int
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        height, width, channels = self.data.train.shape
-        return channels, height, width
+    def shape(self) -> tuple[int, ...]:
+        return self.data.train.source_shape
 
-    def settings(self, distilled: bool) -> dict[str, Any]:
-        """What must not change when the run is resumed, as plain values."""
-        train = self.data.train
-        content = train.labels.tobytes() + train.read(sample(train, 16)).tobytes()
+    @property
+    def split(self) -> str | None:
+        """The value of `Model.split`, by which `evaluate` holds out the same samples."""
+        return None if self.version == 1 else "held-out" if self.data.held_out else "given"
+
+    def settings(self) -> dict[str, Any]:
+        """The run's choices, as plain values."""
         return {
             "architecture": self.architecture,
             "method": self.method and self.method.model_dump(),
             "shape": self.shape,
             "classes": self.data.classes,
-            "data_digest": hashlib.sha256(content).hexdigest()[:12],
             "preprocessing": self.preprocessing and self.preprocessing.model_dump(),
             "recipe": self.recipe.model_dump(),
             "seed": self.seed,
-            "teacher": distilled,
+            "version": self.version,
         }
 
     def teacher(self, source: nn.Module | str | Path) -> nn.Module:
         """A network as given, or a finished run's, which must have seen the same kind of data."""
         if isinstance(source, nn.Module):
             return source
-        theirs, ours = finished(source)["settings"], self.settings(True)
+        theirs, ours = finished(source)["settings"], self.settings()
         for key in ("shape", "classes", "preprocessing"):
             if theirs[key] != ours[key]:
                 raise BitmillError(
@@ -78,8 +80,9 @@ class Plan:
                 scores = network(batch)
             except RuntimeError as error:
                 way_out = "Use --size or --grey." if scale == 1 else "Remove early_scales."
+                kind = "images" if self.data.train.pictures else "samples"
                 raise BitmillError(
-                    f"the {role} cannot take images of shape {tuple(batch.shape[1:])}: "
+                    f"the {role} cannot take {kind} of shape {tuple(batch.shape[1:])}: "
                     f"{str(error).splitlines()[0].rstrip('.')}. {way_out}"
                 ) from None
             expected = (len(images), len(self.data.classes))
@@ -93,6 +96,20 @@ class Plan:
         except RuntimeError:
             # Flattening with `view` needs torch's usual layout.
             network.to(memory_format=torch.contiguous_format)
+
+
+@torch.no_grad()
+def arranged_for(network: nn.Module, data: Dataset) -> Dataset:
+    """The data in the first layout that the network takes. An array's shape may allow two."""
+    device = next(network.parameters(), torch.empty(0)).device
+    for candidate in data, data.arranged(not data.train.pictures):
+        # With so odd a count, no convolution takes the batch for one sample's channels.
+        probe = torch.zeros(_PROBES, *candidate.train.source_shape, device=device)
+        with contextlib.suppress(RuntimeError, ValueError, IndexError):
+            outputs = network.eval()(probe)
+            if isinstance(outputs, Tensor) and outputs.dim() <= 2 and len(outputs) == _PROBES:
+                return candidate
+    return data
 
 
 def choose_method(

@@ -120,8 +120,14 @@ def complete(settings: Mapping[str, Any], architecture: str | None, data: Datase
     epochs = max(
         _EPOCHS.get(architecture or "", 60), min(100, _FEWEST_STEPS * batch_size // samples)
     )
-    # Floats may be any signal, whose neighbours mean nothing.
+    # Only pixels are known to keep their meaning when they move.
     shift = min(data.train.shape[:2]) // 14 if data.train.dtype == "uint8" else 0
     defaults = {"epochs": epochs, "batch_size": batch_size, "shift": shift, "mirror": data.mirror}
     recipe = parse(Recipe, defaults | dict(settings), "recipe")
+    moves = recipe.shift or recipe.mirror or recipe.rotate or recipe.zoom or recipe.early_scales
+    if moves and not data.train.pictures:
+        raise BitmillError(
+            f"'{data.name}' holds vectors or signals, and shift, mirror, rotate, zoom and "
+            "early_scales are for pictures. Leave them out or, for flattened images, give --size."
+        )
     return recipe.model_copy(update={"batch_size": min(recipe.batch_size, samples)})

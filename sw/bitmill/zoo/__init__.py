@@ -1,5 +1,6 @@
 """The classifiers and detectors, each with any method, input size and class count."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.nn import Method
 from bitmill.settings import unknown
-from bitmill.zoo import plain, resnet
+from bitmill.zoo import parts, plain, resnet
 from bitmill.zoo.parts import Shape
 
 DEFAULT_BACKBONE = "resnet34"
@@ -71,14 +72,23 @@ def build(
     backbone: str | None = None,
     **settings: Any,
 ) -> nn.Module:
-    """A new network for inputs of `shape`: channels, height, width. `settings` are `Method`'s."""
+    """A new network for samples of `shape`. `settings` are `Method`'s.
+
+    A picture's shape is (channels, height, width), a signal's (channels, length), and a vector's
+    (features,). Convolutions over a signal or a vector are one-dimensional.
+    """
     architecture = find(name)
     check_backbone(name, backbone)
     shape = architecture.shape if shape is None else tuple(shape)
-    if len(shape) != 3 or min(*shape, classes) < 1:
+    if len(shape) not in ((3,) if name in DETECTORS else (1, 2, 3)) or min(*shape, classes) < 1:
         raise BitmillError(
-            f"'{name}' needs a shape (channels, height, width) and at least one class, "
+            f"'{name}' needs a shape such as (channels, height, width) and at least one class, "
             f"not {shape} and {classes}."
         )
     make = partial(architecture.make, backbone=backbone) if backbone else architecture.make
-    return make(Method.of(method, **settings), shape, classes)
+    chosen = Method.of(method, **settings)
+    if len(shape) == 3:
+        return make(chosen, shape, classes)
+    entry, shape = parts.signal_entry(shape, dense=name == "mlp")
+    network = make(chosen, shape, classes)
+    return nn.Sequential(OrderedDict([*entry.items(), *network.named_children()]))

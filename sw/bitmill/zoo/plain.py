@@ -2,7 +2,8 @@
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -41,10 +42,10 @@ class Plain:
     """The widths of the dense layers before the last."""
 
     def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
-        stages = self._fitted(min(shape[1:]))
+        stages = self._fitted(min(shape[1:], default=1))
         blocks = len(stages) + len(self.hidden)
         channels, *extents = shape
-        modules = parts.first_norm(method, channels)
+        modules = parts.first_norm(method, shape)
 
         def chosen(index: int) -> Method | None:
             """The method of one layer; None keeps it real."""
@@ -55,7 +56,7 @@ class Plain:
         for index, stage in enumerate(stages):
             window = stage.window
             layer = parts.convolution(
-                chosen(index), channels, stage.filters, window.kernel, window.stride, window.padding
+                chosen(index), channels, stage.filters, *astuple(window), rank=len(extents)
             )
             modules[f"conv{index + 1}"] = _block(method, layer, stage, chosen(index + 1))
             channels, extents = stage.filters, [_extent(stage, extent) for extent in extents]
@@ -94,15 +95,13 @@ def _extent(stage: Stage, extent: int) -> int:
     return stage.pool.positions(extent) if stage.pool and extent else extent
 
 
-def _block(
-    method: Method, layer: nn.Conv2d | nn.Linear, stage: Stage | None, reader: Method | None
-) -> nn.Module:
+def _block(method: Method, layer: Any, stage: Stage | None, reader: Method | None) -> nn.Module:
     """A layer and what stands between it and the next, whose method is `reader`."""
-    channels = len(layer.weight)
-    norm = {"norm": parts.norm(method, channels, flat=stage is None)}
+    channels, rank = len(layer.weight), layer.weight.dim() - 2
+    norm = {"norm": parts.norm(method, channels, rank)}
     pool: dict[str, nn.Module] = {}
     if stage and stage.pool:
-        kind = nn.AvgPool2d if stage.average else nn.MaxPool2d
+        kind = parts.ranked("average" if stage.average else "max", rank)
         pool["pool"] = kind(stage.pool.kernel, stage.pool.stride, stage.pool.padding)
     if method.normalizes_input:
         activation = parts.activation(method, channels)

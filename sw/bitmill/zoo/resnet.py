@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bitmill.nn import Method
 from bitmill.zoo import parts
-from bitmill.zoo.parts import Shape
+from bitmill.zoo.parts import Shape, ranked
 
 
 class Residual(nn.Module):
@@ -29,19 +29,19 @@ class ResNet:
     """A 3×3 stem at full resolution, in place of 7×7 with stride 2 and a max pool."""
 
     def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
-        channels = self.stages[-1][0]
+        channels, rank = self.stages[-1][0], len(shape) - 1
         modules = self.backbone(method, shape)
         if not method.quantize_last:
-            modules |= {"norm": nn.BatchNorm2d(channels), "activation": nn.ReLU()}
-        modules |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()}
+            modules |= {"norm": ranked("norm", rank)(channels), "activation": nn.ReLU()}
+        modules |= {"pool": ranked("global", rank)(1), "flatten": nn.Flatten()}
         if method.quantize_last:
-            modules["norm"] = parts.norm(method, channels, flat=True)
+            modules["norm"] = parts.norm(method, channels, rank=0)
         return nn.Sequential(OrderedDict(modules | parts.last_layer(method, channels, classes)))
 
     def backbone(self, method: Method, shape: Shape) -> dict[str, nn.Module]:
         """The stem and the stages, in order."""
         channels = self.stages[0][0]
-        modules = parts.first_norm(method, shape[0]) | {"stem": self._stem(method, shape[0])}
+        modules = parts.first_norm(method, shape) | {"stem": self._stem(method, shape)}
         extents = shape[1:] if self.small_stem else _halved(_halved(shape[1:]))
         for number, (filters, convolutions) in enumerate(self.stages, 1):
             blocks = []
@@ -52,55 +52,59 @@ class ResNet:
             modules[f"stage{number}"] = nn.Sequential(*blocks)
         return modules
 
-    def _stem(self, method: Method, channels: int) -> nn.Module:
-        filters = self.stages[0][0]
+    def _stem(self, method: Method, shape: Shape) -> nn.Module:
+        filters, rank = self.stages[0][0], len(shape) - 1
         window = (3, 1, 1) if self.small_stem else (7, 2, 3)
         modules: dict[str, nn.Module] = {
-            "layer": parts.convolution(method.first, channels, filters, *window),
-            "norm": nn.BatchNorm2d(filters),
+            "layer": parts.convolution(method.first, shape[0], filters, *window, rank=rank),
+            "norm": ranked("norm", rank)(filters),
         }
         if not self.small_stem:
-            modules["pool"] = nn.MaxPool2d(3, 2, 1)
+            modules["pool"] = ranked("max", rank)(3, 2, 1)
         return nn.Sequential(OrderedDict(modules))
 
 
-def _halved(extents: tuple[int, int]) -> tuple[int, int]:
-    return (extents[0] + 1) // 2, (extents[1] + 1) // 2
+def _halved(extents: Shape) -> Shape:
+    return tuple((extent + 1) // 2 for extent in extents)
 
 
-def _block(method: Method, channels: int, filters: int, extents: tuple[int, int]) -> Residual:
-    stride = 1 if filters == channels else 2
-    branch = unit(method, channels, filters, stride)
+def _block(method: Method, channels: int, filters: int, extents: Shape) -> Residual:
+    stride, rank = 1 if filters == channels else 2, len(extents)
+    branch = unit(method, channels, filters, stride, rank=rank)
     if method.shortcut_spacing == 2:
-        branch = nn.Sequential(branch, unit(method, filters, filters, 1))
+        branch = nn.Sequential(branch, unit(method, filters, filters, 1, rank=rank))
     # Each straight-through gradient is larger than the true one. Branches that start small keep
     # the product of them all in bounds.
     *_, last_norm = branch.modules()
-    assert isinstance(last_norm, nn.BatchNorm2d)
+    assert isinstance(last_norm, nn.BatchNorm1d | nn.BatchNorm2d)
     nn.init.constant_(last_norm.weight, 0.1)
     if stride == 1:
         return Residual(branch, nn.Identity())
     # An odd extent is padded, to come out as long as the strided convolution's.
-    pool = nn.AvgPool2d(2, padding=(extents[0] % 2, extents[1] % 2))
+    pool = ranked("average", rank)(2, padding=tuple(extent % 2 for extent in extents))
     if method.name == "dorefa":
-        projection = unit(method, channels, filters, 1, kernel=1)
+        projection = unit(method, channels, filters, 1, kernel=1, rank=rank)
     else:
-        layer = parts.convolution(None, channels, filters, 1)
-        projection = nn.Sequential(OrderedDict(layer=layer, norm=nn.BatchNorm2d(filters)))
+        layer = parts.convolution(None, channels, filters, 1, rank=rank)
+        projection = nn.Sequential(OrderedDict(layer=layer, norm=ranked("norm", rank)(filters)))
     return Residual(branch, nn.Sequential(OrderedDict(pool=pool, projection=projection)))
 
 
-def unit(method: Method, channels: int, filters: int, stride: int, kernel: int = 3) -> nn.Module:
+def unit(
+    method: Method, channels: int, filters: int, stride: int, kernel: int = 3, rank: int = 2
+) -> nn.Module:
     """One convolution, from a real-valued tensor to another."""
     modules: dict[str, nn.Module] = {}
     if method.name not in ("bireal", "bnn"):
-        modules["input_norm"] = parts.norm(method, channels)
+        modules["input_norm"] = parts.norm(method, channels, rank)
     if method.input_quantizer() is None:
         modules["input_activation"] = nn.ReLU()
-    modules["layer"] = parts.convolution(method, channels, filters, kernel, stride, kernel // 2)
+    modules["layer"] = parts.convolution(
+        method, channels, filters, kernel, stride, kernel // 2, rank=rank
+    )
     if method.normalizes_input:
         modules |= parts.activation(method, filters)
-    modules["norm"] = nn.BatchNorm2d(filters)
+    modules["norm"] = ranked("norm", rank)(filters)
     return nn.Sequential(OrderedDict(modules))
 
 

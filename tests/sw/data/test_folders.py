@@ -37,14 +37,36 @@ def test_an_unlabelled_test_folder_gives_way_to_a_labelled_one(tmp_path):
 
 
 def test_the_held_out_split_is_fixed_and_apart(tmp_path):
-    here = data.load(colour_folder(tmp_path / "here", each=20))
-    there = data.load(colour_folder(tmp_path / "thére too" / "train", each=20).parent)
-    grown = data.load(colour_folder(tmp_path / "grown", each=21))
-    assert np.bincount(here.test.labels).tolist() == [4, 4, 4] and len(here.train) == 48
-    assert not names(here.train) & names(here.test)
+    here = data.load(colour_folder(tmp_path / "here", each=100))
+    there = data.load(colour_folder(tmp_path / "thére too" / "train", each=100).parent)
+    assert all(12 <= count <= 28 for count in np.bincount(here.test.labels))
+    assert len(names(here.train) | names(here.test)) == len(here.train) + len(here.test) == 300
     assert names(here.test) == names(there.test)
-    assert not names(here.train) & names(grown.test)
     np.testing.assert_array_equal(brightest(here.test), 2 - here.test.labels)
+
+
+def test_added_files_move_no_training_image_into_the_test_split(tmp_path):
+    trained = set()
+    for each in 3, 5, 8, 13, 21, 34, 55:
+        found = data.load(colour_folder(tmp_path, each=each))
+        assert not trained & names(found.test) and set(found.test.labels) == {0, 1, 2}
+        trained |= names(found.train)
+
+
+@pytest.mark.parametrize("name", ["train", "Test", "val"])
+def test_a_class_with_the_name_of_a_split_hides_no_other(tmp_path, name):
+    colour_folder(tmp_path, ("bus", f"{name}/day", f"{name}/night"))
+    with pytest.raises(BitmillError, match=f"{name}' could be a split, or a class like .*bus"):
+        data.load(tmp_path)
+    save_image(tmp_path / name / "own.png", pixels(4, 6, 3))
+    assert set(data.load(tmp_path).classes) == {"bus", name}
+
+
+def test_other_folders_may_lie_beside_two_splits(tmp_path):
+    for part in "train", "test":
+        colour_folder(tmp_path / part)
+    save_image(tmp_path / "unlabelled" / "1.png", pixels(4, 6))
+    assert data.load(tmp_path).classes == ("blue", "green", "red")
 
 
 def test_a_folder_named_test_is_used_whole(tmp_path):

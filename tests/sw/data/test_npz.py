@@ -7,6 +7,7 @@ from bitmill import BitmillError, data
 from support.classifiers import pixels
 
 X, Y = pixels(6, 5, 7, 3), np.array([0, 2, 1, 1, 0, 2])
+CUBE = pixels(6, 3, 3, 3)
 
 
 @pytest.fixture
@@ -41,7 +42,10 @@ def test_labels_as_names(load, dtype):
         (X.astype(int), X),
         (X[..., 0], X[..., :1]),
         (X[:, None, :, :, 0], X[..., :1]),
-        (X[:, :, :5, 0].reshape(6, 25), X[:, :, :5, :1]),
+        (X[:, :, :5, 0].reshape(6, 25), X[:, :, :5, 0].reshape(6, 25).astype("f4")),
+        (pixels(6, 2, 32).astype("i2"), pixels(6, 2, 32).astype("f4")),
+        (CUBE, CUBE),
+        (CUBE / 4, (CUBE / 4).astype("f4").transpose(0, 2, 3, 1)),
         (X / 255, (X / 255).astype("f4")),
         (X.astype(int) - 128, X.astype("f4") - 128),
     ],
@@ -57,6 +61,24 @@ def test_size_and_grey(load):
     np.testing.assert_array_equal(split.read(), np.full((6, 3, 4, 1), 76))  # 0.299 of red
     with pytest.raises(BitmillError, match="Only uint8 images"):
         load(X / 255, size=(3, 4)).train.read()
+
+
+def test_a_size_makes_pictures_of_flattened_ones(load):
+    grey = X[:, :, :5, :1]
+    np.testing.assert_array_equal(load(grey.reshape(6, 25), size=(5, 5)).test.read(), grey)
+
+
+@pytest.mark.parametrize("y", [Y + 0.5, Y - 1.0, Y * 30.0 + 18, np.stack([Y / 3, Y * 2.0], 1)])
+def test_floats_that_number_no_classes_are_targets(load, y):
+    found = load(y=y)
+    assert found.classes == ()
+    np.testing.assert_array_equal(found.test.labels, y.reshape(6, -1).astype("f4"), strict=True)
+
+
+def test_an_array_may_name_the_numbered_classes(tmp_path):
+    np.savez(tmp_path / "a.npz", x_test=X, y_test=Y, classes=["up", "down", "left", "right"])
+    found = data.load(tmp_path / "a.npz")
+    assert [found.classes[label] for label in found.test.labels[:3]] == ["up", "left", "down"]
 
 
 def test_batches_cover_the_split_in_order(load):
@@ -83,8 +105,11 @@ def test_a_test_split_is_held_out_if_there_is_none(tmp_path):
     found = data.load(tmp_path / "a.npz")
     train, test = found.train.read().ravel(), found.test.read().ravel()
     assert sorted([*train, *test]) == list(range(50))
-    assert np.bincount(found.test.labels).tolist() == [5, 5]
+    assert 5 <= len(test) <= 15
     np.testing.assert_array_equal(test % 2, found.test.labels)
+    grown = np.random.default_rng(0).permutation(200)
+    later = data.load((grown[:, None] * 1.0, grown % 2)).test.read().ravel()
+    assert set(later) & set(range(50)) == set(test)
 
 
 def test_test_arrays_alone_cannot_train(tmp_path):
@@ -99,7 +124,6 @@ def test_test_arrays_alone_cannot_train(tmp_path):
     [
         ({"y": Y[:5]}, "6 train samples and 5 labels"),
         ({"y": Y - 1}, "holds -1"),
-        ({"y": Y + 0.5}, "holds 0.5"),
         ({"y": Y * np.nan}, "holds nan"),
         ({"y": Y * 10**9}, "0 to 65535"),
         ({"y": np.ones((6, 3))}, "one class a sample"),

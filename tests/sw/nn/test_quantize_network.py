@@ -84,6 +84,39 @@ def test_only_the_relus_before_quantized_layers_go_and_dropout_still_obeys_eval(
     assert torch.equal(network(x), network.last(hidden.relu()))
 
 
+class Subclass(nn.Conv1d):
+    pass
+
+
+def test_signals_subclasses_and_layers_with_two_names_are_quantized():
+    twice = nn.Conv1d(8, 8, 3, padding=1)
+    layers = nn.Conv1d(2, 8, 3), nn.ReLU(), Subclass(8, 8, 3), nn.ReLU(), twice, nn.ReLU(), twice
+    source = nn.Sequential(*layers, nn.Flatten(), nn.Linear(96, 3))
+    model = tracing.check(quantize(source, "dorefa", bits=(2, 2)), (2, 16))
+    products = [op for layer in model.layers for op in layer.ops if hasattr(op, "weights")]
+    assert [op.weights.encoding.bits for op in products] == [8, 2, 2, 2, 8]
+
+
+def test_no_layer_is_skipped_in_silence():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.matrix = nn.Parameter(torch.eye(4))
+
+        def forward(self, x):
+            return x @ self.matrix.T
+
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    middle = Doubling(4, 4), Bare(), normed, nn.ConvTranspose1d(4, 4, 1), nn.Linear(4, 4)
+    source = nn.Sequential(nn.Linear(4, 4), *middle, nn.Linear(4, 2))
+    with pytest.raises(BitmillError, match=r"keep=\['1', '2.matrix', '3', '4'\]"):
+        quantize(source, "dorefa")
+
+
 def test_refusals():
     class Moody(Handwritten):
         def forward(self, image):

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -116,6 +117,68 @@ def test_resuming_gives_the_model_of_an_uninterrupted_run(tmp_path, monkeypatch)
         quick(tmp_path, resume=True, seed=1, **options)
     assert quick(tmp_path, resume=True, **options).model == whole.model
     assert len(steps) == 13 + 5
+
+
+def test_resuming_refuses_other_data_another_teacher_and_other_quantizers(tmp_path, teacher):
+    digits = bitmill.data.load("digits")
+    x, y = digits.train.read()[:200], digits.train.labels[:200]
+
+    def run(x=x, bits=2, teacher=teacher, **options):
+        network = quantize(Own(), "dorefa", bits=(bits, 2))
+        options |= {"teacher": teacher, "epochs": 1, "progress": False}
+        return fit(network, ((x, y), (x[:20], y[:20])), tmp_path, **options)
+
+    first, changed = run(), x.copy()
+    changed[137, 0, 0] += 1
+    for options, message in (
+        ({"x": changed}, "other data"),
+        ({"teacher": Own()}, "another teacher"),
+        ({"bits": 3}, "other quantizers"),
+    ):
+        with pytest.raises(BitmillError, match=message):
+            run(resume=True, **options)
+    assert run(resume=True).accuracy == first.accuracy
+
+
+def test_a_run_of_version_1_resumes_with_its_own_split_and_layout(tmp_path):
+    """The release wrote that checkpoint, and the test figures below when it was left to finish."""
+    digits = bitmill.data.load("digits").train
+    np.savez(tmp_path / "d.npz", x_train=digits.read().reshape(-1, 64), y_train=digits.labels)
+    (tmp_path / "run").mkdir()
+    shutil.copy(Path(__file__).parent / "version1.pt", tmp_path / "run" / "checkpoint.pt")
+    network = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    options = {"epochs": 3, "recipe": {"precision": "float32"}, "progress": False}
+    result = fit(network, tmp_path / "d.npz", tmp_path / "run", resume=True, **options)
+    assert (result.samples, result.torch_accuracy) == (287, pytest.approx(0.8083, abs=0.004))
+    assert result.model.input.source_shape == (1, 8, 8)
+    measured = evaluate(golden.Engine(result.model), tmp_path / "d.npz")
+    assert (measured.samples, measured.accuracy) == (result.samples, result.accuracy)
+
+
+def test_features_are_numbers_whatever_their_type_or_unit():
+    random = np.random.default_rng(0)
+    y = np.arange(600) % 4
+    x = np.clip(random.normal(128 + 25 * random.normal(size=(4, 49))[y], 30), 0, 255).astype("u1")
+    for given in x, x * np.logspace(-6, 4, 49):
+        result = fit("mlp", (given, y), epochs=2, progress=False)
+        assert result.accuracy > 0.95 and result.model.input.source_shape == (49,)
+        assert (golden.Engine(result.model)(given).argmax(1) == y).mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("network", "last"), [("lenet5", False), ("resnet20", True), (None, False)]
+)
+def test_signals_get_one_dimensional_convolutions(network, last):
+    y, length = np.arange(160) % 2, 32 if network else 12
+    phase = np.random.default_rng(0).uniform(0, 7, (160, 2, 1))
+    x = (3000 * np.sin(np.arange(length) * (0.4 + y[:, None, None]) + phase)).astype("i2")
+    x = x.transpose(0, 2, 1) if last else x
+    torch.manual_seed(0)
+    layers = nn.Conv1d(2, 16, 5), nn.BatchNorm1d(16), nn.ReLU(), nn.AdaptiveAvgPool1d(1)
+    own = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 2))
+    result = fit(network or own, (x, y), epochs=3, recipe={"batch_size": 16}, progress=False)
+    assert result.model.input.shape == (2, 1, length)
+    assert (golden.Engine(result.model)(x).argmax(1) == y).mean() > 0.9
 
 
 def test_nothing_is_overwritten_unasked(tmp_path):
