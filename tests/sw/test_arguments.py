@@ -65,7 +65,7 @@ def test_every_public_function_names_an_argument_of_the_wrong_type():
 
 
 def convert(**options):
-    return bitmill.convert(nn.Linear(4, 3), torch.ones(2, 4), **options)
+    return bitmill.convert(nn.Linear(4, 3), torch.eye(4), **options)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ says where each element of a node lies in the source's tensor.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ from bitmill.fold.graph import (
     Average,
     Convolution,
     Features,
+    Formula,
     Graph,
     Node,
     Operation,
@@ -25,7 +27,7 @@ from bitmill.fold.graph import (
     Source,
     Sum,
 )
-from bitmill.fold.steps import Column, Linear, Step, column
+from bitmill.fold.steps import Column, Floats, Linear, Step, column
 from bitmill.model import WIDE, MaxPool, SumPool, TensorType
 from bitmill.model.ops import Padding, Pair
 from bitmill.record import require
@@ -45,6 +47,8 @@ class View:
     def gather(self, sample: NDArray[Any]) -> NDArray[Any]:
         """Put arrays that end in the source's axes into the node's order and shape."""
         leading = sample.shape[: sample.ndim - self.index.ndim]
+        if self._in_order:
+            return sample.reshape(*leading, *self.node.shape)
         elements = np.empty((*leading, self.index.size), sample.dtype)
         elements[..., self.index.ravel()] = sample.reshape(*leading, -1)
         return elements.reshape(*leading, *self.node.shape)
@@ -56,7 +60,13 @@ class View:
 
     def ordered(self, channels_last: bool = False) -> bool:
         """Whether the elements come in the node's order, or with the channel moving fastest."""
+        if not channels_last:
+            return self._in_order
         return np.array_equal(self.index.ravel(), _numbers(self.node.shape, channels_last).ravel())
+
+    @cached_property
+    def _in_order(self) -> bool:
+        return np.array_equal(self.index.ravel(), np.arange(self.node.size))
 
 
 class _InputLayoutError(Exception):
@@ -74,12 +84,9 @@ def build(noun: str, shape: Sequence[int], describe: Callable[["Builder"], list[
     except _InputLayoutError as error:
         builder = Builder(tuple(shape), *error.layout, settled=True)
         outputs = describe(builder)
-    results = [builder.result(output) for output in outputs]
-    live = {result.node for result in results}
-    for node in reversed(builder.nodes):
-        if node in live:
-            live.update(node.inputs)
-    return Graph(noun, [node for node in builder.nodes if node in live], results)
+    graph = Graph(noun, builder.nodes, [builder.result(output) for output in outputs])
+    graph.prune()
+    return graph
 
 
 class Builder:
@@ -118,6 +125,27 @@ class Builder:
     def linear(self, x: View, scale: ArrayLike = 1, bias: ArrayLike = 0) -> View:
         x, (scale, bias) = self.columns(x, scale, bias)
         return self.step(x, Linear.of(scale, bias))
+
+    def formula(self, function: Callable[..., Floats], *operands: View) -> View:
+        """Any function that treats each element alone, on ``[channel, k]`` float32 arrays.
+
+        The fold finds out whether it is part of a quantizer, or a clip, a line or a curve.
+        """
+        x = operands[0]
+        require(
+            all(y.node.root is x.node.root and np.array_equal(y.index, x.index) for y in operands),
+            "it combines two tensors, other than by adding, multiplying or joining them",
+        )
+        return View(self._add(Formula(function), operands, x.node.shape), x.index)
+
+    def multiply(self, a: View, b: View) -> View:
+        return self.formula(np.multiply, a, b)
+
+    def unknown(self, shape: Sequence[int]) -> View:
+        """Stands in for the result of a refused step, so that the later ones can be judged too."""
+        self._settled = True
+        node = self._add(Source(tuple(shape)), (), _planar(shape))
+        return View(node, np.arange(node.size).reshape(shape))
 
     def add(self, a: View, b: View) -> View:
         require(
@@ -243,7 +271,7 @@ class Builder:
     def _rearrange_input(self, x: View, shape: Shape, channels_last: bool) -> None:
         """Start again with another input layout, if only elementwise steps lie between."""
         node = x.node
-        while isinstance(node.op, Step | SampleTernary | Features):
+        while isinstance((node := node.root).op, SampleTernary | Features):
             node = node.inputs[0]
         if isinstance(node.op, Source) and not self._settled:
             raise _InputLayoutError(shape, channels_last)

@@ -7,10 +7,10 @@ import numpy as np
 
 from bitmill.fold import staircase
 from bitmill.fold.builder import View
-from bitmill.fold.graph import Convolution, Graph, Node, Source
+from bitmill.fold.graph import Convolution, Graph, Node, Source, require_exact
 from bitmill.fold.line import Line
 from bitmill.fold.products import has_bias, reads_directly
-from bitmill.fold.rounding import Decision, eight_bit_scale, uniform
+from bitmill.fold.rounding import Decision, Rounder, eight_bit_scale, uniform
 from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.value import Value, moved_pool
 from bitmill.model import INPUT, Input, Layer, MaxPool, Preprocessing, signed, unsigned
@@ -36,11 +36,12 @@ class Raw:
 class Entry:
     """Makes the model's one `Input`."""
 
-    def __init__(self, graph: Graph, decisions: list[Decision]) -> None:
-        self.graph, self.source, self.decisions = graph, graph.nodes[0], decisions
+    def __init__(self, graph: Graph, rounder: Rounder) -> None:
+        self.graph, self.source = graph, graph.nodes[0]
+        self.decisions, self.claims = rounder.decisions, rounder.store.claims
         self.input: Input | None = None
 
-    def quantize(self, raw: Raw, node: Node) -> Value:
+    def quantize(self, raw: Raw, node: Node, rounded: bool = False) -> Value:
         """Apply one of the source's quantizers to the input, exactly."""
         op, source = node.op, self.source.op
         assert isinstance(op, Quantizer) and isinstance(source, Source)
@@ -80,23 +81,24 @@ class Entry:
         if (at := value.pool_at) is not None:
             pool = moved_pool(raw.pending[at], value.direction(slice(at)))
             value = value.extended(pool=pool)
-        return value.meaning(node, scale, bias)
+        return self.claims.gives(value.meaning(node, scale, bias), rounded, made)
 
     def calibrated(self, raw: Raw, reader: Convolution | None = None) -> Value:
         """Quantize to 8 bits an input that the source leaves in float."""
-        require(
+        require_exact(
             self.graph.calibrated or self.graph.pixels,
             "it reads the network's input, which has no quantizer. Put one of at most 8 bits on "
             "the input or, if the input is made from 8-bit pixels, say how with --pixel-scale",
         )
         if (pixels := self._pixels(raw, reader)) is not None:
-            return self.quantize(Raw(), replace(self.source, op=pixels)).then(*raw.pending)
+            node = replace(self.source, op=pixels)
+            return self.quantize(Raw(), node, rounded=True).then(*raw.pending)
         node = raw.pending[-1] if raw.pending else self.source
         assert node.observed is not None
         encoding = unsigned(8) if node.observed.low.min() >= 0 else signed(8)
         per_channel = reader is not None and reader.encoding is None
-        scale = eight_bit_scale(node.observed.peaks, encoding, per_channel)
-        return self.quantize(raw, replace(node, op=uniform(scale, encoding)))
+        scale = eight_bit_scale(node.observed, encoding, per_channel)
+        return self.quantize(raw, replace(node, op=uniform(scale, encoding)), rounded=True)
 
     def _pixels(self, raw: Raw, reader: Convolution | None) -> Quantizer | None:
         """The quantizer that gives back the pixels, unless rounding anew suits `reader` better."""

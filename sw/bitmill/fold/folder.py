@@ -3,23 +3,30 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import assert_never
 
 import numpy as np
 
 from bitmill.fold import products, sums
+from bitmill.fold.claims import Claim, Claims
+from bitmill.fold.constants import refuse_constant_layers
 from bitmill.fold.entry import Entry, Raw
+from bitmill.fold.formulas import recognize
 from bitmill.fold.graph import (
     Average,
     Convolution,
     Features,
+    Formula,
     Graph,
     Node,
     Observed,
+    Product,
     Result,
     SampleTernary,
     Source,
     Sum,
     blame,
+    require_exact,
 )
 from bitmill.fold.rounding import Decision, Rounder
 from bitmill.fold.steps import Quantizer, Step, column
@@ -35,7 +42,6 @@ from bitmill.model import (
     Output,
     Ternarize,
 )
-from bitmill.record import require
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,14 @@ class Folded:
     """Where each quantizer went."""
     limits: dict[str, tuple[int, ...]]
     """For each layer with a calibrated range, the integers at which it saturates."""
+    claims: Claims
+    """What the integers stand for, which the proof holds against the source."""
 
 
 def fold(graph: Graph) -> Folded:
     """The integer model of a graph. Only a calibrated graph is ever rounded."""
+    recognize(graph)
+    refuse_constant_layers(graph)
     folder = _Folder(graph)
     values = folder.values
     for node in graph.nodes:
@@ -62,14 +72,14 @@ def fold(graph: Graph) -> Folded:
     assert folder.entry.input is not None
     layers = tuple(folder.store.layers.values())
     model = Model(input=folder.entry.input, layers=layers, outputs=tuple(outputs))
-    return Folded(model, folder.rounder.decisions, folder.rounder.limits())
+    return Folded(model, folder.rounder.decisions, folder.rounder.limits(), folder.store.claims)
 
 
 class _Folder:
     def __init__(self, graph: Graph) -> None:
         self.store = Store()
         self.rounder = Rounder(self.store, graph.calibrated)
-        self.entry = Entry(graph, self.rounder.decisions)
+        self.entry = Entry(graph, self.rounder)
         self.calibrated = graph.calibrated
         self.values: dict[Node, Value | Raw] = {}
         self.peaks_ahead = sums.peaks_ahead(graph)
@@ -88,7 +98,7 @@ class _Folder:
             return (
                 self.entry.quantize(first, node) if isinstance(op, Quantizer) else first.then(node)
             )
-        require(
+        require_exact(
             self.calibrated or not isinstance(op, Convolution) or op.encoding is not None,
             "its weights are floats. Train with a weight quantizer of at most 8 bits, or give the "
             "PyTorch network to bitmill.convert, which calibrates it",
@@ -114,6 +124,10 @@ class _Folder:
                 return self._features(x, node)
             case SampleTernary():
                 return self._ternarize(x, node, op)
+            case Formula() | Product():
+                raise AssertionError("formulas are recognized before the fold")
+            case _:
+                assert_never(op)
 
     def share(self, value: Value | Raw, node: Node) -> Value | Raw:
         """Store a value that several nodes read, so that it is computed once."""
@@ -130,13 +144,13 @@ class _Folder:
             elif not (can_hold(value) or self.calibrated):
                 return value  # Each reader repeats the sum, which keeps it exact.
         if can_hold(value) or self.calibrated:
-            value = self.rounder.hold(value)
+            value = self.store.claims.gives(self.rounder.hold(value))
         return self.store.commit(value)
 
     def output(self, given: Value | Raw, result: Result) -> Output:
         value = self._integers(given)
         if value.straight is None:
-            require(
+            require_exact(
                 self.calibrated,
                 "an output can only be scaled and shifted after its last sum or quantizer. End "
                 "the network before this step, or with a quantizer",
@@ -146,6 +160,7 @@ class _Folder:
             value = self.rounder.hold(value)
         assert value.straight is not None
         scale, bias = value.straight
+        self.store.claims.outputs.append(Claim.of(value))
         if not value.layer.ops and value.layer.source == INPUT:
             copy = whole_affine(value, column(1), column(0), WIDE, *value.bounds)
             value = self.store.append(value, result.node.name, affine=copy)
@@ -175,6 +190,7 @@ class _Folder:
         assert x.straight is not None
         (scale, bias), size = x.straight, math.prod(window.kernel)
         bounds = size * min(x.bounds[0], 0), size * max(x.bounds[1], 0)
+        self.store.claims.reads(window, x)
         summed = self.store.append(x, node.name, bounds, gather=window)
         return summed.meaning(node, scale / size, bias)
 

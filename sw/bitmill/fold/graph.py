@@ -1,9 +1,11 @@
 """The graph of quantizers and float steps that every front end lowers to."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 import numpy as np
 import pydantic
@@ -59,6 +61,22 @@ class SampleTernary:
 class Sum:
     """Two tensors, added."""
 
+    apply = np.add
+
+
+class Product:
+    """Two tensors, multiplied. The second may have just one value a channel."""
+
+    apply = np.multiply
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """Any function that treats each element alone, of tensors that are all made so from one."""
+
+    apply: Callable[..., Floats]
+    """Takes and gives ``[channel, k]``. One row stands for the same values in every channel."""
+
 
 class Features:
     """Makes each element a channel, for a step that treats each in its own way."""
@@ -71,13 +89,35 @@ class Observed:
     low: Column
     high: Column
     mean: Column
+    reach: Column
+    """The magnitude that 8 bits should span, if each channel may have its own scale."""
+    shared_reach: Column
+    """The same, if all must share one."""
+    zeros: Column
+    """The share of values that are exactly 0, counted only where a `Formula` reads them."""
+
+    @classmethod
+    def of(cls, low: Column, high: Column, mean: Column, zeros: Column | float = 0) -> Self:
+        reach = np.full_like(low, max(-low.min(), high.max()))
+        return cls(low, high, mean, reach, reach, np.zeros_like(low) + zeros)
 
     @property
     def peaks(self) -> Column:
         return np.maximum(-self.low, self.high)
 
 
-Operation = Source | Step | Convolution | Average | MaxPool | SampleTernary | Sum | Features
+Operation = (
+    Source
+    | Step
+    | Formula
+    | Convolution
+    | Average
+    | MaxPool
+    | SampleTernary
+    | Sum
+    | Product
+    | Features
+)
 
 
 @dataclass(eq=False)
@@ -90,6 +130,19 @@ class Node:
     observed: Observed | None = None
     examples: Floats | None = None
     """Its values for a few calibration samples, as NCHW, if a plain layer can use them."""
+    key: object = field(default_factory=object)
+    """Shared by the copies of a node that stand for the same tensor of the source."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def root(self) -> "Node":
+        """The earliest node of which this one is a function that treats each element alone."""
+        elementwise = isinstance(self.op, Step | Formula | Sum | Product)
+        roots = {operand.root for operand in self.inputs} if elementwise else set()
+        return roots.pop() if len(roots) == 1 else self
 
 
 @dataclass(frozen=True)
@@ -114,6 +167,32 @@ class Graph:
     pixels: tuple[Column, Column] | None = None
     """A step and an origin, if each input is ``step * pixel + origin`` for an 8-bit pixel."""
 
+    def prune(self) -> None:
+        """Drop the nodes that lead to no result."""
+        live = {result.node for result in self.results}
+        for node in reversed(self.nodes):
+            if node in live:
+                live.update(node.inputs)
+        self.nodes = [node for node in self.nodes if node in live]
+
+
+class NeedsCalibration(BitmillError):
+    """Refuses a step that cannot be folded exactly, but could be rounded if there were samples."""
+
+
+class _InexactError(ValueError):
+    """What `blame` turns into `NeedsCalibration`."""
+
+
+def require_exact(condition: object, message: str) -> None:
+    """`require`, for a condition that a calibrated graph need not meet."""
+    if not condition:
+        raise _InexactError(message)
+
+
+def cause_of(error: ValueError) -> str:
+    return first_problem(error) if isinstance(error, pydantic.ValidationError) else str(error)
+
 
 @contextmanager
 def blame(noun: str, name: str) -> Iterator[None]:
@@ -121,5 +200,5 @@ def blame(noun: str, name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        cause = first_problem(error) if isinstance(error, pydantic.ValidationError) else error
-        raise BitmillError(f"{noun} '{name}' cannot be deployed: {cause}.") from error
+        kind = NeedsCalibration if isinstance(error, _InexactError) else BitmillError
+        raise kind(f"{noun} '{name}' cannot be deployed: {cause_of(error)}.") from error

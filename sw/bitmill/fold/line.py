@@ -147,6 +147,9 @@ class Line:
         )
         whole = all(np.array_equal(numbers, np.rint(numbers)) for numbers in (slopes, level))
         shift = 0 if whole else int(np.clip(np.floor(np.log2(room)), 0, MAX_SHIFT))
+        if not whole:
+            pre_shift = np.maximum(pre_shift, _balanced_pre_shift(left, right, span, shift))
+            slopes = np.stack([right, left]) * 2**pre_shift
         positive, negative = np.rint(slopes * 2**shift).clip(-WIDE.high, WIDE.high)
         return Affine(
             offset=(2**pre_shift // 2 - anchor).ravel(),
@@ -159,3 +162,14 @@ class Line:
             low=low,
             high=high,
         )
+
+
+def _balanced_pre_shift(left: Column, right: Column, span: Column, shift: int) -> Column:
+    """The pre-shift at which dropping bits of x errs as much as rounding the slope does.
+
+    The steepest channel sets the shift, which may leave a gentle one a slope of a few units.
+    """
+    slope = np.maximum(np.abs(left), np.abs(right)) * 2**shift
+    slope = np.where(slope == 0, np.inf, slope)
+    factor = np.minimum(np.sqrt(span.clip(1) / slope), WIDE.high / slope)
+    return np.floor(np.log2(factor.clip(1, 2**MAX_PRE_SHIFT)))

@@ -25,8 +25,9 @@ def wants_examples(op: object) -> bool:
 def round_weights(op: Convolution, examples: Floats | None) -> tuple[Floats, Column]:
     """Integers, and each filter's unit. `examples` are NCHW inputs of the convolution."""
     peaks = column(np.abs(op.weights).max(axis=(1, 2, 3)))
-    unit = np.where(peaks == 0, 1, peaks / ENCODING.high)
-    exact = op.weights.reshape(len(unit), -1) / unit.astype(np.float32)
+    # A pruned filter's unit is 0: any other would set the precision of the affine that follows.
+    unit = np.where(peaks < np.finfo(np.float32).tiny * ENCODING.high, 0, peaks / ENCODING.high)
+    exact = op.weights.reshape(len(unit), -1) / np.where(unit, unit, np.inf).astype(np.float32)
     patches = None if examples is None else _patches(op, examples)
     if patches is None or len(patches) < 4 * exact.shape[1]:
         return np.rint(exact).reshape(op.weights.shape), unit

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.fold import plain
-from bitmill.fold.graph import Average, Convolution, Node
+from bitmill.fold.claims import WeightError
+from bitmill.fold.graph import Average, Convolution, Node, require_exact
 from bitmill.fold.rounding import Rounder
 from bitmill.fold.staircase import narrowest
 from bitmill.fold.steps import Column, Floats, column
@@ -15,7 +16,6 @@ from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
 from bitmill.model import WIDE, Conv, Encoding, SumPool, Weights
 from bitmill.model.ops import Padding
-from bitmill.record import require
 
 _NO_ZERO = (
     "it pads with 0, which is not on the grid of its input's quantizer. Put the quantizer directly "
@@ -31,7 +31,7 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
     if form and reads_directly(op, *form):
         value = store.hold(value, narrow=True)
     elif form and not rounder.calibrated:
-        require(
+        require_exact(
             reads_directly(op, form[0], column(0)),
             "its input has a different scale in each channel, which integer weights cannot "
             "absorb. Give that quantizer one scale for the tensor",
@@ -43,13 +43,13 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
     assert value.straight is not None
     if op.encoding is None:
         encoding = plain.ENCODING
-        integers, unit, constant = _round_weights(op, value, node.inputs[0].examples)
+        integers, unit, constant, error = _round_weights(op, value, node.inputs[0].examples)
     else:
         scale, bias = (_by_filter(op, numbers) for numbers in value.straight)
         absorbed = _absorb(op, scale)
         assert absorbed is not None
         integers, encoding, unit = absorbed
-        constant = op.scale * _dot(op.weights, bias)
+        constant, error = op.scale * _dot(op.weights, bias), None
     conv = Conv(
         weights=Weights.pack(integers, encoding),
         stride=op.stride,
@@ -57,6 +57,7 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
         dilation=op.dilation,
         groups=op.groups,
     )
+    store.claims.reads(conv, value, error)
     bounds = _sum_bounds(integers, *value.bounds)
     return store.append(value, node.name, bounds, gather=conv).meaning(node, unit, constant)
 
@@ -101,7 +102,7 @@ def remove_zero_point(
     assert value.straight is not None
     scale, bias = value.straight
     halves = -2 * bias / np.where(scale == 0, np.nan, scale)
-    require(np.abs(halves - np.rint(halves)).max() < 1e-4, _NO_ZERO)
+    require_exact(np.abs(halves - np.rint(halves)).max() < 1e-4, _NO_ZERO)
     factor = 2 if (np.rint(halves) % 2).any() else 1
     value, zero = store.hold(value), np.rint(halves * factor / 2)
     low, high = value.bounds
@@ -113,7 +114,7 @@ def remove_zero_point(
         return centred.meaning(value.node, scale / factor), padding
     # Centred values need a ninth bit, so they are padded as wide ones and then moved back.
     encoding = narrowest(min(low, zero.min()), max(high, zero.max()))
-    require(encoding and factor == 1, _NO_ZERO)
+    require_exact(encoding and factor == 1, _NO_ZERO)
     assert encoding is not None
     pad = SumPool(kernel=(1, 1), stride=(1, 1), padding=padding)
     back = whole_affine(value, column(1), zero, encoding, encoding.low, encoding.high)
@@ -157,8 +158,8 @@ def _absorb(
 
 def _round_weights(
     op: Convolution, x: Value, examples: Floats | None
-) -> tuple[NDArray[Any], Column, Column]:
-    """Float weights on x's integers, at 8 bits: the integers, their unit, and the sum's bias."""
+) -> tuple[NDArray[Any], Column, Column, WeightError]:
+    """Float weights on x's integers, at 8 bits: integers, their unit, the sum's bias, the error."""
     assert x.straight is not None
     scale, bias = x.straight
     divisor = np.where(scale == 0, np.inf, scale)
@@ -169,9 +170,12 @@ def _round_weights(
         examples = None
     integers, unit = plain.round_weights(replace(op, weights=weights), examples)
     # The mean of the error that rounding adds to each sum is taken out again.
-    mean = _by_filter(op, (x.observed.mean - bias) / divisor)
-    drift = unit * _dot(integers, mean) - _dot(weights, mean)
-    return integers, unit, _dot(op.weights, _by_filter(op, bias)) - drift
+    mean = (x.observed.mean - bias) / divisor
+    weights /= np.where(unit, unit, np.inf).astype(np.float32)[:, :, None, None]
+    errors = np.subtract(integers, weights, out=weights)
+    drift = unit * _dot(errors, _by_filter(op, mean))
+    constant = _dot(op.weights, _by_filter(op, bias)) - drift
+    return integers, unit, constant, WeightError.of(errors, mean)
 
 
 def _sum_bounds(weights: NDArray[Any], low: int, high: int) -> tuple[int, int]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitmill.fold import staircase
-from bitmill.fold.graph import Node
+from bitmill.fold.claims import KNEE_ERROR
+from bitmill.fold.graph import Node, Observed, require_exact
 from bitmill.fold.steps import Column, Curve, Quantizer, column
 from bitmill.fold.store import Store, can_hold
 from bitmill.fold.value import Value, moved_pool
@@ -14,8 +15,6 @@ from bitmill.record import require
 
 HEADROOM = 2
 """How many times the largest calibrated value a 16-bit tensor can hold."""
-_KNEE_ERROR = 1 / 256
-"""The share of a tensor's range that one affine may err by, to save a second layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +51,7 @@ class Rounder:
         """A tensor that a layer can read: the same integers if they fit, else 16-bit ones."""
         return self.store.hold(value) if can_hold(value) else self.wide(value)
 
-    def quantize(self, value: Value, node: Node) -> Value:
+    def quantize(self, value: Value, node: Node, rounded: bool = False) -> Value:
         """Apply a quantizer by thresholds, which is exact."""
         op = node.op
         assert isinstance(op, Quantizer)
@@ -69,18 +68,19 @@ class Rounder:
             Decision(threshold, node, op.scale, op.bias, value.pool_at is not None)
         )
         value = self._pool(self.store.append(value, node.name, quantize=threshold))
-        return value.meaning(node, op.scale, op.bias)
+        return self.store.claims.gives(value.meaning(node, op.scale, op.bias), rounded)
 
     def narrow(self, value: Value, per_channel: bool) -> Value:
         """Round to 8 bits, on the calibrated range."""
         self._require_calibration("the tensor that it reads has no quantizer of at most 8 bits")
         value = self._pool_can_wait(value)
-        encoding = unsigned(8) if value.extremes[0].min() >= 0 else signed(8)
-        scale = eight_bit_scale(value.observed.peaks, encoding, per_channel)
+        extremes = np.hstack(value.extremes)
+        encoding, bound = unsigned(8) if extremes.min() >= 0 else signed(8), np.abs(extremes).max()
+        scale = eight_bit_scale(value.observed, encoding, per_channel, bound)
         if any(isinstance(step, Curve) for step in value.steps):
-            return self.quantize(value, replace(value.node, op=uniform(scale, encoding)))
+            return self._round_by_thresholds(value, uniform(scale, encoding))
         if _one_affine(value, scale, encoding) is None:
-            shared = eight_bit_scale(value.observed.peaks, encoding, per_channel=False)
+            shared = eight_bit_scale(value.observed, encoding, False, bound)
             scale = shared if _one_affine(value, shared, encoding) else scale
         return self._affine(value, scale, encoding)
 
@@ -99,11 +99,14 @@ class Rounder:
             margin = (seen.high - seen.low) / 4 + scale
             low, high = np.maximum(seen.low - margin, least), np.minimum(seen.high + margin, most)
             step = np.maximum((high - low) / unsigned(8).high, scale / 2)
-            value = self.quantize(value, replace(value.node, op=uniform(step, unsigned(8), low)))
+            value = self._round_by_thresholds(value, uniform(step, unsigned(8), low))
         return self._affine(value, column(scale), WIDE)
 
+    def _round_by_thresholds(self, value: Value, op: Quantizer) -> Value:
+        return self.quantize(value, replace(value.node, op=op), rounded=True)
+
     def _require_calibration(self, cause: str) -> None:
-        require(self.calibrated, f"{cause}. Put one before it, and export again")
+        require_exact(self.calibrated, f"{cause}. Put one before it, and export again")
 
     def _affine(self, value: Value, scale: Column, encoding: Encoding) -> Value:
         op = _one_affine(value, scale, encoding)
@@ -114,7 +117,7 @@ class Rounder:
                 (op, (*cut, *[encoding.high] * bool(high.max() > encoding.high + 1)))
             )
             rounded = self._pool(self.store.append(value, value.node.name, affine=op))
-            return rounded.meaning(value.node, scale)
+            return self.store.claims.gives(rounded.meaning(value.node, scale), rounded=True)
         # Store as many steps as one affine can do, and go on from there.
         for count in range(len(value.pending), 0, -1):
             head = value.until(count)
@@ -142,7 +145,7 @@ class Rounder:
 
 def _one_affine(value: Value, scale: Column, encoding: Encoding) -> Affine | None:
     fine = value.type.encoding == WIDE
-    slack = np.inf if fine else _KNEE_ERROR * value.observed.peaks.max()
+    slack = np.inf if fine else KNEE_ERROR * value.observed.peaks.max()
     line = value.line
     return None if line is None else line.affine(scale, encoding, *value.bounds, slack)
 
@@ -151,14 +154,12 @@ def wide_scale(peak: float) -> float:
     return float(HEADROOM * peak or 1) / WIDE.high
 
 
-def eight_bit_scale(peaks: Column, encoding: Encoding, per_channel: bool) -> Column:
-    """The scale on which values up to `peaks` fill an encoding."""
-    largest = peaks.max() or 1.0
-    if not per_channel:
-        return column(largest / encoding.high)
-    # The geometric mean splits a channel's smallness between its own rounding and that of the
-    # weights which read it, and leaves room in channels that calibration hardly excited.
-    return np.sqrt(peaks * largest).clip(largest / 16) / encoding.high
+def eight_bit_scale(
+    seen: Observed, encoding: Encoding, per_channel: bool, bound: float = np.inf
+) -> Column:
+    """The scale on which a tensor's chosen range fills an encoding. No value passes `bound`."""
+    reach = np.minimum(seen.reach if per_channel else column(seen.shared_reach.max()), bound)
+    return np.where(reach > 0, reach, 1) / encoding.high
 
 
 def uniform(scale: Column, encoding: Encoding, bias: Column | None = None) -> Quantizer:

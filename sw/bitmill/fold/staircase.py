@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.fold.steps import Floats, Step
+from bitmill.fold.steps import Column, Floats, Step
 from bitmill.model import TERNARY, Encoding, Threshold, signed, unsigned
 
 Integers = NDArray[np.int64]
@@ -36,7 +36,7 @@ def monotone_pieces(steps: Sequence[Step], channels: int, low: int, high: int) -
     for count, step in enumerate(steps):
         if not step.direction.all():
 
-            def side(x: Integers, count: int = count, turn: float = step.turn) -> Integers:
+            def side(x: Integers, count: int = count, turn: Column | float = step.turn) -> Integers:
                 return (evaluate(steps[:count], x) >= turn).astype(np.int64)
 
             start, end = edges[:, :-1], edges[:, 1:]

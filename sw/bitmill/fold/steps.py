@@ -32,9 +32,15 @@ class Step:
         return column(1)
 
     @property
-    def turn(self) -> float:
+    def turn(self) -> Column | float:
         """The input at which a channel that turns does so."""
         return 0.0
+
+    def extremes(self, channels: int, low: float, high: float) -> Floats:
+        """``[channel, k]`` results, among which are the least and greatest for a range."""
+        x = np.hstack(np.broadcast_arrays(np.full((channels, 1), low), self.turn, high))
+        with np.errstate(over="ignore", under="ignore"):
+            return self.apply(x.clip(low, high).astype(np.float32))
 
     def repeated(self, times: int) -> Self:
         """The same step, once each channel has been flattened into `times` channels."""
@@ -56,6 +62,8 @@ class Linear(Step):
 
     scale: Column
     bias: Column
+    learned: bool = True
+    """Whether training may change the numbers, as it cannot those written in the code."""
 
     @classmethod
     def of(cls, scale: ArrayLike = 1, bias: ArrayLike = 0) -> Self:
@@ -109,8 +117,24 @@ class Curve(Step):
         return column(self.minimum_at is None)
 
     @property
-    def turn(self) -> float:
+    def turn(self) -> Column | float:
         return self.minimum_at or 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled(Curve):
+    """A curve whose course in each channel was found by evaluating it."""
+
+    directions: Column = dataclasses.field(default_factory=lambda: column(1))
+    turns: Column = dataclasses.field(default_factory=lambda: column(0))
+
+    @property
+    def direction(self) -> Column:
+        return self.directions
+
+    @property
+    def turn(self) -> Column:
+        return self.turns
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,3 +145,6 @@ class Quantizer(Step):
     """None if the source states no range: it is then the narrowest that holds every result."""
     scale: Column
     bias: Column
+
+    def extremes(self, channels: int, low: float, high: float) -> Floats:
+        return (super().extremes(channels, low, high) * self.scale + self.bias).astype(np.float32)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bitmill.fold.claims import Claims
 from bitmill.fold.staircase import narrowest
 from bitmill.fold.steps import Column, Linear, column
 from bitmill.fold.value import Value, moved_pool
@@ -17,6 +18,7 @@ _STAGES = ("gather", "affine", "add", "quantize", "pool")
 class Store:
     def __init__(self) -> None:
         self.layers: dict[str, Layer] = {}
+        self.claims = Claims()
         self._names_by_content: dict[bytes, str] = {}
 
     def commit(self, value: Value) -> Value:
@@ -85,7 +87,9 @@ class Store:
             value = self.append(value, node.name, value.bounds, pool=pool)
             # The node stays, as a step that does nothing, for its name and what was observed.
             pooled = replace(node, op=Linear.of())
-            value = replace(value, pending=(*value.pending[:at], pooled, *value.pending[at + 1 :]))
+            # The source has no tensors like the earlier steps' results, now that those are pooled.
+            earlier = (replace(step, key=object()) for step in value.pending[:at])
+            value = replace(value, pending=(*earlier, pooled, *value.pending[at + 1 :]))
         return value
 
 

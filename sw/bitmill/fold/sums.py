@@ -4,13 +4,12 @@ from fractions import Fraction
 
 import numpy as np
 
-from bitmill.fold.graph import Graph, Node, Sum
+from bitmill.fold.graph import Graph, Node, Sum, require_exact
 from bitmill.fold.rounding import Rounder, wide_scale
 from bitmill.fold.steps import Clip, Column, column
 from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
 from bitmill.model import ACCUMULATOR, WIDE, MaxPool
-from bitmill.record import require
 
 _COARSEST = 8
 """A shortcut keeps its scale for a sum that would have chosen one up to this many times finer."""
@@ -40,7 +39,7 @@ def add(rounder: Rounder, a: Value, b: Value, node: Node, peak: float) -> Value:
     exact = _add_exactly(rounder.store, a, b, node)
     if exact is not None:
         return exact
-    require(
+    require_exact(
         rounder.calibrated,
         "the two tensors that it adds have no common scale within 16 bits. Pass both through one "
         "shared quantizer, and export again",

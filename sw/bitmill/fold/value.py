@@ -67,7 +67,7 @@ class Value:
         if self.node.observed is not None:
             return self.node.observed
         low, high = self.extremes
-        return Observed(low, high, (low + high) / 2)
+        return Observed.of(low, high, (low + high) / 2)
 
     def then(self, *nodes: Node) -> Self:
         return replace(self, pending=self.pending + nodes)

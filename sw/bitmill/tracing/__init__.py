@@ -1,6 +1,6 @@
-"""The PyTorch front end: `convert` traces a network with torch.fx, calibrates it and folds it."""
+"""The PyTorch front end: `convert` records a network's forward, calibrates it and folds it."""
 
+from bitmill.fold import Report
 from bitmill.tracing.conversion import check, convert, convert_with_report
-from bitmill.tracing.report import Report
 
 __all__ = ["Report", "check", "convert", "convert_with_report"]

@@ -1,171 +1,159 @@
-"""Tracing a network with torch.fx, and describing what it does to the fold's builder."""
+"""Describing a recorded forward to the fold's builder, and holding later runs to that record."""
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from bitmill.errors import BitmillError
-from bitmill.fold import Builder, Graph, View, blame, build
-from bitmill.nn import InputQuantizer, QuantLayer, WeightQuantizer
+from bitmill.fold import Builder, View, Watch, blame, build
+from bitmill.fold.graph import cause_of
+from bitmill.fold.steps import Floats
 from bitmill.record import require
-from bitmill.tracing import calls, modules
+from bitmill.tracing import calls
+from bitmill.tracing.network import private_copy, tensors_of
+from bitmill.tracing.recording import ESCAPES, Call, Listener, Recorder, Slot
 
-Watch = Callable[[fx.Node, Any], None]
+_LATER_BATCH = calls.BATCH + 1
+"""The fewest samples in a later run, so that each shows whether the batch's size matters."""
+_VARIES = (
+    "what it computes changes with the batch's size, with the data or from call to call. Keep "
+    "x.size(0), random numbers and state out of its arithmetic"
+)
 
 
-@dataclass(frozen=True)
 class Traced:
-    network: nn.Module
-    """A float32 copy on the CPU, in eval mode."""
-    program: fx.GraphModule
-    graph: Graph
-    views: dict[fx.Node, View]
+    """The fold's graph for a network, and a way to run the network's own forward beside it."""
 
-    def run(self, batch: Tensor, watch: Watch) -> None:
-        """Run a batch, showing `watch` each result before anything changes it in place."""
-        _Watcher(self.program, watch).run(batch.clone())
+    def __init__(self, net: nn.Module, samples: Floats) -> None:
+        self._recorder = Recorder(private_copy(net), calls.KNOWN)
+        self._name = type(self._recorder.network).__name__
+        self._calls: list[Call] = []
+        self._views: dict[int, View] = {}
+        batch = np.resize(samples[: calls.BATCH], (calls.BATCH, *samples.shape[1:]))
+        self._outputs = self._record(batch, lambda call, _: self._calls.append(call))[1]
+        self._live = _needed(self._calls, self._outputs)
+        with blame("network", self._name):
+            self.graph = build("layer", samples.shape[1:], self._describe)
+        self.input = self._views[0]
 
-    def confirm(self, batch: Tensor) -> None:
-        """Require that the trace computes what the network's own forward does."""
-        traced, own = (tensors_of(run(batch.clone())) for run in (self.program, self.network))
-        with blame("network", type(self.network).__name__):
+    def run(self, batch: Floats, watch: Watch) -> list[Floats]:
+        """The outputs of the forward, which must do just what it did when it was recorded."""
+        count, expected = len(batch), iter(self._calls)
+        size = max(count, _LATER_BATCH)
+
+        def listen(call: Call, tensors: list[Tensor]) -> None:
+            first = next(expected, None)
+            with blame("layer", call.name):
+                require(first and first.kind == call.kind, _VARIES)
+                assert first is not None
+                require(first not in self._live or _same_call(first, call, size), _VARIES)
+            for slot, y in zip(call.results, tensors, strict=True):
+                if slot.number in self._views:
+                    watch(self._views[slot.number], y[:count].detach().float().numpy())
+
+        outputs, slots = self._record(batch[np.arange(size) % count], listen)
+        with blame("network", self._name):
+            require(_same(self._outputs, slots), _VARIES)
+        return [y[:count].detach().float().numpy() for y in outputs]
+
+    def _record(self, batch: Floats, listen: Listener) -> tuple[list[Tensor], list[Slot]]:
+        try:
+            outputs, slots = self._recorder.record(torch.from_numpy(batch), listen)
+        except (BitmillError, MemoryError):
+            raise
+        except Exception as error:  # The user's forward may raise anything.
+            raise BitmillError(
+                f"layer '{self._recorder.scope.place('')[0]}' cannot be deployed: torch cannot run "
+                f"it on {len(batch)} inputs of shape {batch.shape[1:]}: {str(error).rstrip('.')}."
+            ) from error
+        with blame("network", self._name):
             require(
-                all(map(torch.allclose, traced, own)),
-                "its trace gives other results than its forward. Write `x = x + y` for `x += y` "
-                "where x has a second name, and keep no state between calls",
+                slots and all(slots), "it gives something that is not a tensor made from its input"
             )
+        return outputs, [slot for slot in slots if slot]
 
-
-def trace(net: nn.Module, shape: tuple[int, ...]) -> Traced:
-    """The fold's graph for a network that takes samples of `shape`."""
-    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        net = net.module
-    for name, module in net.named_modules():
-        with blame("layer", name or type(net).__name__):
-            require(
-                not (module._forward_hooks or module._forward_pre_hooks),
-                "it has a forward hook, which could change its result. Remove the hook or, after "
-                "pruning, call torch.nn.utils.prune.remove",
-            )
-    network = copy.deepcopy(net).to("cpu", torch.float32).eval()
-    tracer = _Tracer()
-    root = nn.Sequential(network) if tracer.is_leaf_module(network, "") else network
-    try:
-        program = fx.GraphModule(root, tracer.trace(root))
-    except Exception as error:  # The user's forward may raise anything when it is given a proxy.
-        place = next(reversed(tracer.module_stack), type(net).__name__)
-        raise BitmillError(
-            f"torch.fx cannot trace '{place}': {error}. Keep its forward free of branches and "
-            "loops that depend on a tensor."
-        ) from error
-    views: dict[fx.Node, View] = {}
-
-    def describe(builder: Builder) -> list[View]:
-        describer = _Describer(program, builder, views)
-        # Two samples, so that a squeeze or a reshape cannot be mistaken about the batch axis.
-        return [describer.view(y) for y in tensors_of(describer.run(torch.zeros(2, *shape)))]
-
-    with blame("network", type(net).__name__):
-        return Traced(network, program, build("layer", shape, describe), views)
-
-
-def tensors_of(outputs: Any) -> list[Any]:
-    """A network's outputs in order, from a tensor or from nested tuples, lists and dicts."""
-    if isinstance(outputs, dict):
-        outputs = list(outputs.values())
-    if isinstance(outputs, tuple | list):
-        return [tensor for output in outputs for tensor in tensors_of(output)]
-    return [] if outputs is None else [outputs]
-
-
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        ours = isinstance(module, QuantLayer | InputQuantizer | WeightQuantizer)
-        return ours or modules.handler(module) is not None or super().is_leaf_module(module, name)
-
-
-class _Watcher(fx.Interpreter):
-    def __init__(self, program: fx.GraphModule, watch: Watch) -> None:
-        super().__init__(program)
-        self.watch, self.extra_traceback = watch, False
-
-    def run_node(self, node: fx.Node) -> Any:
-        result = super().run_node(node)
-        self.watch(node, result)
-        return result
-
-
-class _Describer(fx.Interpreter):
-    """Runs the program on real tensors, and follows each that depends on the input with a view."""
-
-    def __init__(self, program: fx.GraphModule, builder: Builder, views: dict[fx.Node, View]):
-        super().__init__(program)
-        self.builder, self.views, self.extra_traceback = builder, views, False
-        # By identity, because an in-place op changes what every name for a tensor means.
-        self._followed: dict[int, tuple[Tensor, int, View]] = {}
-
-    def view(self, tensor: Any) -> View:
-        require(id(tensor) in self._followed, "it gives something that is not made from its input")
-        _, version, view = self._followed[id(tensor)]
-        require(
-            tensor._version == version,
-            "its input was changed in place through another view. Use an op that is not in place",
-        )
-        return view
-
-    def run_node(self, node: fx.Node) -> Any:
-        if node.op == "output":
-            return super().run_node(node)
-        self.builder.name = _name(node)
-        with blame("layer", self.builder.name):
-            given = self.fetch_args_kwargs_from_env(node)
-            operands: list[View] = []
-
-            def follow(argument: Any) -> Any:
-                if id(argument) not in self._followed:
-                    return argument
-                operands.append(self.view(argument))
-                return operands[-1]
-
-            arguments, keywords = (fx.node.map_aggregate(part, follow) for part in given)
+    def _describe(self, builder: Builder) -> list[View]:
+        """Go on past each refusal, so that one message lists them all."""
+        views = self._views = {0: builder.input}
+        refusals: dict[str, str] = {}
+        for call in self._calls[1:]:
+            if call not in self._live:
+                continue
+            builder.name = call.name
             try:
-                result = super().run_node(node)
-            except (RuntimeError, IndexError, TypeError) as error:
-                raise ValueError(
-                    f"torch cannot run it on inputs of shape {self.builder.input.index.shape}: "
-                    f"{str(error).rstrip('.')}"
-                ) from error
-            if node.op == "placeholder" and not self._followed:
-                view = self.builder.input
-            elif operands and any(isinstance(y, Tensor) for y in tensors_of(result)):
-                view = self._describe(node, arguments, keywords)
-                require(
-                    isinstance(result, Tensor) and result.shape == (2, *view.index.shape),
-                    "it must give one tensor that keeps the batch axis first",
-                )
-                require(result.is_floating_point(), "its result must stay a float")
-            else:
-                return result
-        self._followed[id(result)] = result, result._version, view
-        self.views[node] = view
-        return result
-
-    def _describe(self, node: fx.Node, arguments: Any, keywords: Any) -> View:
-        if node.op != "call_module":
-            name = node.target if isinstance(node.target, str) else node.target.__name__
-            return calls.describe(self.builder, name, node.target, arguments, keywords)
-        module = self.fetch_attr(str(node.target))
-        return modules.describe(self.builder, module, *arguments, *keywords.values())
+                calls.require_supported(call)
+                if any(slot.number not in views for slot in call.operands):
+                    require(refusals, "it uses indices. Take only the values of a max")
+                    made = _stand_ins(builder, call)
+                else:
+                    made = calls.describe(builder, call, views)
+            except ValueError as error:
+                refusals.setdefault(call.name, cause_of(error))
+                made = _stand_ins(builder, call)
+            views.update(zip((slot.number for slot in call.results), made, strict=False))
+        if refusals:
+            raise _refusal(self._name, refusals)
+        require(
+            all(slot.number in views for slot in self._outputs),
+            "it gives indices. Return the scores, and take their largest outside the network",
+        )
+        return [views[slot.number] for slot in self._outputs]
 
 
-def _name(node: fx.Node) -> str:
-    """A module's path, or a function's name under the path of the module that calls it."""
-    if node.op == "call_module":
-        return str(node.target)
-    name = node.target if isinstance(node.target, str) else node.target.__name__
-    callers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return f"{callers[-1]}.{name}" if callers else node.name
+def _needed(recorded: Sequence[Call], outputs: Sequence[Slot]) -> set[Call]:
+    """The calls that lead to an output, or that Python may have acted on."""
+    wanted, live = {slot.number for slot in outputs}, set()
+    for call in reversed(recorded):
+        if call.kind in ESCAPES:
+            live.add(call)
+        elif any(slot.number in wanted for slot in call.results):
+            live.add(call)
+            wanted.update(slot.number for slot in call.operands)
+    return live
+
+
+def _stand_ins(builder: Builder, call: Call) -> list[View]:
+    shapes = [slot.shape for slot in call.results]
+    plausible = all(2 <= len(shape) <= 4 and shape[0] == calls.BATCH for shape in shapes)
+    return [builder.unknown(shape[1:]) for shape in shapes if plausible and min(shape)]
+
+
+def _refusal(network: str, refusals: dict[str, str]) -> BitmillError:
+    if len(refusals) == 1:
+        ((name, cause),) = refusals.items()
+        return BitmillError(f"layer '{name}' cannot be deployed: {cause}.")
+    names = defaultdict(list)
+    for name, cause in refusals.items():
+        names[cause].append(f"'{name}'")
+    lines = (f"\n- {', '.join(names[cause])}: {cause}." for cause in names)
+    return BitmillError(
+        f"{len(refusals)} layers of '{network}' cannot be deployed:{''.join(lines)}"
+    )
+
+
+def _same_call(first: Call, later: Call, size: int) -> bool:
+    shapes = [[slot.shape[1:] for slot in call.results] for call in (first, later)]
+    a, b = (tensors_of([call.arguments, call.keywords]) for call in (first, later))
+    if first.kind in calls.REARRANGING and len(a) == len(b):  # These are told the batch's size.
+        a = [
+            y if isinstance(x, int) and x * size == y * calls.BATCH else x
+            for x, y in zip(a, b, strict=True)
+        ]
+    return shapes[0] == shapes[1] and _same(a, b)
+
+
+def _same(first: Sequence[Any], later: Sequence[Any]) -> bool:
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, Slot) and isinstance(b, Slot):
+            return a.number == b.number
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            if a.shape != b.shape and a.dim() and a.shape[1:] == b.shape[1:]:
+                a = a[:1].expand_as(b)
+            return torch.equal(a, b)
+        return type(a) is type(b) and bool(a == b)
+
+    return len(first) == len(later) and all(map(same, first, later))

@@ -11,72 +11,21 @@ from bitmill import BitmillError, Preprocessing, golden, zoo
 from bitmill import nn as bnn
 from bitmill.model import ACCUMULATOR, WIDE, Conv, unsigned
 from bitmill.tracing import check, convert_with_report
-
-
-class Net(nn.Module):
-    """A network whose forward is a function of itself and its input."""
-
-    def __init__(self, forward, **modules):
-        super().__init__()
-        self.function = forward
-        for name, module in modules.items():
-            self.add_module(name, module)
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-def pixels(*shape, count=48):
-    return torch.randint(256, (count, *shape)) / 255
-
-
-def settle(net, x):
-    """Give batch norms real statistics and scales of every sign, and PReLUs slopes of both."""
-    with torch.no_grad():
-        for module in net.modules():
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-                module.momentum = None
-                if module.affine:
-                    module.weight.normal_(0.3, 0.8)[0] = 0
-                    module.bias.normal_(0.1, 0.3)
-            elif isinstance(module, nn.PReLU):
-                module.weight.normal_(0, 0.5)
-        net.train()(x)
-    return net.eval()
-
-
-def difference(net, x, **options):
-    """The model, and its outputs' RMS difference from torch's, relative to their size."""
-    model = bitmill.convert(net, x, **options)
-    with torch.no_grad():
-        wanted = net.eval()(x.clone()).numpy()
-    got = golden.Engine(model)(x.numpy())
-    assert got.shape == wanted.shape
-    return model, np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-
-
-def stages(model):
-    return {layer.name: [type(op).__name__ for op in layer.ops] for layer in model.layers}
-
-
-def binary(kind, *arguments, quantizer=bnn.SignInput, **keywords):
-    weights = bnn.BinaryWeights()
-    return kind(*arguments, input_quantizer=quantizer(), weight_quantizer=weights, **keywords)
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+from support.conversions import Net, binary, difference, pixels, settle, stages
 
 
 def random_chain(random, quantized):
     def pick(*choices):
         return choices[random.integers(len(choices))]
 
+    positive = nn.ReLU | nn.Sigmoid
+
     def quantizers():
         if not quantized:
             return {}
         inputs = pick(bnn.SignInput(), bnn.TernaryInput(), bnn.DoReFaInput(pick(1, 2, 4)))
+        if isinstance(inputs, bnn.SignInput) and any(isinstance(m, positive) for m in layers[-5:]):
+            inputs = bnn.TernaryInput()  # Every sign could be +1, which is refused.
         weights = pick(bnn.BinaryWeights(), bnn.TernaryWeights(), bnn.DoReFaWeights(3))
         return {"input_quantizer": inputs, "weight_quantizer": weights}
 
@@ -232,7 +181,9 @@ def test_an_add_on_a_common_scale_is_exact():
     net = Net(
         lambda n, x: n.last((y := n.first(x)) - 2 * n.second(n.conv(y))),
         first=bnn.DoReFaInput(2),
-        conv=nn.Sequential(binary(bnn.QuantConv2d, 3, 3, 3, padding=1), nn.BatchNorm2d(3)),
+        conv=nn.Sequential(
+            nn.BatchNorm2d(3), binary(bnn.QuantConv2d, 3, 3, 3, padding=1), nn.BatchNorm2d(3)
+        ),
         second=bnn.DoReFaInput(2),
         last=bnn.QuantConv2d(3, 4, 3, padding=1, weight_quantizer=bnn.BinaryWeights()),
     )
@@ -297,8 +248,8 @@ def test_the_report_sees_saturation_and_names_plain_layers(caplog):
     net = nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4))
     bright = pixels(16, count=200)
     _, good = convert_with_report(net, bright)
-    assert good.plain_layers == ("0", "2") and good.samples == 200
-    assert good.agreement > 0.95 and good.error < 0.01 and good.saturation["0"] < 0.005
+    assert good.plain_layers == ("0", "2") and good.samples == 25
+    assert good.agreement > 0.9 and good.error < 0.01 and good.saturation["0"] < 0.005
     _, bad = convert_with_report(net, (bright * 25).round() / 255, held_out=bright)
     assert bad.saturation["0"] > 0.05 and bad.error > 0.05
     with caplog.at_level(logging.WARNING, "bitmill"):
@@ -317,17 +268,6 @@ def test_the_network_and_the_random_state_are_left_alone():
     assert torch.equal(x, given) and torch.equal(torch.get_rng_state(), state)
 
 
-def adds_to_an_alias(net, x):
-    alias = x
-    x += 1
-    return alias + x
-
-
-def hooked(module):
-    module.register_forward_pre_hook(lambda module, inputs: inputs[0].abs())
-    return module
-
-
 def broken(module):
     module.weight.data.view(-1)[0] = torch.nan
     return module
@@ -336,11 +276,9 @@ def broken(module):
 @pytest.mark.parametrize(
     ("part", "message"),
     [
-        (Net(adds_to_an_alias), "other results than its forward"),
-        (hooked(nn.ReLU()), "'part' .* Remove the hook"),
         (nn.GroupNorm(2, 4), "'part' .* no integer form of GroupNorm"),
         (nn.Upsample(scale_factor=2), "'part' .* Upsample"),
-        (nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), "'part' .* Use 'zeros'"),
+        (nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"), "'part' .* reflection"),
         (nn.Conv2d(5, 4, 1), "'part' .* torch cannot run it"),
         (broken(nn.Conv2d(4, 4, 1)), "'part' .* NaN"),
         (nn.BatchNorm2d(4, track_running_stats=False), "'part' .* track_running_stats=True"),
@@ -348,13 +286,12 @@ def broken(module):
         (nn.AvgPool2d(4, ceil_mode=True), "'part' .* ceil_mode"),
         (nn.AdaptiveAvgPool2d(5 * 2), "'part' .* windows differ"),
         (nn.MaxPool2d(2, dilation=2), "'part' .* dilation"),
-        (Net(lambda n, x: torch.cat([x, x], 1)), "'part.cat' .* return them as a tuple"),
-        (Net(lambda n, x: x * x.sigmoid()), "'part.mul' .* other than by adding"),
-        (Net(lambda n, x: x[:, :, ::2]), "'part.getitem' .* strided pool"),
+        (Net(lambda n, x: torch.cat([x, x], 1)), "'part.cat' .* cat"),
+        (Net(lambda n, x: x[:, :, ::2]), "'part.slice' .* strided pool"),
         (Net(lambda n, x: x.view(-1, 36)), "'part.view' .* batch axis"),
         (Net(lambda n, x: F.dropout(x)), "'part.dropout' .* training=self.training"),
         (Net(lambda n, x: x.softmax(-1) + 1), "'part.add' .* last step"),
-        (Net(lambda n, x: x if x.sum() > 0 else -x), "cannot trace 'part'"),
+        (Net(lambda n, x: x if x.sum() > 0 else -x), "'part.is_nonzero' .* branches"),
     ],
 )
 def test_check_names_the_layer_and_the_way_out(part, message):
@@ -369,8 +306,8 @@ def test_check_names_the_layer_and_the_way_out(part, message):
         (torch.zeros(2, 4, dtype=torch.uint8), {}, "float tensor"),
         (torch.zeros(0, 4), {}, "N ≥ 1"),
         (torch.full((2, 4), torch.nan), {}, "NaN"),
-        (torch.ones(2, 4), {"classes": ["a"]}, "3 scores"),
-        (torch.ones(2, 4), {"preprocessing": Preprocessing(mean=(1, 2, 3))}, "3 mean"),
+        (torch.eye(4), {"classes": ["a"]}, "3 scores"),
+        (torch.eye(4), {"preprocessing": Preprocessing(mean=(1, 2, 3))}, "3 mean"),
     ],
 )
 def test_bad_arguments(calibration, options, message):

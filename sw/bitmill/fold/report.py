@@ -4,16 +4,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
 from bitmill import golden
-from bitmill.fold import Folded
-from bitmill.fold.graph import Convolution
-from bitmill.tracing.calibration import batches
-from bitmill.tracing.trace import Traced, tensors_of
-
-_PRODUCTS_TO_SPEND = 2e10
-_FEWEST_SAMPLES = 8
+from bitmill.fold.folder import Folded
+from bitmill.fold.graph import Convolution, Graph
+from bitmill.fold.observation import Run, batches
+from bitmill.fold.steps import Floats
 
 
 @dataclass(frozen=True)
@@ -21,51 +17,49 @@ class Report:
     """How closely an integer model follows its network."""
 
     samples: int
-    """How many inputs the figures rest on."""
+    """How many inputs the figures rest on. None of them set the ranges."""
     agreement: float
-    """The share of samples whose first output is largest at the same place as torch's."""
+    """The share of samples whose first output is largest at the same place as the source's."""
     error: float
-    """The outputs' root-mean-square difference from torch's, relative to their own size."""
+    """The outputs' root-mean-square difference from the source's, relative to their size."""
     saturation: dict[str, float]
     """For each layer with a calibrated range, the share of its values that reach the limit."""
     plain_layers: tuple[str, ...]
     """The layers whose float weights were rounded to 8 bits."""
+    constant: bool = False
+    """Whether several samples all got the same first output."""
 
     def __str__(self) -> str:
         lines = [
-            f"The integer model agrees with torch on {self.agreement:.1%} of {self.samples} "
-            f"samples, and its outputs differ by {self.error:.2%} (RMS)."
+            f"The integer model agrees with its source on {self.agreement:.1%} of {self.samples} "
+            f"held-out samples, and its outputs differ by {self.error:.2%} (RMS)."
         ]
+        if self.constant:
+            lines.append("It gave all of them the same output: is the network trained?")
         if self.plain_layers:
             lines.append(f"Float layers, deployed at 8 bits: {', '.join(self.plain_layers)}.")
-        if self.saturation:
+        if any(self.saturation.values()):
             name, share = max(self.saturation.items(), key=lambda item: item[1])
             lines.append(f"Most saturated: '{name}', with {share:.3%} of its values at a limit.")
         return "\n".join(lines)
 
 
-def affordable(folded: Folded, samples: Tensor) -> Tensor:
-    """As many samples as golden runs in a few seconds, taken evenly from all of them."""
-    model = folded.model
-    products = sum(model.products(layer) for layer in model.layers)
-    count = max(_FEWEST_SAMPLES, _PRODUCTS_TO_SPEND / max(products, 1))
-    return samples[:: math.ceil(len(samples) / count)]
-
-
-def compare(traced: Traced, folded: Folded, samples: Tensor) -> Report:
-    """Run the integer model and the user's own forward on the same samples."""
+def compare(graph: Graph, folded: Folded, run: Run, samples: Floats) -> Report:
+    """Run the integer model and the source network on the same samples."""
     model = folded.model
     engine = golden.Engine(model)
-    agreed, difference, size = 0, 0.0, 0.0
+    names = list({*folded.limits, *(output.layer for output in model.outputs)})
+    agreed, difference, size, answers = 0, 0.0, 0.0, set()
     saturated = dict.fromkeys(folded.limits, 0)
-    for batch in batches(traced, samples):
-        layers = engine.trace(batch.numpy())
+    for batch in batches(graph, samples):
+        layers = engine.compute(model.input.quantize(batch), names)
         for name, limits in folded.limits.items():
-            saturated[name] += int(np.isin(layers[name], limits).sum())
+            saturated[name] += sum(int((layers[name] == limit).sum()) for limit in limits)
         ours = [output.dequantize(layers[output.layer]) for output in model.outputs]
-        theirs = [y.numpy() for y in tensors_of(traced.network(batch.clone()))]
+        theirs = run(batch, lambda view, tensor: None)
         first, second = (y[0].reshape(len(batch), -1).argmax(axis=1) for y in (ours, theirs))
         agreed += int((first == second).sum())
+        answers |= {hash(y.tobytes()) for y in ours[0]}
         for a, b in zip(ours, theirs, strict=True):
             difference += np.square(a - b, dtype=np.float64).sum()
             size += np.square(b, dtype=np.float64).sum()
@@ -77,7 +71,8 @@ def compare(traced: Traced, folded: Folded, samples: Tensor) -> Report:
         saturation={name: n / (count * model.types[name].size) for name, n in saturated.items()},
         plain_layers=tuple(
             node.name
-            for node in traced.graph.nodes
+            for node in graph.nodes
             if isinstance(node.op, Convolution) and node.op.encoding is None
         ),
+        constant=len(answers) == 1 < count,
     )
