@@ -29,8 +29,8 @@ def profile(model, instruction_set=None, seconds=1.0):
         executable.run(1, *addresses)
         runs.append(ticks.copy())
 
-    total = in_turns({"all": run}, seconds)["all"]
-    shares = np.median(runs, axis=0) / np.median(np.sum(runs, axis=1))
+    total = in_turns({"all": run}, seconds, summary=min)["all"]
+    shares = np.min(runs, axis=0) / np.min(np.sum(runs, axis=1))
     return list(zip(program.kernels, 1e3 * total * shares, strict=True))
 
 

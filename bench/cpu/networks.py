@@ -46,7 +46,10 @@ def convert(network, shape):
 
 
 def zoo_file(architecture, method):
-    """A zoo network's file, made again whenever the code that makes it has changed."""
+    """A network's file, made again whenever the code that makes it has changed.
+
+    The method "int8" takes the architecture from torchvision, and rounds it to 8 bits.
+    """
     package = Path(bitmill.__file__).parent
     sources = sorted(
         file for part in ("fold", "nn", "tracing", "zoo") for file in (package / part).glob("*.py")
@@ -57,6 +60,11 @@ def zoo_file(architecture, method):
         import torch
 
         torch.manual_seed(0)
+        if method == "int8":
+            import torchvision
+
+            convert(torchvision.models.get_model(architecture), (3, 224, 224)).save(path)
+            return path
         shape = bitmill.zoo.find(architecture).shape
         classes = 20 if architecture in bitmill.zoo.DETECTORS else 1000 if shape[1] > 32 else 10
         network = bitmill.zoo.build(architecture, classes=classes, **METHODS[method])

@@ -1,4 +1,4 @@
-"""OpenVINO's ResNet-18s and single layers, built from its own ops with random weights."""
+"""OpenVINO's networks and single layers, built from its own ops with random weights."""
 
 import sys
 
@@ -69,7 +69,7 @@ def _pooled(x):
 
 def _head(x):
     features = ops.reduce_mean(x, ops.constant(np.array([2, 3])), False)
-    y = ops.matmul(_quantize(features, 0, 8), _int8_weights(1000, 512), False, True)
+    y = ops.matmul(_quantize(features, 0, 8), _int8_weights(1000, _channels(x)), False, True)
     return ops.add(y, _floats(1, 1000))
 
 
@@ -97,6 +97,24 @@ def int8_resnet18(x):
             shortcut = _quantize(convolution(x, filters, 1, 2, int8=True), -4, 3.96875)
         x = _quantize(ops.relu(ops.add(convolution(y, filters, 3, int8=True), shortcut)), 0, 8)
     return _head(x)
+
+
+def _relu6(x):
+    return _quantize(ops.clamp(x, 0, 6), 0, 6)
+
+
+def int8_mobilenet_v2(x):
+    x = _relu6(convolution(_quantize(x, -4, 3.96875), 32, 3, 2, int8=True))
+    stages = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1)
+    for expansion, filters, blocks, first_stride in *stages, (6, 160, 3, 2), (6, 320, 1, 1):
+        for stride in [first_stride] + [1] * (blocks - 1):
+            wide = expansion * _channels(x)
+            y = _relu6(convolution(x, wide, 1, int8=True)) if expansion > 1 else x
+            weights = ops.reshape(_int8_weights(wide, 1, 3, 3), np.array([wide, 1, 1, 3, 3]), False)
+            y = ops.group_convolution(y, weights, [stride] * 2, [1, 1], [1, 1], [1, 1])
+            y = convolution(_relu6(ops.add(y, _floats(1, wide, 1, 1))), filters, 1, int8=True)
+            x = _quantize(ops.add(x, y) if filters == _channels(x) else y, -4, 3.96875)
+    return _head(_relu6(convolution(x, 1280, 1, int8=True)))
 
 
 def compiled(build, x):

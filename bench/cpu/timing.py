@@ -4,8 +4,8 @@ import statistics
 import time
 
 
-def in_turns(calls, seconds=1.0, turn=0.01, clock=time.perf_counter):
-    """Each call's time in ms: the median of its turns, each the median of a run of warm calls."""
+def in_turns(calls, seconds=1.0, turn=0.01, clock=time.perf_counter, summary=statistics.median):
+    """Each call's time in ms: the `summary` of its turns, each that of a run of warm calls."""
     turns = {name: [] for name in calls}
     for call in calls.values():
         call()
@@ -17,5 +17,5 @@ def in_turns(calls, seconds=1.0, turn=0.01, clock=time.perf_counter):
                 start = clock()
                 call()
                 times.append(clock() - start)
-            turns[name].append(statistics.median(times))
-    return {name: 1e3 * statistics.median(times) for name, times in turns.items()}
+            turns[name].append(summary(times))
+    return {name: 1e3 * summary(times) for name, times in turns.items()}

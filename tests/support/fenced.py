@@ -33,6 +33,8 @@ TARGETS = {
 """An export target with each instruction set's triple and emulator."""
 
 HARNESS = """
+#include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -63,12 +65,26 @@ static char *region(void) {
     return start;
 }
 
+static char *constants, *arena, *team, *a[ARGUMENTS];
+static size_t k, passes, threads;
+
+static void *work(void *thread) {
+    int own = (size_t)thread;
+    if (programs[k](constants, arena, passes, team, own, threads, sched_yield, OPERANDS)) exit(4);
+    return 0;
+}
+
 int main(void) {
-    for (size_t k = 0; k < sizeof programs / sizeof *programs; k++) {
-        char *constants = region(), *arena = region(), *given = region(), *a[ARGUMENTS] = {0};
-        size_t passes = number(), count = number(), sizes[ARGUMENTS];
+    for (k = 0; k < sizeof programs / sizeof *programs; k++) {
+        constants = region(), arena = region(), team = calloc(1, 4096);
+        passes = number(), threads = number();
+        char *given = region();
+        size_t count = number(), sizes[ARGUMENTS];
         for (size_t n = 0; n < count; n++) a[n] = given + number(), sizes[n] = number();
-        if (programs[k](constants, arena, passes, OPERANDS)) return 4;
+        pthread_t helpers[8];
+        for (size_t n = 1; n < threads; n++) pthread_create(helpers + n, 0, work, (void *)n);
+        work(0);
+        for (size_t n = 1; n < threads; n++) pthread_join(helpers[n], 0);
         for (size_t n = 1; n < count; n++) fwrite(a[n], 1, sizes[n], stdout);
         fflush(stdout);
     }
@@ -103,6 +119,7 @@ class _Region:
         fences = np.cumsum([0, *(memory.round_up(size, PAGE) + PAGE for size in sizes)]).tolist()
         starts = [fence + PAGE for fence in fences[:-1]]
         ends = [fence - size for fence, size in zip(fences[1:], sizes, strict=True)]
+        self.size = fences[-1]
         self.offsets = ends if at_end else starts
         pieces = [
             _numbers(offset, content.nbytes) + content.tobytes()
@@ -116,6 +133,7 @@ def _generate(trial, isa):
     """The trial's program, and what the harness reads to run it."""
     rng, regions, place = np.random.default_rng(trial.seed), {}, memory.place
     at_end, shares_memory = rng.random() < 0.7, rng.random() < 0.3
+    threads, placed = int(rng.choice([1, 1, 2, 3, 7])), []
     samples = len(trial.x) if rng.random() < 0.25 else 1
 
     def choose(*layer):
@@ -123,13 +141,16 @@ def _generate(trial, isa):
         return trial.kernel if trial.kernel in kernels else kernels[rng.integers(len(kernels))]
 
     def place_apart(uses):
+        """It is called for the arena, and then for each thread's own memory, which follows it."""
         if shares_memory:
             offsets, size = place(uses)
-            regions["arena"] = _Region([size], at_end)
-            return {b: at + regions["arena"].offsets[0] for b, at in offsets.items()}, size
+            placed.append([size])
+            region = _Region([size], at_end)
+            return {b: at + region.offsets[0] for b, at in offsets.items()}, region.size
         buffers = list(dict.fromkeys(buffer for used in uses for buffer in used))
-        regions["arena"] = _Region([buffer.size for buffer in buffers], at_end)
-        return dict(zip(buffers, regions["arena"].offsets, strict=True)), 0
+        placed.append([buffer.size for buffer in buffers])
+        region = _Region(placed[-1], at_end)
+        return dict(zip(buffers, region.offsets, strict=True)), region.size
 
     def gather_apart(buffers):
         buffers = list(dict.fromkeys(buffers))
@@ -145,8 +166,11 @@ def _generate(trial, isa):
     sizes = [array.nbytes for array in (trial.x, *trial.expected)]
     given = _Region(sizes, at_end, [trial.x])
     places = np.column_stack([given.offsets, sizes]).ravel()
-    call = _numbers(len(trial.x) // samples, len(sizes), *places)
-    return made, regions["constants"].message + regions["arena"].message + given.message + call
+    arena = _Region(placed[0] + placed[1] * threads, at_end)
+    call = (
+        _numbers(len(trial.x) // samples, threads) + given.message + _numbers(len(sizes), *places)
+    )
+    return made, regions["constants"].message + arena.message + call
 
 
 def failures(trials, instruction_set, folder):
@@ -156,7 +180,8 @@ def failures(trials, instruction_set, folder):
     triple, messages, objects = devices.triple(target), [], []
     for k, trial in enumerate(trials):
         made, message = _generate(trial, isa)
-        text = made.text.replace(f"@{program.ENTRY}(", f"@run{k}(")
+        text = made.text.replace(f"@{program.ENTRY}(", f"@alone{k}(")
+        text = text.replace(f"@{program.TEAM_ENTRY}(", f"@run{k}(")
         objects.append(folder / f"{k}.o")
         objects[-1].write_bytes(native.compile_module(text, isa, triple))
         messages.append(message)
@@ -165,11 +190,14 @@ def failures(trials, instruction_set, folder):
     (folder / "programs.h").write_text(
         f"#define ARGUMENTS {count}\n"
         f"#define OPERANDS {', '.join(f'a[{k}]' for k in range(count))}\n"
-        f"typedef int program(char *, char *, size_t{', char *' * count});\n"
+        "typedef int program(char *, char *, size_t, char *, int, int, int (*)(void)"
+        f"{', char *' * count});\n"
         f"program {names}, *programs[] = {{{names}}};\n"
     )
     (folder / "harness.c").write_text(HARNESS)
-    command = devices.build(target, folder, folder / "harness.c", "-O1", objects=objects)
+    command = devices.build(
+        target, folder, folder / "harness.c", "-O1", "-pthread", objects=objects
+    )
     done = subprocess.run(command, input=b"".join(messages), capture_output=True, timeout=600)
     found, printed = [], done.stdout
     for trial in trials:

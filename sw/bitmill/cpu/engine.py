@@ -24,12 +24,20 @@ _GROUP = 8
 _MOST_ARGUMENTS = 1000
 """ctypes passes at most 1,024."""
 _CYCLES_WORTH_A_THREAD = 300_000
+_CYCLES_TO_MEET = 10_000
+_LARGEST_TEAM = 16
 _CYCLES_PER_CALL = 10**9
 """Python sees Ctrl-C only between native calls."""
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _team_size(cycles: float, layers: int, threads: int) -> int:
+    """How many threads to give one sample. Each must repay its waking and its waits."""
+    worth = cycles / (_CYCLES_WORTH_A_THREAD + _CYCLES_TO_MEET * layers)
+    return max(1, min(threads, int(worth), _LARGEST_TEAM))
 
 
 def _identity(edge: Input) -> Input:
@@ -45,9 +53,9 @@ def _identity(edge: Input) -> Input:
 class Engine(engine.Engine):
     """Runs a model as native code made for it and for this processor.
 
-    A batch is shared among up to `threads` threads; by default, one for each core. One sample
-    runs on one. `instruction_set` forces one of `bitmill.cpu.supported()`. Several threads may
-    call one engine at once.
+    Work is shared among up to `threads` threads; by default, one for each core. They take a
+    batch's samples, or parts of each layer of one large sample. `instruction_set` forces one of
+    `bitmill.cpu.supported()`. Several threads may call one engine at once.
     """
 
     @checked
@@ -76,6 +84,7 @@ class Engine(engine.Engine):
                 total += cost
                 dense += cost * (layer.gather.result(types[layer.source]).shape[1:] == (1, 1))
         self._cycles = total
+        self._team = _team_size(total, len(model.layers), self.threads)
         self._group = _GROUP if dense > 0.15 * total else 1
 
     def __call__(self, x: ArrayLike) -> engine.Result:
@@ -127,7 +136,7 @@ class Engine(engine.Engine):
                     program = plan.generate(
                         self.model, self._isa, results, edge=edge, samples=samples
                     )
-                    self._executables[key] = native.Executable(program)
+                    self._executables[key] = native.Executable(program, self._team)
         return self._executables[key]
 
     def _run(
@@ -137,6 +146,8 @@ class Engine(engine.Engine):
         flags = batch.flags
         arrays = [batch if flags.c_contiguous and flags.aligned else batch.copy(), *results]
         count = len(batch)
+        if count == 1 and self._team > 1:
+            return self._executable(names, 1).run_together(self._helpers(), arrays)
         if count == 1:
             return self._executable(names, 1).run(1, *[array.ctypes.data for array in arrays])
 

@@ -76,7 +76,7 @@ def _module(program: Program, name: str) -> str:
     word = f"i{program.isa.pointer_bits}"
     tensors = ", ".join(f"ptr %a{k}" for k in range(program.arguments))
     content = "\\" + program.constants.tobytes().hex("\\") if program.constants.size else ""
-    return f"""{program.text.replace(f"define i32 @{ENTRY}(", f"define internal i32 @{ENTRY}(")}
+    return f"""{program.text.replace("define i32 @", "define internal i32 @")}
 @constants = internal constant [{program.constants.size} x i8] c"{content}", align {ALIGNMENT}
 define i32 @{name}_run({tensors}, {word} %count, ptr %workspace) #0 {{
 %address = ptrtoint ptr %workspace to {word}
@@ -89,7 +89,7 @@ ret i32 %status
 
 
 def _header(model: Model, program: Program, name: str, target: str) -> str:
-    prefix = name.upper()
+    prefix, size = name.upper(), program.arena_bytes + program.thread_bytes + ALIGNMENT
     several = len(model.outputs) > 1
     tensors = {"input": model.input.source_shape} | {
         f"output{k if several else ''}": output.source_shape
@@ -100,7 +100,10 @@ def _header(model: Model, program: Program, name: str, target: str) -> str:
         f"#define {prefix}_{tensor.upper()}_SIZE {math.prod(shape)} /* shape {list(shape)} */"
         for tensor, shape in tensors.items()
     ]
-    lines += ["", f"#define {prefix}_WORKSPACE_BYTES {program.arena_bytes + ALIGNMENT}"]
+    lines += [
+        "",
+        f"#define {prefix}_WORKSPACE_BYTES {size}",
+    ]
     if pixels := model.preprocessing:
         colours = max(len(pixels.mean), len(pixels.std))
         mean, std = (

@@ -9,7 +9,7 @@ from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer
 from bitmill.cpu.codegen.program import Linker, Program
 from bitmill.cpu.kernels import choice, copies, edges
-from bitmill.cpu.kernels.layout import NO_MARGINS, Bits, Layout, Plain
+from bitmill.cpu.kernels.layout import NO_MARGINS, Bits, Layout, Plain, Shorts
 from bitmill.cpu.kernels.softmax import activate
 from bitmill.cpu.kernels.stages import (
     Absorb,
@@ -17,7 +17,7 @@ from bitmill.cpu.kernels.stages import (
     AffineStage,
     Stage,
 )
-from bitmill.cpu.kernels.sweep import Result, Source, sweep
+from bitmill.cpu.kernels.sweep import Result, Source, sweep, write_layer
 from bitmill.cpu.kernels.thresholds import TernarizeStage, ThresholdStage
 from bitmill.cpu.kernels.windows import Stored, WindowSum
 from bitmill.model import (
@@ -66,6 +66,8 @@ class _Tensor:
     """The number of the layer in whose loop it is computed."""
     margins: dict[_Kind, Padding] = field(default_factory=dict)
     """The layouts that its readers want."""
+    read_by_element: bool = False
+    """Whether a reader needs its elements, in either size."""
     followers: list[Layer] = field(default_factory=list)
 
     def demand(self, kind: _Kind, padding: Padding = NO_MARGINS) -> None:
@@ -93,7 +95,7 @@ class _Plan:
         for layer in layers:
             self._admit(layer)
         for name in self.names:
-            self.tensors[name].demand(Plain)
+            self.tensors[name].read_by_element = True
         self.layouts = {name: self._layouts(name) for name in self.tensors}
 
     def _admit(self, layer: Layer) -> None:
@@ -111,19 +113,15 @@ class _Plan:
         else:
             kernel = len(self.heads)
             self.heads.append(layer)
-            if isinstance(op, Conv) and not self._depthwise(op):
+            if isinstance(op, Conv):
                 self.kernels[layer.name] = choice.choose(op, source.type, self.isa, self.samples)
                 source.demand(self.kernels[layer.name].reads, op.padding)
             else:
-                source.demand(Plain)
+                source.read_by_element = True
         if other:
-            other.demand(Plain)
+            other.read_by_element = True
         self.types[layer.name] = layer.stage_types(self.types)[-1]
         self.tensors[layer.name] = _Tensor(self.types[layer.name], kernel)
-
-    @staticmethod
-    def _depthwise(op: Conv) -> bool:
-        return op.weights.shape[:2] == (op.groups, 1) and op.groups > 1
 
     def _layouts(self, name: str) -> dict[_Kind, Layout]:
         tensor, isa = self.tensors[name], self.isa
@@ -131,15 +129,17 @@ class _Plan:
         # An image's few colours are packed tight, so that a word spans several taps.
         tight = name == INPUT and channels <= 4 and tensor.type.size > channels
         block = channels if tight else isa.block_for(channels)
+        if tensor.read_by_element and Shorts not in tensor.margins:
+            tensor.demand(Plain)
         return {
-            kind: Bits(tensor.type, self.samples, margins, isa)
-            if kind is Bits
-            else Plain(tensor.type, self.samples, margins, isa, block)
+            kind: kind(tensor.type, self.samples, margins, isa, block)
+            if issubclass(kind, Plain)
+            else Bits(tensor.type, self.samples, margins, isa)
             for kind, margins in tensor.margins.items()
         }
 
     def _plain(self, name: str) -> Plain:
-        layout = self.layouts[name][Plain]
+        layout = self.layouts[name].get(Plain) or self.layouts[name][Shorts]
         assert isinstance(layout, Plain)
         return layout
 
@@ -149,14 +149,14 @@ class _Plan:
         for layer in self.heads:
             source = self._source(layer)
             result = self._result(layer, None if layer.pool else source.absorb)
-            with self.linker.kernel(layer.name) as code:
-                sweep(code, source, result, layer.pool, self.samples)
+            write_layer(self.linker, layer.name, source, result, layer.pool, self.samples)
         for name, wanted in zip(self.names, self.results, strict=True):
             arguments.append(Buffer(4 * self.samples * self.types[name].size))
             with self.linker.kernel(f"{name} (output)") as code:
                 edge = None if isinstance(wanted, str) else wanted
                 copies.write_output(code, self._plain(name), arguments[-1], edge, self.isa.lanes)
-                if softmax and edge and edge.activation != "none":
+            if softmax and edge and edge.activation != "none":
+                with self.linker.kernel(f"{name} ({edge.activation})") as code:
                     activate(code, edge, arguments[-1])
         return arguments
 
@@ -184,13 +184,11 @@ class _Plan:
         if kernel := self.kernels.get(layer.name):
             return kernel(op, self.layouts[layer.source][kernel.reads], self.isa)
         tensor = self._plain(layer.source)
-        if isinstance(op, Conv | SumPool):
+        if isinstance(op, SumPool):
             return WindowSum(op, tensor, self.isa.block_for(x.channels))
         if op:
-            assert isinstance(op, Flatten)
-            flat = Plain(
-                op.result(x), self.samples, NO_MARGINS, self.isa, self.isa.block_for(x.size)
-            )
+            lanes = self.isa.block_for(x.size)
+            flat = type(tensor)(op.result(x), self.samples, NO_MARGINS, self.isa, lanes)
             with self.linker.kernel(f"{layer.name} (flatten)") as code:
                 copies.flatten(code, tensor, flat)
             tensor = flat

@@ -16,7 +16,7 @@ from bitmill.cpu.codegen.values import Type, Value
 from bitmill.cpu.kernels import copies
 from bitmill.cpu.kernels.bit_convolution import BitConvolution
 from bitmill.cpu.kernels.layout import NO_MARGINS, Bits, Pixel, Plain
-from bitmill.cpu.kernels.sweep import Result, Source, sweep
+from bitmill.cpu.kernels.sweep import Result, Source, write_layer
 from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Encoding, TensorType, Weights
@@ -118,9 +118,9 @@ class _Product:
         convolution.weights, convolution.constants = Buffer(0), convolution.constants * 0
         sums = Plain(op.result(x), rows, NO_MARGINS, isa, convolution.lanes)
         target, linker = Buffer(4 * rows * columns), Linker(isa)
-        with linker.kernel("product") as code:
-            sweep(code, source, Result([], [bits], []), None, rows)
-            sweep(code, convolution, Result([], [sums], []), None, rows)
+        write_layer(linker, "planes", source, Result([], [bits], []), None, rows)
+        write_layer(linker, "product", convolution, Result([], [sums], []), None, rows)
+        with linker.kernel("output") as code:
             copies.write_output(code, sums, target, None, isa.lanes)
         self._executable = native.Executable(
             linker.link([source.buffer, convolution.weights, target])

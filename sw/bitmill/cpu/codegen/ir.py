@@ -16,6 +16,14 @@ from numpy.typing import ArrayLike
 from bitmill.cpu.codegen.memory import Buffer, Index, Offset, Pointer
 from bitmill.cpu.codegen.values import I32, Type, Value, Variable
 
+_FRACTION_BITS = 16
+WHOLE = 1 << _FRACTION_BITS
+PART = Buffer(0)
+"""The start and end of the part of a kernel that a call computes, as int32 shares of `WHOLE`.
+
+A kernel that reads it is called for each part, on any thread. Any other is called once.
+"""
+
 
 @dataclass
 class _Scope:
@@ -195,6 +203,41 @@ class Function:
             self.write(f"br {following.compare('lt', limit)}, label {body}, label {end}")
         branch = f"br {enter}, label {body}, label {end}"
         self._scopes[-1].lines += [branch, f"{body[1:]}:", *lines, f"{end[1:]}:"]
+
+    def share(self, extent: int) -> tuple[Offset, Offset]:
+        """The start and stop of this call's part of ``range(extent)``."""
+        start, stop = (
+            self.load(I32, PART.at(at), settled=True).intrinsic("smin", WHOLE).resize(64) * extent
+            >> _FRACTION_BITS
+            for at in (0, 4)
+        )
+        return self.index(start), self.index(stop)
+
+    def shared_loop(self, stop: int, step: int = 1) -> Iterator[Offset]:
+        """Like `loop` from 0, over this call's part."""
+        first, last = self.share(-(-stop // step))
+        return self.loop(first * step, last * step, step)
+
+    def shared_rows(self, planes: int, rows: int) -> Iterator[tuple[Offset, Offset, Offset]]:
+        """This call's part of a stack of planes: a plane, and the start and stop of its rows."""
+        start, stop = self.share(planes * rows)
+        with self.when(self.scalar(start).compare("lt", self.scalar(stop))):
+            first, last = (self.index(self.scalar(end) / rows) for end in (start, stop + rows - 1))
+            for plane in self.loop(first, last) if planes > 1 else [0]:
+                top = plane * rows
+                yield plane, self.clamp(start - top, low=0), self.clamp(stop - top, high=rows)
+
+    @contextmanager
+    def repeat(self, call: str) -> Iterator[None]:
+        """Repeat a block for as long as `call`, made before each turn, gives an int32 but 0."""
+        head, body, end, result, going = (self._name() for _ in range(5))
+        with self._nested() as lines:
+            yield
+        self._scopes[-1].lines += [
+            f"br label {head}", f"{head[1:]}:", f"{result} = {call}",
+            f"{going} = icmp ne i32 {result}, 0", f"br i1 {going}, label {body}, label {end}",
+            f"{body[1:]}:", *lines, f"br label {head}", f"{end[1:]}:",
+        ]  # fmt: skip
 
     def tiles(self, extent: int, size: int) -> Iterator[Offset]:
         """Where each tile starts. The last moves back to fit, and so repeats some work."""

@@ -42,9 +42,8 @@ def _add_bytes(total: Value, counts: Value) -> Value:
 
 
 def _add_bytes_avx2(total: Value, counts: Value) -> Value:
-    code = total.code
-    pairs = code.call("llvm.x86.avx2.pmadd.ub.sw", Type(16, 16), counts, counts.like(1))
-    return total + code.call("llvm.x86.avx2.pmadd.wd", total.type, pairs, pairs.like(1))
+    pairs = _multiply_bytes_avx2(counts, counts.like(1))
+    return _dot_pairs_avx2(total, pairs, pairs.like(1))
 
 
 def _add_bytes_pairwise(name: str) -> Binary:
@@ -69,12 +68,27 @@ def _spread_by_element(quad: Value, lanes: int) -> Value:
 
 
 def _dot_pairs(total: Value, inputs: Value, weights: Value) -> Value:
-    """Even and odd bytes as 16-bit pairs, which is x86's pmaddwd. Its pmaddubsw would saturate."""
-    inputs, weights, count = inputs.view(16), weights.view(16), 2 * total.type.lanes
-    for a, w in (inputs << 8 >> 8, weights << 8 >> 8), (inputs >> 8, weights >> 8):
-        products = a.resize(32) * w.resize(32)
-        total += products.shuffle(range(0, count, 2)) + products.shuffle(range(1, count, 2))
-    return total
+    """LLVM makes this x86's pmaddwd."""
+    products, count = inputs.resize(32) * weights.resize(32), inputs.type.lanes
+    return total + (products.shuffle(range(0, count, 2)) + products.shuffle(range(1, count, 2)))
+
+
+def _dot_pairs_avx2(total: Value, inputs: Value, weights: Value) -> Value:
+    return total + total.code.call("llvm.x86.avx2.pmadd.wd", total.type, inputs, weights)
+
+
+def _dot_pairs_vnni(total: Value, inputs: Value, weights: Value) -> Value:
+    name = f"llvm.x86.avx512.vpdpwssd.{32 * total.type.lanes}"
+    return total.code.call(name, total.type, total, inputs, weights)
+
+
+def _multiply_bytes_avx2(inputs: Value, weights: Value) -> Value:
+    return inputs.code.call("llvm.x86.avx2.pmadd.ub.sw", Type(16, 16), inputs, weights)
+
+
+def _look_up_avx2(table: Value, patterns: Value) -> Value:
+    twice = table.shuffle([*range(16)] * 2)
+    return table.code.call("llvm.x86.avx2.pshuf.b", patterns.type, twice, patterns)
 
 
 def _dot_widening(total: Value, inputs: Value, weights: Value) -> Value:
@@ -139,10 +153,16 @@ class InstructionSet:
     """The paired cell of a0, a0 ^ a1 and one weight for both, if that is one instruction."""
     spread: Callable[[Value, int], Value] = _spread
     """Four activation bytes, as `dot` takes them."""
-    dot: Ternary = _dot_pairs
+    dot: Ternary | None = None
     """Adds, in each lane, four activation bytes times that lane's four signed weight bytes."""
+    dot_pairs: Ternary | None = None
+    """Adds, in each lane, two products of signed 16-bit halves."""
+    multiply_bytes: Binary | None = None
+    """In each 16-bit lane, two activation bytes times two signed weight bytes. It may saturate."""
+    look_up: Binary | None = None
+    """For each byte, that entry of a 16-byte table, or 0 if the byte's top bit is set."""
     unsigned_bytes: bool = False
-    """Whether `dot` reads activations as unsigned."""
+    """Whether activation bytes are multiplied as unsigned."""
 
     @property
     def dot_by_lane(self) -> bool:
@@ -156,14 +176,15 @@ class InstructionSet:
         return min(self.block, max(self.lanes, 8, 1 << (channels - 1).bit_length()))
 
 
-PORTABLE = InstructionSet("portable", "")
+PORTABLE = InstructionSet("portable", "", byte_cycles=2, dot_pairs=_dot_pairs)
 AVX2 = InstructionSet(
-    "avx2", "x86_64", ("avx2", "bmi2", "popcnt"), lanes=8, block=16, bit_cycles=3, byte_cycles=1.5,
-    constraint="x", add_bytes=_add_bytes_avx2,
+    "avx2", "x86_64", ("avx2", "bmi2", "popcnt"), lanes=8, block=16, byte_sums=12, bit_cycles=3.5,
+    byte_cycles=1.1, constraint="x", add_bytes=_add_bytes_avx2, dot_pairs=_dot_pairs_avx2,
+    multiply_bytes=_multiply_bytes_avx2, look_up=_look_up_avx2, unsigned_bytes=True,
 )  # fmt: skip
 AVX_VNNI = replace(
-    AVX2, name="avx2-vnni", features=(*AVX2.features, "avxvnni"), byte_sums=12, byte_cycles=0.5,
-    dot=_dot_vnni, unsigned_bytes=True,
+    AVX2, name="avx2-vnni", features=(*AVX2.features, "avxvnni"), byte_cycles=0.5, dot=_dot_vnni,
+    dot_pairs=_dot_pairs_vnni, multiply_bytes=None,
 )  # fmt: skip
 AVX512 = InstructionSet(
     "avx512", "x86_64",
@@ -172,7 +193,7 @@ AVX512 = InstructionSet(
     counts_bytes=False, prefetches=True, constraint="v", narrow=_narrow_avx512,
     select=_truth_table(lambda mask, ones, zeros: mask & ones | ~mask & zeros),
     twin_cell=_truth_table(lambda first, differ, weight: differ | ~(first ^ weight)),
-    dot=_dot_vnni, unsigned_bytes=True,
+    dot=_dot_vnni, dot_pairs=_dot_pairs_vnni, unsigned_bytes=True,
 )  # fmt: skip
 NEON = InstructionSet(
     "neon", "aarch64", ("neon",), block=16, bit_sums=16, byte_sums=16, bit_cycles=2,

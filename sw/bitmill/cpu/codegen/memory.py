@@ -29,6 +29,7 @@ class Index:
         terms = dict(self.terms)
         for name, factor in other.terms.items():
             terms[name] = terms.get(name, 0) + factor
+        terms = {name: factor for name, factor in terms.items() if factor}
         return Index(terms, self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Index:
@@ -37,6 +38,9 @@ class Index:
 
     def __sub__(self, other: Offset) -> Index:
         return self + other * -1
+
+    def __rsub__(self, other: int) -> Index:
+        return self * -1 + other
 
     __radd__ = __add__
 
@@ -50,6 +54,8 @@ class Buffer:
 
     size: int
     content: NDArray[Any] | None = None
+    private: bool = False
+    """Whether each thread has its own. Then it holds nothing from one kernel to the next."""
 
     def __post_init__(self) -> None:
         require_addressable(self.size)

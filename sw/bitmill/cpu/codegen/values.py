@@ -66,6 +66,10 @@ class Value:
         """A number as a constant of this type."""
         return other if isinstance(other, Value) else self.code.literal(self.type, other)
 
+    def shifted_down(self, bits: int) -> Value:
+        """Shift right, filling with zeros."""
+        return self.code.pure(self.type, f"lshr {self}, {self.like(bits).name}")
+
     def compare(self, relation: str, other: Value | float) -> Value:
         """A mask. `relation` is eq, ne, lt, le, gt or ge."""
         prefix = "fcmp o" if self.type.real else "icmp " if relation in ("eq", "ne") else "icmp s"

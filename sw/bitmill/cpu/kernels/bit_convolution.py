@@ -19,46 +19,34 @@ from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
 from bitmill.cpu.codegen.values import I32, Type, Value
-from bitmill.cpu.kernels.convolution import Convolution, Cost, Pass, Sums, Trip
+from bitmill.cpu.kernels import planes
+from bitmill.cpu.kernels.convolution import Cost
 from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
 from bitmill.cpu.kernels.pairs import PairedActivations, Pairing
+from bitmill.cpu.kernels.register_tile import Pass, RegisterTile, Sums, Trip
 from bitmill.cpu.kernels.stages import blocked
-from bitmill.cpu.kernels.sweep import tile_runs
-from bitmill.model import TERNARY, Conv, Encoding, Weights
+from bitmill.cpu.kernels.sweep import Preparation, tile_runs
+from bitmill.model import Conv, TensorType, Weights
 
 _STEPS_IN_A_BYTE = 255 // 8
 _MAX_BORDER_VARIANTS = 4
 _SMALL_IMAGE = 100
 
 
-def _words(weights: Weights) -> NDArray[np.uint32]:
-    """Bit planes as ``[filter, plane, y, x, word of 32 channels]``."""
-    filters, channels, rows, columns = weights.shape
-    planes = weights.planes
-    if weights.encoding == TERNARY:
-        planes = np.stack([planes[0] | planes[1], planes[1]])
-    shape = (len(planes), filters, rows, columns, -1)
-    if channels % 8:
-        bits = np.unpackbits(planes, axis=2, count=weights.terms, bitorder="little")
-        planes = np.packbits(bits.reshape(shape), axis=4, bitorder="little")
-    planes = planes.reshape(shape)
-    words = np.zeros((*shape[:4], -(-channels // 32)), np.uint32)
-    words.view(np.uint8)[..., : planes.shape[4]] = planes
-    return words.swapaxes(0, 1)
-
-
-class BitConvolution(Convolution):
+class BitConvolution(RegisterTile):
     reads = Bits
 
     @staticmethod
-    def cost(op: Conv, x: Encoding, isa: InstructionSet) -> Cost | None:
+    def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
         filters, channels, rows, _ = op.weights.shape
         if op.groups > 1 and filters // op.groups % isa.block_for(filters):
             return None  # a block of filters must share its activations
-        pairing = Pairing.of(op, x, isa)
-        planes = len(pairing.exponents) * op.weights.encoding.bits
-        steps = planes * rows * len(pairing.first_columns) * pairing.pairs
-        packing = (1 + x.bits * -(-channels // isa.block)) / -(-filters // op.groups // isa.lanes)
+        pairing = Pairing.of(op, x.encoding, isa)
+        passes = len(pairing.exponents) * op.weights.encoding.bits
+        steps = passes * rows * len(pairing.first_columns) * pairing.pairs
+        packing = (1 + x.encoding.bits * -(-channels // isa.block)) / -(
+            -filters // op.groups // isa.lanes
+        )
         cycles = (steps * (0.9 if pairing.twins else 1) + packing) * isa.bit_cycles
         return Cost(cycles, op.weights.encoding.bits)
 
@@ -105,43 +93,40 @@ class BitConvolution(Convolution):
 
     def pack(self, weights: Weights) -> tuple[Buffer, NDArray[np.int64]]:
         """The weights as the cell reads them, and the constants that go with them."""
-        words, activation = _words(weights), self.tensor.type.encoding
-        worth = 1 << np.array(exponents(weights.encoding))
-
-        def counted(planes: NDArray[Any]) -> Any:
-            return np.einsum("fpyxw,p->fyx", np.bitwise_count(planes), worth)
-
-        tap_sums = weights.encoding.step * counted(words) + weights.encoding.low * weights.shape[1]
+        words, activation = planes.weight_words(weights), self.tensor.type.encoding
         first, second = self._pairing.split(words)
-        neither = self.over_real_taps(counted(~(first | second)), self._skips_columns)
+        neither = planes.per_tap(np.bitwise_count(~(first | second)), weights.encoding)
+        neither = self.over_real_taps(neither, self._skips_columns)
         visits = sum(1 << exponent for exponent in self._pairing.exponents)
-        constants = activation.low * self.over_real_taps(tap_sums)
+        constants = self.borders(planes.tap_sums(words, weights), activation.low)
         constants -= activation.step * weights.encoding.step * visits * neither
         if self._halves:
             constants = np.column_stack([constants, constants + activation.step])
         cells = np.stack([second, ~(first ^ second)][: self._pairing.words], axis=-1).swapaxes(3, 4)
         return Buffer.holding(blocked(cells, self.lanes)), constants
 
+    def preparations(self) -> list[Preparation]:
+        return [("pairs", self._pairs.write), ("terms", self._pairs.terms.write)]
+
     def begin(self, code: Function, block: Offset) -> None:
         super().begin(code, block)
         blocks = -(-self.shape[0] // self.op.groups // self.lanes)
-        with code.when((code.scalar(block) % blocks).compare("eq", 0)):
-            group = code.index(code.scalar(block) / blocks) if self.op.groups > 1 else 0
-            self._pairs.write(code, group)
+        self._group = code.index(code.scalar(block) / blocks) if self.op.groups > 1 else 0
 
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
-        return self._pairs.buffer.at(self.position(pixel) * self._pairs.pixel_bytes)
+        return self._pairs.at(self._group, self.position(pixel))
 
     def start(self, code: Function, pixel: Pixel) -> Value:
         if not self._seeded:
             return super().start(code, pixel)
-        return code.load(I32, self._pairs.terms.at(self.position(pixel) * 4)).splat(self.isa.lanes)
+        at = self._pairs.terms.at(self._group, self.position(pixel))
+        return code.load(I32, at).splat(self.isa.lanes)
 
     def finish(self, code: Function, total: Value, pixel: Pixel) -> tuple[Value, Offset]:
-        at = self.position(pixel) * 4
+        terms, at = self._pairs.terms, (self._group, self.position(pixel))
         if self._seeded:
-            return total, code.index(code.load(I32, self._pairs.odd.at(at))) if self._halves else 0
-        term = code.load(I32, self._pairs.terms.at(at)).splat(self.lanes)
+            return total, code.index(code.load(I32, terms.odd_at(*at))) if self._halves else 0
+        term = code.load(I32, terms.at(*at)).splat(self.lanes)
         return total * self.op.weights.encoding.step + term, 0
 
     def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:

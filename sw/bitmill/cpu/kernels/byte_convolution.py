@@ -1,4 +1,4 @@
-"""Convolution by int8 dot products, four activations a step."""
+"""Convolution by integer multiplications, on one 32-bit word of activations a step."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,16 +10,24 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, require_addressable
-from bitmill.cpu.codegen.values import I32
-from bitmill.cpu.kernels.convolution import Convolution, Cost, Pass, Sums, Trip
-from bitmill.cpu.kernels.layout import Pixel, Plain
+from bitmill.cpu.codegen.values import I32, Type, Value
+from bitmill.cpu.kernels.convolution import Cost
+from bitmill.cpu.kernels.layout import Pixel, Plain, Shorts
+from bitmill.cpu.kernels.register_tile import Pass, RegisterTile, Sums, Trip
+from bitmill.cpu.kernels.sweep import Preparation
 from bitmill.cpu.kernels.tails import Tails, tail_bytes
-from bitmill.model import Conv, Encoding
+from bitmill.model import Conv, TensorType
 
 
-def weight_slices(op: Conv) -> int:
-    """Weights beyond int8 are split into ``2 * high + low``."""
+def _weight_bytes(op: Conv) -> int:
     return 1 if op.weights.encoding.high < 128 else 2
+
+
+def _words(op: Conv, isa: InstructionSet, per_word: int) -> int:
+    """The steps of a window. A block of filters reads the channels of all its groups."""
+    filters, channels, rows, columns = op.weights.shape
+    groups = min(op.groups, -(-isa.block_for(filters) * op.groups // filters))
+    return rows * -(-columns * channels * groups // per_word)
 
 
 def _cover(offsets: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -32,11 +40,13 @@ def _cover(offsets: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     return np.array(starts), words * 4 + offsets - np.array(starts)[words]
 
 
-class ByteConvolution(Convolution):
+class ByteConvolution(RegisterTile):
+    """Dot products of four bytes. Weights beyond int8 take two passes, as ``2 * high + low``."""
+
     @staticmethod
-    def cost(op: Conv, x: Encoding, isa: InstructionSet) -> Cost | None:
-        _, channels, rows, columns = op.weights.shape
-        return Cost(weight_slices(op) * rows * -(-columns * channels // 4) * isa.byte_cycles, 8)
+    def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
+        size = _weight_bytes(op)
+        return Cost(size * _words(op, isa, 4) * isa.byte_cycles, 8 * size) if isa.dot else None
 
     def __init__(self, op: Conv, tensor: Plain, isa: InstructionSet) -> None:
         super().__init__(op, tensor, isa, isa.byte_sums)
@@ -53,15 +63,16 @@ class ByteConvolution(Convolution):
         if op.groups > 1:
             tensor.allow_overrun(tensor.slab_bytes + 4)  # a run may end past the last block
 
+        size = tensor.bits // 8
         slab, within = np.divmod(np.arange(reach), tensor.block)
         column_offsets = np.arange(columns)[:, None] * op.dilation[1] * tensor.pixel_bytes
-        offsets = (column_offsets + slab * tensor.slab_bytes + within).ravel()
+        offsets = (column_offsets + slab * tensor.slab_bytes + within * size).ravel()
         tail = tail_bytes(op, tensor, isa)
         self._tails = Tails(op, tensor, isa, tail) if tail else None
         self.row_steps, places = _cover(offsets[: len(offsets) - tail])
         self.row_bytes = op.dilation[0] * tensor.pitch * tensor.pixel_bytes
-        self.step_bytes, self.unit = 4 * self.lanes, tensor.step
-        slices = weight_slices(op)
+        slices, self._weight_bytes = (_weight_bytes(op), 1) if size == 1 else (1, _weight_bytes(op))
+        self.step_bytes, self.unit = 4 // size * self._weight_bytes * self.lanes, tensor.step
         self.passes = [Pass(slices - 1 - k, 0, k) for k in range(slices)]
 
         self._row_words = rows * len(self.row_steps)
@@ -69,10 +80,12 @@ class ByteConvolution(Convolution):
         places = np.column_stack([
             np.arange(rows)[:, None] * 4 * len(self.row_steps) + places,
             4 * self._row_words + np.arange(rows * tail).reshape(rows, tail),
-        ])  # fmt: skip
+        ]) // size  # fmt: skip
         require_addressable(len(starts) * slices * steps * self.step_bytes)
-        inner = (isa.lanes, 4) if isa.dot_by_lane else (4, isa.lanes)
-        packed = np.empty((len(starts), slices, steps, self.registers, *inner), np.int8)
+        inner = (isa.lanes, 4 // size) if isa.dot_by_lane else (4, isa.lanes)
+        packed = np.empty(
+            (len(starts), slices, steps, self.registers, *inner), f"i{self._weight_bytes}"
+        )
         tap_sums = np.empty((filters, rows, columns), np.int64)
         for block, start in enumerate(starts):
             chosen = slice(start, start + self.lanes)
@@ -81,17 +94,16 @@ class ByteConvolution(Convolution):
             spread = np.zeros((self.lanes, rows, columns, reach), np.int16)
             for lane, first in enumerate(own[chosen] - first_slabs[block] * tensor.block):
                 spread[lane, ..., first : first + depth] = values[lane]
-            words = np.zeros((self.lanes, 4 * steps), np.int16)
+            words = np.zeros((self.lanes, 4 // size * steps), np.int16)
             words[..., places] = spread.reshape(self.lanes, rows, -1)
-            quads = words.reshape(self.registers, isa.lanes, steps, 4)
+            quads = words.reshape(self.registers, isa.lanes, steps, -1)
             quads = quads.transpose(2, 0, 1, 3) if isa.dot_by_lane else quads.transpose(2, 0, 3, 1)
             packed[block] = [quads] if slices == 1 else [quads >> 1, quads & 1]
         self.weights = Buffer.holding(packed)
-        self.constants = tensor.zero * self.over_real_taps(tap_sums)
+        self.constants = self.borders(tap_sums, tensor.zero)
 
-    def prepare(self, code: Function) -> None:
-        if self._tails:
-            self._tails.write(code)
+    def preparations(self) -> list[Preparation]:
+        return [("tails", self._tails.write)] if self._tails else []
 
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
         first = code.lookup(self._first_offsets)[block]
@@ -110,8 +122,71 @@ class ByteConvolution(Convolution):
                 self._step(code, sums, quads, weights)
 
     def _step(self, code: Function, sums: Sums, quads: list[Pointer], at: Pointer) -> None:
-        weights = self.load_weights(code, at, self.registers)
+        weights = self._weights(code, at)
         for pointer, registers in zip(quads, sums, strict=True):
             quad = self.isa.spread(code.load(I32, pointer), self.isa.lanes)
             for total, weight in zip(registers, weights, strict=True):
-                total.value = self.isa.pin(self.isa.dot(total.value, quad, weight))
+                total.value = self.isa.pin(self._add(total.value, quad, weight))
+
+    def _weights(self, code: Function, at: Pointer) -> list[Value]:
+        return self.load_weights(code, at, self.registers)
+
+    def _add(self, total: Value, inputs: Value, weights: Value) -> Value:
+        assert self.isa.dot
+        return self.isa.dot(total, inputs, weights)
+
+
+class ShortConvolution(ByteConvolution):
+    """Dot products of two 16-bit values, for processors that have none of bytes."""
+
+    reads = Shorts
+
+    @staticmethod
+    def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
+        cost = Cost(_words(op, isa, 2) * isa.byte_cycles / 2, 8 * _weight_bytes(op))
+        return None if isa.dot else cost
+
+    def _weights(self, code: Function, at: Pointer) -> list[Value]:
+        stored, size = (
+            Type(8 * self._weight_bytes, 2 * self.isa.lanes),
+            self.step_bytes // self.registers,
+        )
+        return [code.load(stored, at + k * size).resize(16) for k in range(self.registers)]
+
+    def _add(self, total: Value, inputs: Value, weights: Value) -> Value:
+        assert self.isa.dot_pairs
+        return self.isa.dot_pairs(total, inputs.view(16), weights)
+
+
+def _steps_in_16_bits(op: Conv, x: TensorType) -> int:
+    """How many sums of two products fit, whatever the weights and activations."""
+    weight = op.weights.encoding
+    largest = 2 * (x.encoding.count - 1) * max(-weight.low, weight.high)
+    return 0 if _weight_bytes(op) > 1 else 32767 // largest
+
+
+class SmallProductConvolution(ByteConvolution):
+    """Bytes whose products are so small that their sums cannot saturate 16 bits for some steps."""
+
+    @staticmethod
+    def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
+        steps = _steps_in_16_bits(op, x)
+        if not (isa.multiply_bytes and steps):
+            return None
+        return Cost((_words(op, isa, 4) * (1 + 2 / steps) + 2) * isa.byte_cycles / 2, 8)
+
+    def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:
+        assert self.isa.dot_pairs
+        most = _steps_in_16_bits(self.op, self.tensor.type)
+        zero = code.literal(Type(16, 2 * self.isa.lanes), 0)
+        for start in code.loop(trip.start, trip.stop, most):
+            parts = [self.variables(zero) for _ in sums]
+            stop = code.clamp(start + most, high=trip.stop)
+            super().accumulate(code, parts, pixels, trip._replace(start=start, stop=stop))
+            for totals, own in zip(sums, parts, strict=True):
+                for total, part in zip(totals, own, strict=True):
+                    total.value = self.isa.dot_pairs(total.value, part.value, zero.like(1))
+
+    def _add(self, total: Value, inputs: Value, weights: Value) -> Value:
+        assert self.isa.multiply_bytes
+        return total + self.isa.multiply_bytes(inputs, weights.view(8))

@@ -4,10 +4,23 @@ from typing import Any
 
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.kernels.bit_convolution import BitConvolution
-from bitmill.cpu.kernels.byte_convolution import ByteConvolution
+from bitmill.cpu.kernels.byte_convolution import (
+    ByteConvolution,
+    ShortConvolution,
+    SmallProductConvolution,
+)
+from bitmill.cpu.kernels.depthwise import Depthwise
+from bitmill.cpu.kernels.table_convolution import TableConvolution
 from bitmill.model import Conv, TensorType
 
-KERNELS: tuple[Any, ...] = (BitConvolution, ByteConvolution)
+KERNELS: tuple[Any, ...] = (
+    Depthwise,
+    BitConvolution,
+    TableConvolution,
+    ByteConvolution,
+    ShortConvolution,
+    SmallProductConvolution,
+)
 """Subclasses of `Convolution`, each made from an op, the layout that it `reads` and an ISA."""
 
 _CACHE_BITS_PER_CYCLE = 256
@@ -21,7 +34,7 @@ def cycles(op: Conv, x: TensorType, isa: InstructionSet, samples: int = 1) -> di
     return {
         kernel: max(cost.cycles * registers, cost.weight_bits * loading)
         for kernel in KERNELS
-        if (cost := kernel.cost(op, x.encoding, isa))
+        if (cost := kernel.cost(op, x, isa))
     }
 
 

@@ -104,5 +104,5 @@ def write_output(
     for first, stop, count in (0, whole, size), (whole, whole + bool(rest), rest):
         for sample in code.loop(0, tensor.samples):
             for group in code.loop(first, stop):
-                for y in code.loop(0, height):
+                for y in code.shared_loop(height) if height > 1 else [0]:
                     write(group, count, sample, y)

@@ -132,28 +132,30 @@ def quantize_image(
         for number, plane in enumerate(planes):
             code.store(plane.value, layout.at(word + number * layout.words, pixel))
 
-    def store_bytes(layout: Plain, quad: Offset, pixel: Pixel) -> None:
-        packed = code.literal(Type(32, size), 0)
+    def store_elements(layout: Plain, quad: Offset, pixel: Pixel) -> None:
+        bits, encoding = layout.bits, edge.encoding
+        packed = code.literal(Type(4 * bits, size), 0)
         for k in range(min(4, channels)):
-            element = codes(code.clamp(quad * 4 + k, high=channels - 1), pixel) - layout.bias
-            packed |= (element & 255) << 8 * k
+            own = codes(code.clamp(quad * 4 + k, high=channels - 1), pixel)
+            element = layout.encode(own * encoding.step + encoding.low) & (1 << bits) - 1
+            packed |= element.resize(4 * bits, signed=False) << bits * k
         if layout.block <= 4:
             order = [4 * lane + k for lane in range(size) for k in range(layout.block)]
-            code.store(packed.view(8).shuffle(order), layout.at(0, pixel))
+            code.store(packed.view(bits).shuffle(order), layout.at(0, pixel))
             return
         first = code.scalar(quad) * 4
         pointer = layout.at(code.index(first / layout.block), pixel)
-        pointer += code.index(first & layout.block - 1)
+        pointer += code.index(first & layout.block - 1) * (bits // 8)
         for lane in range(size):
             code.store(packed.lane(lane), pointer + lane * layout.pixel_bytes)
 
     for sample in code.loop(0, layout.samples):
         for part in code.loop(0, -(-channels // (32 if isinstance(layout, Bits) else 4))):
-            for y in code.loop(0, height):
+            for y in code.shared_loop(height):
                 for x in code.tiles(width, size):
                     if isinstance(layout, Bits):
                         store_words(layout, part, Pixel(sample, y, x))
                     else:
                         assert isinstance(layout, Plain)
-                        store_bytes(layout, part, Pixel(sample, y, x))
+                        store_elements(layout, part, Pixel(sample, y, x))
     quantizer.report(status)

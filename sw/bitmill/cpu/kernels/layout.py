@@ -68,7 +68,7 @@ class Layout(ABC):
         _, height, width = self.type.shape
         before = self.margins[0] * self.pitch + self.margins[1]
         after = self.margins[2] * self.pitch + self.margins[3]
-        for image in code.loop(0, self.slabs * self.samples):
+        for image in code.shared_loop(self.slabs * self.samples):
             self._zero(code, image * self.area, before)
             for y in code.loop(0, height - 1, unroll=8):
                 self._zero(code, self.position(Pixel(image, y, width)), self.pitch - width)
@@ -114,16 +114,17 @@ def pack(mask: Value, isa: InstructionSet) -> Value:
 class Plain(Layout):
     """An element for each value, which is ``step * element + zero``. A slab is a block."""
 
+    least_bits = 8
+
     def __init__(
         self, type_: TensorType, samples: int, margins: Padding, isa: InstructionSet, block: int
     ) -> None:
         encoding = type_.encoding
-        self.block, self.bits = block, max(8, encoding.bits)
-        self.signed = not (encoding.narrow and isa.unsigned_bytes)
-        self.step = encoding.step
-        self.bias = encoding.count // 2 if self.signed else 0
-        """The code less the element."""
-        self.zero = encoding.low + self.step * self.bias
+        self.block, self.bits = block, max(self.least_bits, encoding.bits)
+        self.signed, self.step, self.zero = True, 1, 0
+        if self.bits == 8:
+            self.signed, self.step = not isa.unsigned_bytes, encoding.step
+            self.zero = encoding.low + self.step * (encoding.count // 2 if self.signed else 0)
         blocks = -(-type_.channels // block)
         super().__init__(type_, samples, margins, blocks, block * self.bits // 8)
 
@@ -133,9 +134,19 @@ class Plain(Layout):
     def load(self, code: Function, block: Offset, pixel: Pixel, lanes: int) -> Value:
         return self.decode(code.load(Type(self.bits, lanes), self.at(block, pixel)))
 
+    def encode(self, values: Value) -> Value:
+        """The elements, in the values' own lanes."""
+        return values - self.zero >> self.step - 1
+
     def store(self, block: Offset, pixel: Pixel, values: Values) -> None:
-        elements = (values.vector - self.zero >> self.step - 1).resize(self.bits)
+        elements = self.encode(values.vector).resize(self.bits)
         elements.code.store(elements, self.at(block, pixel))
+
+
+class Shorts(Plain):
+    """The values themselves in 16 bits, for processors that multiply those faster than bytes."""
+
+    least_bits = 16
 
 
 class Bits(Layout):

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
-from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer, round_up
+from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
 from bitmill.cpu.codegen.values import I32, Type, Value, Variable
-from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
-from bitmill.cpu.kernels.windows import origin
+from bitmill.cpu.kernels.layout import Bits, exponents
+from bitmill.cpu.kernels.planes import Terms
 from bitmill.model import TERNARY, Conv, Encoding
 
 
@@ -68,25 +68,19 @@ class Pairing:
 
 
 class PairedActivations:
-    """A group's input as ``[plane][pair][position](a0, a0 ^ a1)``, and each window's term.
-
-    The term is the part of every filter's sum that depends on the activations alone. Positions
-    run across the lanes here, so this costs a small fraction of the convolution.
-    """
+    """The input as ``[group][plane][pair][position](a0, a0 ^ a1)``, and each window's term."""
 
     def __init__(self, op: Conv, tensor: Bits, isa: InstructionSet, odd: int) -> None:
-        """Unless `odd` is 0, terms are halved, and it is stored beside those that were odd."""
-        self._op, self._tensor, self._isa, self._odd = op, tensor, isa, odd
+        self._op, self._tensor, self._isa = op, tensor, isa
         self._pairing = pairing = Pairing.of(op, tensor.type.encoding, isa)
-        positions = tensor.samples * tensor.area
-        self._type = Type(32, min(isa.lanes, 1 << (positions - 1).bit_length()))
-        self._positions = round_up(positions, self._type.lanes)
+        columns = [pairing.first_columns, range(pairing.columns)][: min(2, pairing.taps)]
+        self.terms = Terms(op, tensor, isa, columns, odd)
+        self._type = self.terms.type
         self._copies = 1 if isa.broadcasts else isa.lanes
         self.pixel_bytes = 8 * self._copies
-        self.slab_bytes = self._positions * self.pixel_bytes
-        self.buffer = Buffer(len(pairing.exponents) * pairing.pairs * self.slab_bytes)
-        self._map_bytes = 4 * self._positions + ALIGNMENT
-        self._maps, self.terms, self.odd = (Buffer(k * self._map_bytes) for k in (2, 1, 1))
+        self.slab_bytes = self.terms.positions * self.pixel_bytes
+        self._group_bytes = len(pairing.exponents) * pairing.pairs * self.slab_bytes
+        self._buffer = Buffer(op.groups * self._group_bytes)
         self._straddles = op.groups > 1 and pairing.channels % 32 > 0
         beyond = self._straddles * tensor.slab_bytes + 4 * pairing.taps * op.dilation[1]
         tensor.allow_overrun(beyond + ALIGNMENT)
@@ -98,36 +92,19 @@ class PairedActivations:
             return [code.load(I32, pointer + at, settled=True).splat(lanes) for at in (0, 4)]
         return [code.load(Type(32, lanes), pointer + at, settled=True) for at in (0, 4 * lanes)]
 
-    def write(self, code: Function, group: Offset) -> None:
-        weight = self._op.weights.encoding
-        for position in code.loop(0, self._positions, self._type.lanes):
-            both, ones = self._pair_up(code, group, position)
-            both, ones = both * (weight.step * (weight.count - 1)), ones * weight.low
-            if self._pairing.taps == 1:
-                code.store(both + ones, self._maps.at(position * 4))
-            else:
-                code.store(both, self._maps.at(position * 4))
-                code.store(ones, self._maps.at(position * 4 + self._map_bytes))
-        self._sum_windows(code)
+    def at(self, group: Offset, position: Offset) -> Pointer:
+        return self._buffer.at(group * self._group_bytes + position * self.pixel_bytes)
 
-    def _sum_windows(self, code: Function) -> None:
-        op, tensor, pairing = self._op, self._tensor, self._pairing
-        rows = np.arange(op.kernel[0])[:, None] * op.dilation[0] * tensor.pitch
-        taps = 4 * (rows + np.arange(op.kernel[1]) * op.dilation[1])
-        offsets = taps[:, pairing.first_columns].ravel()
-        if pairing.taps > 1:
-            offsets = np.concatenate([offsets, taps.ravel() + self._map_bytes])
-        _, height, width = op.result(tensor.type).shape
-        last = tensor.position(origin(op, Pixel(tensor.samples - 1, height - 1, width - 1)))
-        table = code.lookup(offsets)
-        for position in code.loop(0, last + 1, self._type.lanes):
-            total = Variable(code.literal(self._type, 0))
-            for k in code.loop(0, len(offsets), unroll=16):
-                total.value += code.load(self._type, self._maps.at(position * 4 + table[k]))
-            if self._odd:
-                code.store((total.value & 1) * self._odd, self.odd.at(position * 4))
-                total.value >>= 1
-            code.store(total.value, self.terms.at(position * 4))
+    def write(self, code: Function) -> None:
+        weight = self._op.weights.encoding
+        for group in code.loop(0, self._op.groups):
+            for position in code.shared_loop(self.terms.positions, self._type.lanes):
+                both, ones = self._pair_up(code, group, position)
+                both, ones = both * (weight.step * (weight.count - 1)), ones * weight.low
+                for k, term in enumerate(
+                    [both + ones] if self._pairing.taps == 1 else [both, ones]
+                ):
+                    code.store(term, self.terms.map_at(group, k, position))
 
     def _pair_up(self, code: Function, group: Offset, position: Offset) -> tuple[Value, Value]:
         """Store some positions' pairs. Returns their sums of a0·a1, and of their own codes."""
@@ -153,7 +130,7 @@ class PairedActivations:
                     for word in own:
                         ones.value += word.intrinsic("ctpop") << shift
                     at = (plane * pairing.pairs + pair) * self.slab_bytes
-                    pointer = self.buffer.at(at + position * self.pixel_bytes)
+                    pointer = self.at(group, position) + at
                     code.store(first.shuffle(order, first ^ second), pointer)
         return both.value, ones.value
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
+from bitmill.cpu.codegen.program import Linker
 from bitmill.cpu.codegen.values import Type, Value, Variable
 from bitmill.cpu.kernels.layout import Layout, Pixel, Values
 from bitmill.cpu.kernels.stages import PerChannel, Stage
@@ -19,6 +20,8 @@ from bitmill.model import MaxPool
 _UNROLLED = 4
 
 Finish = Callable[[Values, Offset, Pixel], None]
+Preparation = tuple[str, Callable[[Function], None]]
+"""A name, and what writes a kernel."""
 
 
 class Source(ABC):
@@ -29,16 +32,23 @@ class Source(ABC):
     """The channels in a block."""
     tile: int = 1
     """The most pixels that it takes at once."""
+    stripe: int = 1
+    """The blocks that it computes together."""
 
     def absorb(self, gain: NDArray[Any], offset: NDArray[Any]) -> bool:
         """Give ``gain * value + offset`` for each channel from now on, if that costs less here."""
         return False
 
-    def begin(self, code: Function, block: Offset) -> None:  # noqa: B027
-        """Write what runs before each block."""
+    def preparations(self) -> list[Preparation]:
+        """The kernels that run before it."""
+        return []
 
-    def prepare(self, code: Function) -> None:  # noqa: B027
-        """Write what has to run once, before the first tile."""
+    def begin(self, code: Function, stripe: Offset) -> None:  # noqa: B027
+        """Write what runs before each stripe."""
+
+    def blocks(self, code: Function, stripe: Offset, row: Pixel) -> Iterator[Offset]:
+        """Write what runs before each row, and loop over the stripe's blocks."""
+        yield stripe
 
     @abstractmethod
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterable[Value]:
@@ -82,26 +92,38 @@ def _tiles(code: Function, extent: int, largest: int) -> Iterator[list[Offset]]:
             yield [first + k for k in range(run.step)]
 
 
+def write_layer(
+    linker: Linker, name: str, source: Source, result: Result, pool: MaxPool | None, samples: int
+) -> None:
+    """Write a layer's kernels."""
+    for step, write in source.preparations():
+        with linker.kernel(f"{name} ({step})") as code:
+            write(code)
+    with linker.kernel(name) as code:
+        sweep(code, source, result, pool, samples)
+
+
 def sweep(
     code: Function, source: Source, result: Result, pool: MaxPool | None, samples: int
 ) -> None:
-    """Write a whole layer. Blocks are outermost, so that a block's weights stay in cache."""
+    """Write a layer's loops. Stripes are outermost, so that their weights stay in cache."""
     channels, height, width = source.shape
     result.clear_margins(code)
-    source.prepare(code)
     pooling = _Pooling(code, source, result, pool) if pool else None
-    for block in code.loop(0, -(-channels // source.lanes)):
-        source.begin(code, block)
+    stripes = -(-channels // (source.stripe * source.lanes))
+    for stripe, start, stop in code.shared_rows(stripes, pooling.rows if pooling else height):
+        source.begin(code, stripe)
         if height == width == 1 and not pooling:
             for tile in _tiles(code, samples, source.tile):
                 pixels = [Pixel(sample, 0, 0) for sample in tile]
-                _finish_tile(code, source, block, pixels, result.finish)
+                _finish_tile(code, source, stripe, pixels, result.finish)
             continue
         for sample in code.loop(0, samples):
             if pooling:
-                pooling.image(block, sample)
-            else:
-                for y in code.loop(0, height):
+                pooling.image(stripe, sample, start, stop)
+                continue
+            for y in code.loop(start, stop):
+                for block in source.blocks(code, stripe, Pixel(sample, y, 0)):
                     for pixels in _row(code, source, sample, y):
                         _finish_tile(code, source, block, pixels, result.finish)
 
@@ -123,7 +145,8 @@ class _Pooling:
 
     def __init__(self, code: Function, source: Source, result: Result, pool: MaxPool) -> None:
         self._code, self._source, self._result, self._pool = code, source, result, pool
-        channels, _, width = source.shape
+        channels, height, width = source.shape
+        self.rows = (sum(pool.padding[::2]) + height - pool.kernel[0]) // pool.stride[0] + 1
         smallest = np.zeros(channels, bool) if pool.minimum is None else pool.minimum
         self._early = len(result.stages)
         while self._early and (falling := result.stages[self._early - 1].falling) is not None:
@@ -134,8 +157,9 @@ class _Pooling:
         self._pitch = pool.padding[1] + width + pool.padding[3]
         self._lowest = code.literal(Type(32, source.lanes), -(2**31))
         self._bits = 32
-        self._ring = Buffer((pool.kernel[0] * self._pitch + pool.stride[1]) * source.lanes * 4)
-        for row in code.loop(0, pool.kernel[0]):
+        slots = pool.kernel[0] * source.stripe
+        self._ring = Buffer((slots * self._pitch + pool.stride[1]) * source.lanes * 4, private=True)
+        for row in code.loop(0, slots):
             for start, stop in (-pool.padding[1], 0), (width, width + pool.padding[3]):
                 for x in code.loop(start, stop):
                     code.store(self._lowest, self._at(row, x))
@@ -158,40 +182,47 @@ class _Pooling:
         self._bits = x.vector.type.bits
         self._code.store(self._invert(x.vector.resize(32), block), self._at(slot, pixel.x))
 
-    def image(self, block: Offset, sample: Offset) -> None:
-        code, pool, (_, height, width) = self._code, self._pool, self._source.shape
-        rows = (pool.padding[0] + height + pool.padding[2] - pool.kernel[0]) // pool.stride[0] + 1
+    def image(self, stripe: Offset, sample: Offset, start: Offset, end: Offset) -> None:
+        """Compute the pooled rows from `start` to `end`."""
+        code, pool, source = self._code, self._pool, self._source
+        _, height, width = source.shape
         # How many windows are whole once the row has reached each column.
         reached = np.append(np.arange(1, width) + pool.padding[1], self._pitch)
         whole = code.lookup(((reached - pool.kernel[1]) // pool.stride[1] + 1).clip(0))
         done = Variable(code.scalar(0))
-        for pooled_y in code.loop(0, rows):
+        for pooled_y in code.loop(start, end):
             top = pooled_y * pool.stride[0] - pool.padding[0]
             stop = code.clamp(top + pool.kernel[0], high=height)
             slots = [self._slot(top + k) for k in range(min(pool.kernel[0], _UNROLLED))]
-            pooled = Variable(code.scalar(0))
             for y in code.loop(code.clamp(top, code.index(done.value), stop - 1), stop):
-                keep = partial(self._keep, self._slot(y))
-                for pixels in _row(code, self._source, sample, y):
-                    _finish_tile(code, self._source, block, pixels, keep)
-                    # Pooling between the last row's tiles runs beside their multiplications.
-                    with code.when(code.scalar(y + 1).compare("eq", code.scalar(stop))):
-                        first, end = code.index(pooled.value), whole[pixels[-1].x]
-                        for x, largest in self._maxima(top, slots, first, end):
-                            values = Values(self._invert(largest, block).resize(self._bits))
-                            pixel = Pixel(sample, pooled_y, x)
-                            self._result.finish(values, block, pixel, self._early)
-                        pooled.value = code.scalar(end)
+                for block in source.blocks(code, stripe, Pixel(sample, y, 0)):
+                    ring = (block - stripe * source.stripe) * pool.kernel[0]
+                    keep, pooled = (
+                        partial(self._keep, ring + self._slot(y)),
+                        Variable(code.scalar(0)),
+                    )
+                    for pixels in _row(code, source, sample, y):
+                        _finish_tile(code, source, block, pixels, keep)
+                        # Pooling between the last row's tiles runs beside their multiplications.
+                        with code.when(code.scalar(y + 1).compare("eq", code.scalar(stop))):
+                            first, last = code.index(pooled.value), whole[pixels[-1].x]
+                            for x, largest in self._maxima(ring, top, slots, first, last):
+                                self._finish(largest, block, Pixel(sample, pooled_y, x))
+                            pooled.value = code.scalar(last)
             done.value = code.scalar(stop)
 
+    def _finish(self, largest: Value, block: Offset, pixel: Pixel) -> None:
+        values = Values(self._invert(largest, block).resize(self._bits))
+        self._result.finish(values, block, pixel, self._early)
+
     def _maxima(
-        self, top: Offset, slots: list[Offset], first: Offset, end: Offset
+        self, ring: Offset, top: Offset, slots: list[Offset], first: Offset, end: Offset
     ) -> Iterator[tuple[Offset, Value]]:
         code, (rows, columns), stride = self._code, self._pool.kernel, self._pool.stride[1]
 
         def column(x: Offset, largest: Variable) -> None:
             for k in code.loop(0, rows, unroll=_UNROLLED):
-                slot = slots[k] if isinstance(k, int) else self._slot(top + k)
+                slot = ring + (slots[k] if isinstance(k, int) else self._slot(top + k))
                 value = code.load(self._lowest.type, self._at(slot, x - self._pool.padding[1]))
                 largest.value = largest.value.intrinsic("smax", value)
 

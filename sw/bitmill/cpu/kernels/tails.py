@@ -20,7 +20,8 @@ def tail_bytes(op: Conv, tensor: Plain, isa: InstructionSet) -> int:
     """How many bytes to take from the end of each row: none, unless that pays."""
     filters, channels, rows, columns = op.weights.shape
     stride = op.stride[1] * tensor.pixel_bytes
-    if channels != tensor.pixel_bytes or op.dilation[1] > 1 or stride > _WIDEST_STRIDE:
+    tight = channels == tensor.pixel_bytes and op.dilation[1] == 1
+    if not (isa.dot and tight) or stride > _WIDEST_STRIDE:
         return 0
     whole, rest = divmod(columns * channels, 4)
     saved = (rows - -(-rows * rest // 4)) * -(-filters // isa.lanes) * isa.byte_cycles
@@ -52,7 +53,7 @@ class Tails:
         tensor.allow_overrun(span.lanes)
         offsets = code.lookup([*self._offsets, 0, 0, 0])
         for sample in code.loop(0, tensor.samples):
-            for y in code.loop(0, self._height):
+            for y in code.shared_loop(self._height):
                 for word in code.loop(0, self.words, unroll=3):
                     for x in code.tiles(self._width, lanes):
                         window = tensor.at(0, origin(self._op, Pixel(sample, y, x)))

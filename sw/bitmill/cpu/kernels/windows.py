@@ -1,4 +1,4 @@
-"""Sources that keep channels apart: a stored tensor, a sum pool, a depthwise convolution."""
+"""Sources that keep channels apart: a stored tensor and a sum pool."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,6 @@ from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.memory import Offset
 from bitmill.cpu.codegen.values import Type, Value, Variable
 from bitmill.cpu.kernels.layout import Pixel, Plain
-from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
 from bitmill.model import Conv, SumPool, TensorType
 
@@ -40,20 +39,15 @@ class Stored(Source):
 
 
 class WindowSum(Source):
-    """A sum pool or, with a weight for each tap, a depthwise convolution."""
-
-    def __init__(self, op: Conv | SumPool, tensor: Plain, lanes: int) -> None:
+    def __init__(self, op: SumPool, tensor: Plain, lanes: int) -> None:
         self._op, self._tensor, self.lanes = op, tensor, lanes
         self.shape = op.result(tensor.type).shape
-        self._weights = None
-        if isinstance(op, Conv):
-            self._weights = PerChannel(op.weights.values().reshape(self.shape[0], -1), lanes)
 
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
         return [self._sum(code, block, pixel) for pixel in pixels]
 
     def _sum(self, code: Function, block: Offset, pixel: Pixel) -> Value:
-        op, corner, spacing = self._op, origin(self._op, pixel), dilation(self._op)
+        op, corner = self._op, origin(self._op, pixel)
         rows, columns = (
             [code.lookup(bounds)[at] for bounds in real_taps(op, self._tensor.type, axis).T]
             for axis, at in enumerate(pixel[1:])
@@ -61,10 +55,6 @@ class WindowSum(Source):
         total = Variable(code.literal(Type(32, self.lanes), 0))
         for row in code.loop(rows[0], rows[1], unroll=3):
             for column in code.loop(columns[0], columns[1], unroll=8):
-                y, x = corner.y + row * spacing[0], corner.x + column * spacing[1]
-                tap = self._tensor.load(code, block, Pixel(pixel.sample, y, x), self.lanes)
-                tap = tap.resize(32)
-                if self._weights:
-                    tap *= self._weights.load(code, block, row * op.kernel[1] + column)
-                total.value += tap
+                at = Pixel(pixel.sample, corner.y + row, corner.x + column)
+                total.value += self._tensor.load(code, block, at, self.lanes).resize(32)
         return total.value

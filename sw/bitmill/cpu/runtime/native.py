@@ -2,8 +2,11 @@
 
 import ctypes
 import hashlib
+import os
 import threading
 import uuid
+from collections.abc import Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,14 +15,16 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
+from numpy.typing import NDArray
 
 from bitmill import files
-from bitmill.cpu.codegen import memory
+from bitmill.cpu.codegen import memory, team
 from bitmill.cpu.codegen.isa import INSTRUCTION_SETS, InstructionSet
-from bitmill.cpu.codegen.program import ENTRY, Program
+from bitmill.cpu.codegen.program import ENTRY, TEAM_ENTRY, Program
 from bitmill.errors import BitmillError
 
 _compiling = threading.Lock()
+_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p) if os.name == "posix" else None
 
 
 @cache
@@ -112,24 +117,57 @@ def _cached_object(program: Program) -> bytes:
 class Executable:
     """A program in memory. Any number of threads may run it at once, and none holds the GIL."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, threads: int = 1) -> None:
+        """`threads` is how many share a run in `run_together`."""
+        self.program, self._threads = program, threads
+        self._team_block = ctypes.c_char * (team.block_bytes(threads) + memory.ALIGNMENT)
         code = _cached_object(program)
         with _compiling:
-            library = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(ENTRY)
+            library = llvm.JITLibraryBuilder().add_object_img(code)
+            library = library.export_symbol(ENTRY).export_symbol(TEAM_ENTRY)
             self._library = library.link(_linker(), uuid.uuid4().hex)
         pointers = [ctypes.c_void_p] * (3 + program.arguments)
         self._function = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(self._library[ENTRY])
+        numbers = [ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p]
+        signature = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers[:3], *numbers, *pointers[3:])
+        self._together = signature(self._library[TEAM_ENTRY])
         self._constants = program.constants.ctypes.data
         self._idle_arenas: list[tuple[int, object]] = []
 
+    def _arena(self) -> tuple[int, object]:
+        try:
+            return self._idle_arenas.pop()
+        except IndexError:
+            program = self.program
+            block = memory.allocate(program.arena_bytes + self._threads * program.thread_bytes)
+            return block.ctypes.data, block
+
     def run(self, passes: int, *addresses: int) -> bool:
         """Returns whether every input was finite."""
-        try:
-            arena = self._idle_arenas.pop()
-        except IndexError:
-            block = memory.allocate(self.program.arena_bytes)
-            arena = block.ctypes.data, block
+        arena = self._arena()
         status = self._function(self._constants, arena[0], passes, *addresses)
+        self._idle_arenas.append(arena)
+        return not status
+
+    def run_together(self, helpers: Executor, arrays: Sequence[NDArray[Any]]) -> bool:
+        """One pass, shared with those of `helpers` that come in time."""
+        arena, block = self._arena(), self._team_block()
+        start = (
+            self._constants,
+            arena[0],
+            1,
+            memory.round_up(ctypes.addressof(block), memory.ALIGNMENT),
+        )
+        end = self._threads, _YIELD, *(array.ctypes.data for array in arrays)
+
+        # A helper that comes after the run has ended touches only the block. It holds the rest in
+        # case Ctrl-C ends the caller first.
+        def work(thread: int, held: object = (arena, block, arrays)) -> int:
+            return self._together(*start, thread, *end)
+
+        asked = [helpers.submit(work, thread) for thread in range(1, self._threads)]
+        status = work(0)
+        for helper in asked:
+            helper.cancel()
         self._idle_arenas.append(arena)
         return not status
