@@ -6,12 +6,16 @@ import numpy as np
 
 from bitmill.model import (
     BIPOLAR,
+    FILL,
     INPUT,
     TERNARY,
     WIDE,
+    DepthToSpace,
     Flatten,
     Input,
     MaxPool,
+    Select,
+    SpaceToDepth,
     SumPool,
     TensorType,
     odd,
@@ -19,7 +23,7 @@ from bitmill.model import (
     unsigned,
 )
 from bitmill.model.ops import MAX_EXTENT
-from support.random_models import ENCODINGS, LOW_BIT, Builder, graph
+from support.random_models import ENCODINGS, LOW_BIT, Builder, graph, mixed_graph
 
 SAME = {"padding": (1, 1, 1, 1)}
 
@@ -100,6 +104,40 @@ def big_pool():
     return b
 
 
+def addressed():
+    """Concatenations and slices of whole words of channels, which are read where they lie."""
+    b = Builder(5, (3, 5, 6), signed(8), samples=3)
+    parts = [
+        b.layer(b.conv(count, (1, 1), signed(4), INPUT), source=INPUT, quantize=unsigned(2))
+        for count in (32, 64, 37)
+    ]
+    joined = b.layer(Select(others=tuple(parts[1:])), source=parts[0])
+    b.layer(b.conv(20, (3, 3), BIPOLAR, **SAME))
+    whole = b.layer(b.conv(101, (3, 3), signed(3), joined, **SAME), source=joined, quantize=TERNARY)
+    for start, stop in (32, 101), (64, 90):
+        b.layer(Select(channels=np.arange(start, stop)), source=whole)
+        b.layer(b.conv(18, (3, 3), BIPOLAR, **SAME))
+    return b
+
+
+def shuffled():
+    """A ShuffleNet's joins, a DenseNet's, a map with no pattern, and moves into space and back."""
+    b = Builder(6, (58, 4, 6), unsigned(4), samples=3)
+    parts = [b.layer(source=INPUT, affine=unsigned(4)) for _ in range(3)]
+    b.layer(b.conv(9, (3, 3), signed(8), **SAME))
+    joined = b.layer(Select(others=tuple(parts[1:])), source=parts[0])
+    b.layer(Select(channels=np.arange(174).reshape(3, -1).T.ravel()))
+    b.layer(Select(channels=np.arange(58, 174)), affine=signed(8), lookup=WIDE)
+    b.layer(DepthToSpace(block=(2, 2)), affine=signed(8), lookup=odd(8))
+    b.layer(SpaceToDepth(block=(2, 3)))
+    channels, fill = b.rng.integers(FILL, 174, 1400), b.values(unsigned(4), 1400)
+    b.layer(
+        Select(channels=channels, rows=[FILL, 3], columns=[2, 0, FILL], fill=fill), source=joined
+    )
+    b.layer(DepthToSpace(block=(2, 20)))
+    return b
+
+
 # fmt: off
 CASES = {
     "bireal": lambda: residual(BIPOLAR),
@@ -136,6 +174,8 @@ CASES = {
     "channels-last-reshaped": lambda: channels_last((4, 5, 6), (2, 6, 10)),
     "flattened": flattened,
     "big-pool": big_pool,
+    "addressed": addressed,
+    "shuffled": shuffled,
 }
 # fmt: on
 
@@ -146,7 +186,7 @@ def case(name):
     return builder.model(*(layer.name for layer in builder.layers)), builder.x
 
 
-def convolution(seed, width=None, filters=None, low_bit=False):
+def convolution(seed, width=None, filters=None, low_bit=False, depthwise=False):
     """One convolution, drawn around the sizes at which a kernel changes its path.
 
     Channel counts lie on each side of a word's and a block's. Each margin is drawn by itself, up
@@ -168,6 +208,8 @@ def convolution(seed, width=None, filters=None, low_bit=False):
     groups, channels = 1 if filters else pick(1, 1, 1, 1, 1, 2, 3), count()
     if not filters and rng.random() < 0.1:
         groups, channels, filters = channels, 1, pick(1, 1, 2)
+    elif depthwise:
+        groups, channels, filters = filters, 1, 1
     filters = groups * (filters or (pick(count(), 32, 64) if groups > 1 else count()))
     kernel = pick(1, 2, 3, 3, 5), pick(1, 2, 3, 3, 4, 5, 5, 7, 9)
     stride, dilation = ((pick(1, 1, 1, 2, 3), pick(1, 1, 1, 1, 2, 3)) for _ in range(2))
@@ -184,6 +226,7 @@ def convolution(seed, width=None, filters=None, low_bit=False):
     if rng.random() < 0.15:  # another kernel than the input quantizer writes what it reads
         b.layer(pool={"kernel": (1, 1), "stride": (1, 1)})
     geometry = {"stride": stride, "dilation": dilation, "padding": (*before, *after)}
+    geometry["pad_value"] = pick(0, 0, int(b.values(encoding, ())))
     conv = b.conv(filters, kernel, weights, groups=groups, **geometry)
     if rng.random() < 0.7:  # a bare sum shows an error of 1
         b.layer(conv)
@@ -194,7 +237,9 @@ def convolution(seed, width=None, filters=None, low_bit=False):
 
 
 def random_model(seed):
-    """Mostly single convolutions, which are quick to compile; every tenth is a whole graph."""
+    """Mostly single convolutions, which are quick to compile; every fifth is a whole graph."""
+    if seed % 10 == 4:
+        return mixed_graph(seed, (12, 40, 70)[seed % 3], 6)
     if seed % 10 == 9:
         return graph(seed, (20, 40, 70)[seed % 3], 8)
     return at_the_limits(seed) if seed % 50 == 8 else convolution(seed)

@@ -65,7 +65,7 @@ def export(model: Model, target: str, path: str | Path, force: bool = False) -> 
     files.refuse_overwrite(path, header, force=force)
     name = re.sub(r"^(?![A-Za-z])", "model_", re.sub(r"\W", "_", path.stem, flags=re.ASCII))
     chosen = TARGETS[target]
-    program = plan.generate(model, chosen.instruction_set, model.outputs, softmax=True)
+    program = plan.generate(model, chosen.instruction_set, model.outputs, endings=True)
     code = native.compile_module(_module(program, name), program.isa, chosen.triple)
     files.write_all({path: code, header: _header(model, program, name, target)})
     return path, header

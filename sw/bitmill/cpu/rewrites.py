@@ -1,11 +1,23 @@
 """Changes to a model's layers that keep their integers and suit the kernels better."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from bitmill.cpu.kernels.layout import NO_MARGINS
-from bitmill.model import INPUT, Conv, Flatten, Input, Layer, Ternarize, Weights
+from bitmill.model import (
+    FILL,
+    INPUT,
+    Conv,
+    Flatten,
+    Input,
+    Layer,
+    Model,
+    Select,
+    Ternarize,
+    Weights,
+)
 
 
 def flat_input(edge: Input, layers: list[Layer]) -> tuple[Input, list[Layer]]:
@@ -32,6 +44,49 @@ def flat_input(edge: Input, layers: list[Layer]) -> tuple[Input, list[Layer]]:
     repeated = np.repeat(getattr(edge, table), height * width, axis=0)
     flat = edge.model_copy(update={"shape": (edge.type.size, 1, 1), table: repeated})
     return flat, [changed.get(layer.name, layer) for layer in layers]
+
+
+def picks_channels(layer: Layer) -> bool:
+    """Whether a layer does nothing but pick whole channels of the tensors that it reads."""
+    op = layer.gather
+    return (
+        isinstance(op, Select)
+        and len(layer.ops) == 1
+        and op.rows is op.columns is None
+        and (op.channels is None or op.channels.min() != FILL)
+    )
+
+
+def merge_selections(model: Model) -> list[Layer]:
+    """A selection from layers that only pick channels takes them from where those do.
+
+    So a concatenation, a shuffle and a slice are one copy, and so is a chain of concatenations.
+    """
+    picked: dict[str, list[tuple[str, int]]] = {}
+
+    def channels_of(name: str) -> list[tuple[str, int]]:
+        return picked.get(name) or [(name, k) for k in range(model.types[name].channels)]
+
+    layers = []
+    for layer in model.layers:
+        op = layer.gather
+        if isinstance(op, Select):
+            joined = [
+                channel for name in (layer.source, *op.others) for channel in channels_of(name)
+            ]
+            indices = range(len(joined)) if op.channels is None else op.channels.tolist()
+            if picks_channels(layer):
+                picked[layer.name] = [joined[k] for k in indices]
+            names = list(dict.fromkeys(joined[k][0] for k in indices if k != FILL)) or [
+                layer.source
+            ]
+            sizes = [model.types[name].channels for name in names]
+            first = dict(zip(names, accumulate(sizes, initial=0), strict=False))
+            channels = [k if k == FILL else first[joined[k][0]] + joined[k][1] for k in indices]
+            op = op.model_copy(update={"others": tuple(names[1:]), "channels": np.array(channels)})
+            layer = layer.model_copy(update={"source": names[0], "gather": op})
+        layers.append(layer)
+    return layers
 
 
 def split_ternarize(layers: Sequence[Layer]) -> list[Layer]:

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from bitmill import BitmillError, cpu, golden
 from bitmill.cpu import plan
 from bitmill.cpu.codegen import memory
 from bitmill.cpu.runtime import native
-from bitmill.model import Add, Input, Layer, Output, signed
+from bitmill.model import Add, Input, Layer, Output, Select, signed
 from support import classifiers, kernel_cases
 
 
@@ -154,8 +154,41 @@ def test_elementwise_layers_are_fused(network):
     model = network[0]
     kernels = plan.generate(model, native.instruction_set(None), model.outputs).kernels
     gathering = [layer.name for layer in model.layers if layer.gather]
-    assert list(kernels[1:-1]) == gathering
+    assert [name for name in kernels[1:] if "(" not in name] == gathering
     assert len(gathering) < len(model.layers)
+
+
+def test_aligned_concatenations_and_slices_are_not_copied():
+    model, _ = kernel_cases.case("addressed")
+    kernels = plan.generate(model, native.instruction_set(None), model.outputs).kernels
+    moves = {layer.name for layer in model.layers if isinstance(layer.gather, Select)}
+    assert len(moves) == 3
+    assert not moves & set(kernels)
+
+
+@pytest.mark.parametrize("helper", ["prompt", "absent"])
+def test_one_large_sample_is_shared_among_threads(helper, monkeypatch):
+    model = kernel_cases.chain((64, 60, 60), signed(8), (64, (3, 3), signed(8), None, {})).model()
+    x = np.random.default_rng(0).integers(-128, 128, (1, 64, 60, 60)).astype(np.float32)
+    asked, submit = [], ThreadPoolExecutor.submit
+
+    def record(pool, work, thread):
+        asked.append(thread)
+        return submit(pool, work, thread) if helper == "prompt" else Future()
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", record)
+    with cpu.Engine(model, threads=3) as engine:
+        np.testing.assert_array_equal(engine(x), golden.Engine(model)(x))
+        assert asked == [1, 2]
+        x[0, -1, -1, -1] = np.nan
+        with pytest.raises(BitmillError, match="NaN"):
+            engine(x)
+
+
+def test_one_small_sample_starts_no_thread():
+    with cpu.Engine(bitmill.load("pretrained:lenet5-tbn"), threads=8) as engine:
+        engine(np.zeros((28, 28), np.uint8))
+        assert not any(thread.name.startswith("bitmill-cpu") for thread in threading.enumerate())
 
 
 def test_the_arena_is_reused_only_after_a_buffers_last_use():

@@ -14,7 +14,7 @@ import bitmill
 from bitmill import BitmillError, cpu, golden
 from bitmill.cpu import plan
 from bitmill.cpu.runtime import native
-from bitmill.model import Output
+from bitmill.model import Output, Rounding
 from support import classifiers, devices, kernel_cases, random_models
 
 X86_TARGETS = [target for target in cpu.TARGETS if target.startswith("x86")]
@@ -63,21 +63,29 @@ def test_random_models(seed, tmp_path):
 
 
 @pytest.mark.parametrize("target", ["x86_64-linux", "armv7-linux"])
-def test_softmax_and_the_status(target, tmp_path):
+def test_endings_and_the_status(target, tmp_path):
     builder = kernel_cases.CASES["curve"]()
     model = builder.model()
     outputs = [
-        model.outputs[0].model_copy(update={"activation": name, "scale": np.full(37, scale, "f")})
-        for name in ("softmax", "log_softmax")
+        model.outputs[0].model_copy(
+            update={"activation": name, "axis": axis, "scale": np.full(37, scale, "f")}
+        )
+        for name, axis in [("softmax", None), ("softmax", 0), ("log_softmax", 1), ("sigmoid", None)]
         for scale in (0.01, 50)
     ]
-    model = model.replace(outputs=outputs)
+    rounding = Rounding(step=0.3, low=-9, high=200)
+    exact = [
+        model.outputs[0].model_copy(update={"activation": "relu"}),
+        model.outputs[0].model_copy(update={"rounding": rounding}),
+    ]
+    model = model.replace(outputs=outputs + exact)
     status, results = devices.run_exported(model, builder.x, target, tmp_path)
     assert status == 0
-    for result, edge in zip(results, outputs, strict=True):
+    for result, edge in zip(results, outputs, strict=False):
         plain = model.replace(outputs=[edge.model_copy(update={"activation": "none"})])
         expected = edge.activate(golden.Engine(plain)(builder.x).astype(np.float64))
         np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-8)
+    np.testing.assert_equal(results[-2:], list(golden.Engine(model)(builder.x)[-2:]))
     builder.x[2, 1, 1, 1] = np.nan
     assert devices.run_exported(model, builder.x, target, tmp_path)[0] == 1
 

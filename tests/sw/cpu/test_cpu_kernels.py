@@ -16,7 +16,9 @@ def assert_same(model, x, instruction_set, trace=True):
 
 
 @pytest.mark.parametrize("seed", range(15))
-@pytest.mark.parametrize("make", [random_models.threshold_network, random_models.graph])
+@pytest.mark.parametrize(
+    "make", [random_models.threshold_network, random_models.graph, random_models.mixed_graph]
+)
 def test_random_models(make, seed):
     model, x = make(seed, channels=(40, 70, 140)[seed % 3], size=(5, 9, 12, 20, 30)[seed // 3])
     assert_same(model, x, cpu.supported()[seed % len(cpu.supported())])

@@ -129,6 +129,14 @@ class Function:
         name = self._advanced(name, pointer.offset.terms, operation)
         return self._once(operation.format(name, pointer.offset.constant), len(self._scopes) - 1)
 
+    def distance(self, start: Pointer, end: Pointer) -> Value:
+        """The offset that leads from one pointer to another, which may be in another buffer."""
+        first, second = (
+            self.pure(self.word, f"ptrtoint ptr {self.address(pointer)} to {self.word}")
+            for pointer in (start, end)
+        )
+        return second - first
+
     def load(self, type_: Type, pointer: Pointer, settled: bool = False) -> Value:
         """`settled` promises that this function no longer writes there, so loads can be shared."""
         text = f"load {type_}, ptr {self.address(pointer)}, align {pointer.alignment(type_.bits)}"

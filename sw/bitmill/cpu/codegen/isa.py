@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from bitmill.cpu.codegen import translation
+from bitmill.cpu.codegen.memory import Buffer
 from bitmill.cpu.codegen.values import Type, Value
 
 Binary = Callable[[Value, Value], Value]
@@ -161,6 +165,10 @@ class InstructionSet:
     """In each 16-bit lane, two activation bytes times two signed weight bytes. It may saturate."""
     look_up: Binary | None = None
     """For each byte, that entry of a 16-byte table, or 0 if the byte's top bit is set."""
+    translate: Callable[[Value, Buffer], Value] = translation.by_gather
+    """For each byte, that entry of a table of 256."""
+    arrange_table: Callable[[translation.Table], translation.Table] = np.asarray
+    """The table as `translate` reads it."""
     unsigned_bytes: bool = False
     """Whether activation bytes are multiplied as unsigned."""
 
@@ -181,6 +189,7 @@ AVX2 = InstructionSet(
     "avx2", "x86_64", ("avx2", "bmi2", "popcnt"), lanes=8, block=16, byte_sums=12, bit_cycles=3.5,
     byte_cycles=1.1, constraint="x", add_bytes=_add_bytes_avx2, dot_pairs=_dot_pairs_avx2,
     multiply_bytes=_multiply_bytes_avx2, look_up=_look_up_avx2, unsigned_bytes=True,
+    translate=translation.by_shuffles, arrange_table=translation.as_differences,
 )  # fmt: skip
 AVX_VNNI = replace(
     AVX2, name="avx2-vnni", features=(*AVX2.features, "avxvnni"), byte_cycles=0.5, dot=_dot_vnni,
@@ -194,12 +203,13 @@ AVX512 = InstructionSet(
     select=_truth_table(lambda mask, ones, zeros: mask & ones | ~mask & zeros),
     twin_cell=_truth_table(lambda first, differ, weight: differ | ~(first ^ weight)),
     dot=_dot_vnni, dot_pairs=_dot_pairs_vnni, unsigned_bytes=True,
+    translate=translation.by_permutes,
 )  # fmt: skip
 NEON = InstructionSet(
     "neon", "aarch64", ("neon",), block=16, bit_sums=16, byte_sums=16, bit_cycles=2,
     add_bytes=_add_bytes_pairwise("llvm.aarch64.neon.uaddlp"), broadcasts=False, loads_fours=True,
     packs_masks=False, constraint="w", scratch=("{v4}", "{v5}", "{v6}", "{v7}"),
-    spread=_in_first_lane, dot=_dot_widening,
+    spread=_in_first_lane, dot=_dot_widening, translate=translation.by_neon_tables,
 )  # fmt: skip
 NEON_DOT = replace(
     NEON, name="neon-dotprod", features=("neon", "dotprod"), byte_sums=24, byte_cycles=0.6,

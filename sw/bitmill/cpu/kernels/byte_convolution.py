@@ -107,7 +107,7 @@ class ByteConvolution(RegisterTile):
 
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
         first = code.lookup(self._first_offsets)[block]
-        pointer = self.tensor.buffer.at(first + self.position(pixel) * self.tensor.pixel_bytes)
+        pointer = self.tensor.start + (first + self.position(pixel) * self.tensor.pixel_bytes)
         return replace(pointer, packed=True)
 
     def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:

@@ -73,7 +73,8 @@ class Convolution(Source):
 
     def borders(self, tap_sums: NDArray[Any], zero: int) -> NDArray[np.int64]:
         """The constants, for weights ``[filter, y, x]`` that met activations less `zero`."""
-        return zero * self.over_real_taps(tap_sums)
+        real, whole = self.over_real_taps(tap_sums), tap_sums.sum(axis=(1, 2), dtype=np.int64)
+        return zero * real + self.op.pad_value * (whole[:, None] - real)
 
     def absorb(self, gain: NDArray[Any], offset: NDArray[Any]) -> bool:
         self._gain = gain.astype(np.int64)

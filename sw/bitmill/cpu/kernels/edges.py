@@ -130,7 +130,7 @@ def quantize_image(
             for plane, mask in zip(planes, masks, strict=True):
                 plane.value |= mask.select(bit.splat(size), 0)
         for number, plane in enumerate(planes):
-            code.store(plane.value, layout.at(word + number * layout.words, pixel))
+            code.store(plane.value, layout.at(word + number * layout.plane_slabs, pixel))
 
     def store_elements(layout: Plain, quad: Offset, pixel: Pixel) -> None:
         bits, encoding = layout.bits, edge.encoding

@@ -1,7 +1,8 @@
 """How tensors lie in memory: blocks of channels, each a stack of images with zeroed margins."""
 
+import copy
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
@@ -11,6 +12,7 @@ from bitmill.model import TERNARY, Encoding, TensorType
 from bitmill.model.ops import Padding
 
 NO_MARGINS = (0, 0, 0, 0)
+WORD_CHANNELS = 32
 
 
 class Pixel(NamedTuple):
@@ -36,30 +38,43 @@ def code_of(value: Value, encoding: Encoding) -> Value:
 
 
 class Layout(ABC):
-    """``[slab][sample][y][x]``, with `pixel_bytes` at each position."""
+    """``[plane][slab][sample][y][x]``. A slab has `block` channels, in `pixel_bytes` a pixel."""
 
     def __init__(
-        self, type_: TensorType, samples: int, margins: Padding, slabs: int, pixel_bytes: int
+        self, type_: TensorType, samples: int, margins: Padding, block: int, bits: int, planes: int
     ) -> None:
         self.type, self.samples, self.margins = type_, samples, margins
-        self.slabs, self.pixel_bytes = slabs, pixel_bytes
+        self.block, self.pixel_bytes, self._planes = block, block * bits // 8, planes
         top, left, bottom, right = margins
         self.pitch = left + type_.shape[2] + right
         self.area = (top + type_.shape[1] + bottom) * self.pitch
-        self.slab_bytes = samples * self.area * pixel_bytes
+        self.slab_bytes = samples * self.area * self.pixel_bytes
+        self.plane_slabs = self.slabs
+        """From one plane to the next."""
+        self._bytes = planes * self.slabs * self.slab_bytes
         # A whole vector may be loaded from the last position.
-        self.buffer = Buffer(slabs * self.slab_bytes + ALIGNMENT)
+        self.start = Buffer(self._bytes + ALIGNMENT).at()
+
+    @property
+    def slabs(self) -> int:
+        return -(-self.type.channels // self.block)
+
+    def part(self, first: int, type_: TensorType) -> Self:
+        """The tensor whose channels lie here from channel `first` on, which starts a slab."""
+        view = copy.copy(self)
+        view.type, view.start = type_, self.start + first // self.block * self.slab_bytes
+        return view
 
     def allow_overrun(self, size: int) -> None:
         """Let a reader load, and ignore, so many bytes past the end."""
-        self.buffer.size = max(self.buffer.size, self.slabs * self.slab_bytes + size)
+        self.start.buffer.size = max(self.start.buffer.size, self._bytes + size)
 
     def position(self, pixel: Pixel) -> Offset:
         row = (pixel.y + self.margins[0]) * self.pitch
         return pixel.sample * self.area + row + pixel.x + self.margins[1]
 
     def at(self, slab: Offset, pixel: Pixel) -> Pointer:
-        return self.buffer.at(slab * self.slab_bytes + self.position(pixel) * self.pixel_bytes)
+        return self.start + (slab * self.slab_bytes + self.position(pixel) * self.pixel_bytes)
 
     def clear_margins(self, code: Function) -> None:
         """Other tensors have used the same memory."""
@@ -68,18 +83,20 @@ class Layout(ABC):
         _, height, width = self.type.shape
         before = self.margins[0] * self.pitch + self.margins[1]
         after = self.margins[2] * self.pitch + self.margins[3]
-        for image in code.shared_loop(self.slabs * self.samples):
-            self._zero(code, image * self.area, before)
-            for y in code.loop(0, height - 1, unroll=8):
-                self._zero(code, self.position(Pixel(image, y, width)), self.pitch - width)
-            self._zero(code, (image + 1) * self.area - after, after)
+        for plane in code.loop(0, self._planes):
+            for own in code.shared_loop(self.slabs * self.samples):
+                image = own + plane * (self.plane_slabs * self.samples)
+                self._zero(code, image * self.area, before)
+                for y in code.loop(0, height - 1, unroll=8):
+                    self._zero(code, self.position(Pixel(image, y, width)), self.pitch - width)
+                self._zero(code, (image + 1) * self.area - after, after)
 
     def _zero(self, code: Function, position: Offset, count: int) -> None:
         size = count * self.pixel_bytes
         if size:
             chunk = min(ALIGNMENT, 1 << size.bit_length() - 1)
             for start in code.tiles(size, chunk):
-                pointer = self.buffer.at(position * self.pixel_bytes + start)
+                pointer = self.start + (position * self.pixel_bytes + start)
                 code.store(code.literal(Type(8, chunk), 0), pointer)
 
     @abstractmethod
@@ -120,13 +137,12 @@ class Plain(Layout):
         self, type_: TensorType, samples: int, margins: Padding, isa: InstructionSet, block: int
     ) -> None:
         encoding = type_.encoding
-        self.block, self.bits = block, max(self.least_bits, encoding.bits)
+        self.bits = max(self.least_bits, encoding.bits)
         self.signed, self.step, self.zero = True, 1, 0
         if self.bits == 8:
             self.signed, self.step = not isa.unsigned_bytes, encoding.step
             self.zero = encoding.low + self.step * (encoding.count // 2 if self.signed else 0)
-        blocks = -(-type_.channels // block)
-        super().__init__(type_, samples, margins, blocks, block * self.bits // 8)
+        super().__init__(type_, samples, margins, block, self.bits, 1)
 
     def decode(self, elements: Value) -> Value:
         return elements.resize(max(16, self.bits), self.signed) * self.step + self.zero
@@ -156,16 +172,15 @@ class Bits(Layout):
         self, type_: TensorType, samples: int, margins: Padding, isa: InstructionSet
     ) -> None:
         self._isa = isa
-        self.words = -(-type_.channels // 32)
         self.exponents = exponents(type_.encoding)
-        super().__init__(type_, samples, margins, len(self.exponents) * self.words, 4)
+        super().__init__(type_, samples, margins, WORD_CHANNELS, 1, len(self.exponents))
 
     def store(self, block: Offset, pixel: Pixel, values: Values) -> None:
         for plane, bits in enumerate(values.planes(self.type.encoding, self._isa)):
             code, size = bits.code, bits.type.bits // 8
-            pointer = self.at(block + plane * self.words, pixel)
+            pointer = self.at(block + plane * self.plane_slabs, pixel)
             if size < 4:
                 first = code.scalar(block) * size
-                pointer = self.at(code.index(first >> 2) + plane * self.words, pixel)
+                pointer = self.at(code.index(first >> 2) + plane * self.plane_slabs, pixel)
                 pointer += code.index(first & 3)
             code.store(bits, pointer)

@@ -122,9 +122,11 @@ class PairedActivations:
             ):
                 for pair in code.loop(start, stop):
                     slab = (
-                        code.index(first_channel >> 5) + plane * tensor.words + pair * pairing.words
+                        code.index(first_channel >> 5)
+                        + plane * tensor.plane_slabs
+                        + pair * pairing.words
                     )
-                    source = tensor.buffer.at(slab * tensor.slab_bytes + position * 4)
+                    source = tensor.start + (slab * tensor.slab_bytes + position * 4)
                     (first, second), own = self._halves(source, skipped, channels)
                     both.value += (first & second).intrinsic("ctpop") << shift
                     for word in own:
@@ -154,7 +156,9 @@ class PairedActivations:
             return words, words
         halves, own = [code.literal(self._type, 0)] * 2, []
         for plane in range(2 if pairing.twins else 1):
-            taps = [word(plane * self._tensor.words, k, channels) for k in range(pairing.taps)]
+            taps = [
+                word(plane * self._tensor.plane_slabs, k, channels) for k in range(pairing.taps)
+            ]
             own.append(taps[0])
             for k, tap in enumerate(taps):
                 halves[plane + k % pairing.words] |= tap << k // pairing.words * channels

@@ -11,8 +11,8 @@ from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, round_up
 from bitmill.cpu.codegen.values import Type, Value
-from bitmill.cpu.kernels.layout import Pixel, Plain, Values
-from bitmill.model import WIDE, Add, Affine, TensorType
+from bitmill.cpu.kernels.layout import Pixel, Plain, Values, code_of
+from bitmill.model import WIDE, Add, Affine, Lookup, TensorType
 
 Absorb = Callable[[NDArray[Any], NDArray[Any]], bool]
 
@@ -102,6 +102,24 @@ class AffineStage(Stage):
         if self._bends and not self._rectifies:
             slope = t.compare("lt", 0).select(self._negative.load(code, block), slope)
         return t * slope + self._bias.load(code, block)
+
+
+class LookupStage(Stage):
+    """Looks up a narrow result's code, or each byte of a wide result."""
+
+    def __init__(self, op: Lookup, x: TensorType, isa: InstructionSet) -> None:
+        self._given, self._gives, self._translate = x.encoding, op.encoding, isa.translate
+        entries = np.resize(op.table.astype(int), 256)
+        narrow = op.encoding.narrow
+        parts = (
+            [(entries - op.encoding.low) // op.encoding.step] if narrow else [entries, entries >> 8]
+        )
+        self._tables = [Buffer.holding(isa.arrange_table(part.astype(np.uint8))) for part in parts]
+
+    def __call__(self, x: Values, block: Offset, pixel: Pixel) -> Values:
+        codes = code_of(x.vector, self._given).resize(8)
+        low, *high = (self._translate(codes, t).resize(16, signed=False) for t in self._tables)
+        return Values(low | high[0] << 8 if high else low * self._gives.step + self._gives.low)
 
 
 class AddStage(Stage):

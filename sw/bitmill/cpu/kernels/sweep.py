@@ -113,7 +113,7 @@ def sweep(
     stripes = -(-channels // (source.stripe * source.lanes))
     for stripe, start, stop in code.shared_rows(stripes, pooling.rows if pooling else height):
         source.begin(code, stripe)
-        if height == width == 1 and not pooling:
+        if height == width == 1 and source.tile > 1 and not pooling:
             for tile in _tiles(code, samples, source.tile):
                 pixels = [Pixel(sample, 0, 0) for sample in tile]
                 _finish_tile(code, source, stripe, pixels, result.finish)

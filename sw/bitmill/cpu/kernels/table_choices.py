@@ -44,7 +44,7 @@ class TableChoices:
         whole, rest = divmod(self._tensor.type.channels, 32)
         for position in code.shared_loop(self.terms.positions, self.terms.type.lanes):
             term = Variable(code.literal(self.terms.type, 0))
-            for start, stop, channels in (0, whole, 32), (whole, self._tensor.words, rest):
+            for start, stop, channels in (0, whole, 32), (whole, self._tensor.slabs, rest):
                 for word in code.loop(start, stop):
                     term.value += self._word(code, word, position, channels)
             code.store(term.value, self.terms.map_at(0, 0, position))
@@ -54,8 +54,8 @@ class TableChoices:
         tensor, weight = self._tensor, self._op.weights.encoding
 
         def load(plane: int, position: Offset) -> Value:
-            at = (word + plane * tensor.words) * tensor.slab_bytes + position * 4
-            return code.load(self.terms.type, tensor.buffer.at(at)) & (1 << channels) - 1
+            at = (word + plane * tensor.plane_slabs) * tensor.slab_bytes + position * 4
+            return code.load(self.terms.type, tensor.start + at) & (1 << channels) - 1
 
         planes = [load(plane, position) for plane in range(len(tensor.exponents))]
         term = planes[0].like(0)

@@ -98,7 +98,7 @@ class TableConvolution(Convolution):
         self._partials = Buffer(_UNITS_AT_ONCE * self._pixel_bytes, private=True)
 
         words, weight = planes.weight_words(op.weights), op.weights.encoding
-        halves = words.view(np.uint8)[..., None] >> np.uint8([0, 4]) & 15
+        halves = words.view(np.uint8)[..., None] >> np.array([0, 4], np.uint8) & 15
         nibbles = halves.reshape(*words.shape[:4], -1)[..., : self._choices.nibbles]
         self._weights = Buffer.holding(self._pack(nibbles))
         self.constants = self.borders(planes.tap_sums(words, op.weights), tensor.type.encoding.low)

@@ -1,4 +1,4 @@
-"""Sources that keep channels apart: a stored tensor and a sum pool."""
+"""Sources that keep channels apart: a stored tensor, a product, a sum pool, a resampling."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Offset
 from bitmill.cpu.codegen.values import Type, Value, Variable
 from bitmill.cpu.kernels.layout import Pixel, Plain
+from bitmill.cpu.kernels.stages import clip
 from bitmill.cpu.kernels.sweep import Source
-from bitmill.model import Conv, SumPool, TensorType
+from bitmill.model import WIDE, Conv, Multiply, Resample, SumPool, TensorType
 
 
 def dilation(op: Conv | SumPool) -> tuple[int, int]:
@@ -36,6 +38,37 @@ class Stored(Source):
 
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
         return [self._tensor.load(code, block, pixel, self.lanes) for pixel in pixels]
+
+
+class Product(Source):
+    def __init__(self, op: Multiply, tensor: Plain, other: Plain, isa: InstructionSet) -> None:
+        self._op, self._tensor, self._other, self._narrow = op, tensor, other, isa.narrow
+        self.shape, self.lanes = tensor.type.shape, isa.block_for(tensor.type.channels)
+
+    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
+        (pixel,), op = pixels, self._op
+        there = pixel if self._other.type.shape == self.shape else Pixel(pixel.sample, 0, 0)
+        x = self._tensor.load(code, block, pixel, self.lanes).resize(32)
+        other = self._other.load(code, block, there, self.lanes).resize(32)
+        product = self._narrow(x * other + op.half >> op.shift)
+        return [clip(product, op.low, op.high, (WIDE.low, WIDE.high))]
+
+
+class Resampled(Source):
+    def __init__(self, op: Resample, tensor: Plain, lanes: int) -> None:
+        self._op, self._tensor, self.lanes = op, tensor, lanes
+        self.shape = op.result(tensor.type).shape
+
+    def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
+        (pixel,), op, taps = pixels, self._op, self._op.weights.shape[1]
+        at = getattr(pixel, op.axis)
+        start, weights = code.lookup(op.starts)[at], code.lookup(op.weights.ravel())
+        total = Variable(code.literal(Type(32, self.lanes), 0))
+        for k in code.loop(0, taps, unroll=4):
+            tap = self._tensor.load(code, block, pixel._replace(**{op.axis: start + k}), self.lanes)
+            weight = code.scalar(weights[at * taps + k]).resize(32)
+            total.value += tap.resize(32) * weight.splat(self.lanes)
+        return [total.value]
 
 
 class WindowSum(Source):
