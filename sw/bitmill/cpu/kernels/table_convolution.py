@@ -106,7 +106,7 @@ class TableConvolution(Convolution):
             floors = planes.per_tap(np.bitwise_count(nibbles) >> 1, weight)
             self.constants += self.unit * weight.step * self.over_real_taps(floors, columns=False)
 
-    def _pack(self, nibbles: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    def _pack(self, nibbles: NDArray[Any]) -> NDArray[np.uint8]:
         """As ``[stripe][plane][step][nibble][filter]``, with two blocks interleaved."""
         plan = self._plan
         runs = nibbles.reshape(*nibbles.shape[:2], -1, plan.run)
