@@ -11,12 +11,14 @@ from bitmill_cli.common import ForceOption, JsonOption, print_json
 
 if TYPE_CHECKING:
     from bitmill import Preprocessing
+    from bitmill.qonnx import Report
 
+_NAMES_SHOWN = 6
 _PER_CHANNEL = "One number, or one a channel with commas between."
 
 
 def import_(
-    network: Annotated[Path, typer.Argument(metavar="NET.onnx", help="A QONNX file.")],
+    network: Annotated[Path, typer.Argument(metavar="NET.onnx", help="An ONNX or QONNX file.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="MODEL", help="The .bml file to write.")
     ],
@@ -30,12 +32,21 @@ def import_(
     ] = None,
     mean: Annotated[list[str] | None, typer.Option(metavar="M", help=_PER_CHANNEL)] = None,
     std: Annotated[list[str] | None, typer.Option(metavar="D", help=_PER_CHANNEL)] = None,
+    calibration: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT",
+            help="Round whatever cannot be exact, on the ranges of these real inputs: images, a "
+            "folder, an .npy or a data set. Without it, the model is exact or the file is refused.",
+        ),
+    ] = None,
     force: ForceOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Turn a QONNX file into an integer model. It is checked against that file.
+    """Turn an ONNX file into an integer model, and check it against that file.
 
-    JSON: model, layers, exact, samples, codes, differing, differing_share, notes.
+    JSON: model, layers, exact, samples, codes, differing, differing_share, notes,
+    rounded_weights, rounded_tensors, agreement, error, saturation.
     """
     from bitmill import files
 
@@ -44,14 +55,18 @@ def import_(
 
     from bitmill import qonnx
 
-    model, report = qonnx.load_with_report(network, preprocessing=preprocessing)
+    model, report = qonnx.load_with_report(
+        network, preprocessing=preprocessing, calibration=calibration
+    )
     model.save(output)
     if json:
         found = {"exact": report.exact, "differing_share": report.differing_share, **vars(report)}
         print_json({"model": output, "layers": len(model.layers), **found})
         return
     print(f"Wrote {output}: {len(model.layers)} layers.")
-    if report.exact:
+    if report.error is not None:
+        _print_rounding(report)
+    elif report.exact:
         print(f"All {report.codes:,} codes of {report.samples} samples equal the file's.")
     else:
         print(
@@ -62,6 +77,24 @@ def import_(
         print(note)
     if model.preprocessing is None:
         print("It takes floats. To give it images, import with --pixel-scale, --mean and --std.")
+
+
+def _print_rounding(report: "Report") -> None:
+    rounded = {"Weights rounded to 8 bits": list(report.rounded_weights)}
+    for name, bits in report.rounded_tensors.items():
+        rounded.setdefault(f"Tensors rounded to {bits} bits", []).append(name)
+    for what, names in rounded.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+        if names:
+            print(f"{what}: {', '.join(names[:_NAMES_SHOWN])}{more}.")
+    print(
+        f"Each layer is within its rounding of the file. On {report.samples} held-out samples the "
+        f"model agrees with it on {report.agreement:.1%}, and its outputs differ by "
+        f"{report.error:.2%} (RMS)."
+    )
+    if any(report.saturation.values()):
+        name, share = max(report.saturation.items(), key=lambda item: item[1])
+        print(f"Most saturated: '{name}', with {share:.3%} of its values at a limit.")
 
 
 def _preprocessing(

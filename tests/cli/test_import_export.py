@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bitmill
+from support.classifiers import save_image
 from support.onnx_graphs import Graph, execute
 
 
@@ -80,3 +81,47 @@ def test_an_exported_model_comes_back_whole(command, tmp_path):
     result = command("import", exported, "-o", again)
     assert result.code == 0 and "It takes floats" not in result.out
     assert bitmill.load(again) == bitmill.load("pretrained:lenet5-tbn")
+
+
+@pytest.fixture
+def float_network(tmp_path):
+    g = Graph(3, 5, 6)
+    y = g("Relu", g("Conv", "x", g.random.normal(size=(4, 3, 3, 3)), name="stem"))
+    g("MatMul", g("Flatten", y), g.random.normal(size=(48, 3)), name="head")
+    return g.save(tmp_path / "float.onnx")
+
+
+@pytest.mark.parametrize("inputs", [["photos"], ["x.npy"], ["set.npz"], ["photos", "x.npy"]])
+def test_calibration_from_each_kind_of_input(command, float_network, tmp_path, monkeypatch, inputs):
+    monkeypatch.chdir(tmp_path)
+    images = np.random.default_rng(0).integers(256, size=(24, 5, 6, 3), dtype=np.uint8)
+    for number, image in enumerate(images):
+        save_image(tmp_path / f"photos/{number}.png", image)
+    np.save("x.npy", images)
+    np.savez(
+        "set.npz",
+        x_train=images,
+        y_train=np.arange(24) % 3,
+        x_test=images,
+        y_test=np.arange(24) % 3,
+    )
+    options = [word for name in inputs for word in ("--calibration", name)]
+    result = command("import", float_network, "-o", "net.bml", "--pixel-scale", "1/255", *options)
+    assert result.code == 0 and "Weights rounded to 8 bits: stem, head." in result.out
+    (theirs,) = execute(float_network, (images / 255).astype("f4").transpose(0, 3, 1, 2))
+    ours = bitmill.golden.Engine(bitmill.load("net.bml"))(images)
+    assert np.linalg.norm(ours - theirs) < 0.03 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("nowhere", "no input 'nowhere'"), ("a.png", "--pixel-scale"), ("wrong.npy", "(3, 5, 6)"),
+     ("flat.npy", "every value")],
+)  # fmt: skip
+def test_bad_calibration(command, float_network, tmp_path, monkeypatch, given, message):
+    monkeypatch.chdir(tmp_path)
+    save_image(tmp_path / "a.png", np.zeros((5, 6, 3), np.uint8))
+    np.save("wrong.npy", np.ones((2, 7), "f4"))
+    np.save("flat.npy", np.ones((2, 3, 5, 6), "f4"))
+    result = command("import", float_network, "-o", "net.bml", "--calibration", given)
+    assert result.code == 2 and message in result.err and not (tmp_path / "net.bml").exists()

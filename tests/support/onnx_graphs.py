@@ -71,7 +71,9 @@ def execute(model, x):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if not isinstance(model, ModelWrapper):
-            model = ModelWrapper(str(model)).transform(InferShapes())
+            model = ModelWrapper(str(model))
+            if model.model.producer_name != "bitmill":  # An export must run as it is.
+                model = model.transform(InferShapes())
         source = model.graph.input[0].name
         batches = np.split(x, len(x) // model.get_tensor_shape(source)[0])
         runs = [execute_onnx(model, {source: batch}).values() for batch in batches]

@@ -29,6 +29,8 @@ class Claim:
     scale: Column
     bias: Column
     slack: Column
+    bits: int | None
+    """What the tensor was rounded to, if the source does not round it."""
 
     @classmethod
     def of(cls, value: Value, rounded: bool = False) -> Self:
@@ -40,7 +42,9 @@ class Claim:
             slack += 2 * KNEE_ERROR * peak + np.minimum(np.abs(scale), _COARSEST_STEP * peak)
         elif rounded:
             slack += 2 * KNEE_ERROR * peak + _WIDE_STEPS * np.abs(scale)
-        return cls(value.node, scale, bias, slack)
+        return cls(
+            value.node, scale, bias, slack, min(value.type.encoding.bits, 16) if rounded else None
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +82,10 @@ class Claims:
             self.results[id(op)] = Claim.of(value, rounded)
         return value
 
-    def reads(self, op: object, value: Value, error: WeightError | None = None) -> None:
+    def reads(self, op: object, value: Value | None, error: WeightError | None = None) -> None:
         """Note what an op that mixes elements takes its operand to be."""
         self._ops.append(op)
-        self.operands[id(op)] = Claim.of(value)
+        if value is not None:
+            self.operands[id(op)] = Claim.of(value)
         if error is not None:
             self.weights[id(op)] = error

@@ -15,7 +15,6 @@ from bitmill.model import MaxPool
 from bitmill.qonnx import quantizers
 from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.file import attributes
-from bitmill.qonnx.grids import along_axis
 from bitmill.record import require
 
 
@@ -39,10 +38,9 @@ def _before_pools(node: Node) -> Node:
 
 def _require_two_values(before: object, step: Quantizer, channels: int) -> None:
     if isinstance(before, Clip):
-        ends = np.clip([before.low, before.high], -1e30, 1e30)
-        codes = evaluate([step], np.tile(ends, (channels, 1)))
+        ends = step.extremes(channels, *np.clip([before.low, before.high], -1e30, 1e30))
         require(
-            np.ptp(codes, axis=1).any(),
+            np.ptp(ends, axis=1).any(),
             "it gives one value whatever the input, as a sign after a ReLU does. Brevitas exports "
             "a 1-bit QuantReLU that way, so the file is not the network that was trained. Give the "
             "network itself to bitmill.convert, or train with 2 bits or a bipolar QuantIdentity",
@@ -75,9 +73,22 @@ def _multithreshold(context: Context, node: NodeProto, x: View, levels: NDArray[
     return _quantize(context, node, x, step)
 
 
+def _along_axis(
+    parameter: NDArray[Any], options: dict[str, Any], shape: tuple[int, ...]
+) -> NDArray[np.float32]:
+    """A scale or zero point of a QuantizeLinear or DequantizeLinear, made to broadcast."""
+    numbers = parameter.astype(np.float32)
+    if numbers.size == 1:
+        return numbers.reshape(())
+    axis = options.get("axis", 1) % len(shape)
+    if block := options.get("block_size"):
+        return numbers.take(np.arange(shape[axis]) // block, axis=axis)
+    return numbers.reshape(-1, *[1] * (len(shape) - 1 - axis))
+
+
 def _parameters(context: Context, node: NodeProto, scale: Any, zero: Any) -> list[NDArray[Any]]:
     shape, zero = context.tensors[node.output[0]].shape, np.zeros(()) if zero is None else zero
-    return [along_axis(numbers, attributes(node), shape) for numbers in (scale, zero)]
+    return [_along_axis(numbers, attributes(node), shape) for numbers in (scale, zero)]
 
 
 def _clipped(context: Context, name: str, low: float, high: float) -> tuple[str, float, float]:

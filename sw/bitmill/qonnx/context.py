@@ -13,8 +13,6 @@ from bitmill.fold import Builder, View
 from bitmill.fold.graph import Node
 from bitmill.fold.steps import Column
 from bitmill.qonnx.executor import Executor
-from bitmill.qonnx.file import Tensors
-from bitmill.qonnx.grids import Grid
 from bitmill.record import require
 
 Handlers = dict[str, Callable[..., View | list[View]]]
@@ -31,9 +29,9 @@ class Site:
     scale: NDArray[Any] | int = 1
     zero: NDArray[Any] | int = 0
 
-    def values(self, tensors: Tensors) -> NDArray[np.float32]:
+    def values(self, output: NDArray[Any]) -> NDArray[np.float32]:
         """What the quantizer gives. The output of a QuantizeLinear is only its integers."""
-        return (tensors[self.output].astype(np.float32) - self.zero) * self.scale
+        return (output.astype(np.float32) - self.zero) * self.scale
 
 
 class Context:
@@ -41,8 +39,8 @@ class Context:
         self.executor, self.builder = executor, builder
         self.file, self.tensors = executor.file, executor.tensors
         self.sites: dict[Node, Site] = {}
-        self.grids: dict[str, Grid] = {}
-        """The constants that quantizers made."""
+        self.float_weights: dict[str, str] = {}
+        """The nodes whose weights are not integers of at most 8 bits, with those weights' names."""
         self.codes: dict[Node, Site] = {}
         """The nodes that hold a QuantizeLinear's integers, each with what they stand for."""
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)

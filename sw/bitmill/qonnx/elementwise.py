@@ -5,16 +5,22 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
 from bitmill.fold import View
-from bitmill.fold.steps import Clip, Column, Curve, Linear, Rectifier, column
+from bitmill.fold.steps import Clip, Column, Curve, Floats, Linear, Rectifier, column
 from bitmill.qonnx.activations import clip_bounds
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
 from bitmill.record import require
 
-ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_FORMULAS = (
+    "Sign", "Round", "Floor", "Ceil", "Exp", "Log", "Sqrt", "Pow", "Reciprocal", "Atan", "Swish",
+    "ThresholdedRelu", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Not", "And",
+    "Or", "Where",
+)  # fmt: skip
+OF_SEVERAL_TENSORS = (*_ARITHMETIC, *_FORMULAS, "Max", "Min")
 AT_THE_END = "can only be a network's last step, along its last axis. Cut the network before it"
 
 _CURVES: dict[str, float | None] = {
@@ -34,12 +40,17 @@ def _float32(*columns: Column) -> list[Any]:
 def _arithmetic(context: Context, node: NodeProto, a: Any, b: Any) -> View:
     builder, kind = context.builder, node.op_type
     if isinstance(a, View) and isinstance(b, View):
-        require(kind in ("Add", "Sub"), "two tensors can only be added or subtracted")
+        if kind == "Mul":
+            return builder.multiply(a, b)
+        if kind == "Div":
+            return _formula(context, node, a, b)
         return builder.add(a, b if kind == "Add" else builder.linear(b, scale=-1))
     swapped = isinstance(b, View)
     x, (c,) = context.columns(*((b, a) if swapped else (a, b)))
+    if kind == "Div" and swapped:
+        return _formula(context, node, a, b)
     if kind == "Div":
-        require(not swapped and c.all(), "it divides by a tensor or by zero")
+        require(c.all(), "it divides by zero")
         (divisor,) = _float32(c)
         return builder.step(x, Linear(lambda x: x / divisor, 1 / c, column(0)))
     if kind == "Mul":
@@ -92,6 +103,33 @@ def _curve(context: Context, node: NodeProto, x: View) -> View:
     return context.builder.step(x, Curve(context.executor.function(node), _CURVES[node.op_type]))
 
 
+def _formula(context: Context, node: NodeProto, *operands: Any) -> View:
+    """The fold finds out whether it is part of a hand-written quantizer, or of a curve."""
+    x, *others = (operand for operand in operands if isinstance(operand, View))
+    x, columns = context.columns(x, *(c for c in operands if not isinstance(c, View)))
+    function, dtypes = (
+        context.executor.function(node),
+        [context.tensors[n].dtype for n in node.input],
+    )
+
+    def apply(*arrays: Floats) -> Floats:
+        varying, constants = iter(arrays), iter(columns)
+        given = [next(varying if isinstance(y, View) else constants) for y in operands]
+        return function(*map(np.asarray, given, dtypes)).astype(np.float32)
+
+    return context.builder.formula(apply, x, *others)
+
+
+def _bound(context: Context, node: NodeProto, *operands: Any) -> View:
+    """A Max or a Min, which with one number is a clip."""
+    x, *constants = sorted(operands, key=lambda operand: not isinstance(operand, View))
+    if len(constants) != 1 or isinstance(constants[0], View) or constants[0].size != 1:
+        return _formula(context, node, *operands)
+    bound = constants[0].item()
+    step = Clip.of(bound) if node.op_type == "Max" else Clip.of(-np.inf, bound)
+    return context.builder.step(x, step)
+
+
 def _softmax(context: Context, node: NodeProto, x: View) -> View:
     axis = attributes(node).get("axis", -1 if context.file.opset >= 13 else 1)
     require(axis in (-1, x.index.ndim) and x.activation == "none", f"a softmax {AT_THE_END}")
@@ -99,12 +137,18 @@ def _softmax(context: Context, node: NodeProto, x: View) -> View:
 
 
 def _cast(context: Context, node: NodeProto, x: View) -> View:
-    require(attributes(node)["to"] == TensorProto.FLOAT, "tensors must stay float32")
-    return x
+    to_floats = context.tensors[node.output[0]].dtype in (np.float32, np.float64)
+    require(
+        to_floats or context.tensors[node.output[0]].dtype.kind in "biu",
+        "tensors must stay float32",
+    )
+    return x if to_floats else _formula(context, node, x)
 
 
 HANDLERS: Handlers = {
-    **dict.fromkeys(ARITHMETIC, _arithmetic),
+    **dict.fromkeys(_ARITHMETIC, _arithmetic),
+    **dict.fromkeys(_FORMULAS, _formula),
+    **dict.fromkeys(("Max", "Min"), _bound),
     **dict.fromkeys(("PRelu", "LeakyRelu"), _rectifier),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(_CURVES, _curve),

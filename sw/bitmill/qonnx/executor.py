@@ -6,8 +6,10 @@ every tensor, needs no shape inference, and leaves ONNX Runtime nothing to fuse.
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -65,21 +67,37 @@ class Executor:
                 self._kernels[node.name] = _kernel(node, self.tensors, file.opset)
             self._execute(node, self.tensors)
 
-    def run(self, batch: NDArray[np.float32]) -> Tensors:
-        """Every tensor of the file, constants too, for a batch of the file's own size."""
-        dtype = self.file.input_dtype
-        if dtype.kind != "f":
-            batch = np.rint(batch).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-        tensors = self.tensors | {self.file.input: batch.astype(dtype)}
+    def run(self, batch: NDArray[np.float32]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """The input and then each tensor that depends on it, for a batch of any size.
+
+        A tensor that has no batch axis is given for the first sample only.
+        """
+        file, count = self.file, len(batch)
+        if file.input_dtype.kind != "f":
+            limits = np.iinfo(file.input_dtype)
+            batch = np.rint(batch).clip(limits.min, limits.max)
+        yield file.input, batch
+        parts = -(-count // file.batch)
+        whole = np.resize(batch, (parts, file.batch, *file.shape)).astype(file.input_dtype)
+        runs = [ChainMap({file.input: part}, self.tensors) for part in whole]
+        last_reader = {name: node for node in self.varying for name in node.input}
         for node in self.varying:
-            self._execute(node, tensors)
-        return tensors
+            for tensors in runs:
+                self._execute(node, tensors)
+            for name in filter(None, node.output):
+                ys = [tensors[name] for tensors in runs]
+                batched = ys[0].shape[:1] == (file.batch,)
+                yield name, np.concatenate(ys)[:count] if batched else ys[0]
+            for tensors, name in product(runs, node.input):
+                if last_reader[name] is node:
+                    tensors.maps[0].pop(name, None)
 
-    def function(self, node: NodeProto) -> Callable[[NDArray[Any]], NDArray[Any]]:
-        """The arithmetic of an elementwise node with one operand, on arrays of any shape."""
-        return lambda x: self._kernels[node.name]({node.input[0]: x})[node.output[0]]
+    def function(self, node: NodeProto) -> Callable[..., NDArray[Any]]:
+        """The arithmetic of an elementwise node, on arrays of any shapes that broadcast."""
+        kernel = self._kernels[node.name]
+        return lambda *arrays: kernel(dict(zip(node.input, arrays, strict=True)))[node.output[0]]
 
-    def _execute(self, node: NodeProto, tensors: Tensors) -> None:
+    def _execute(self, node: NodeProto, tensors: MutableMapping[str, NDArray[Any]]) -> None:
         with self._blame(node):
             operands = {name: tensors[name] for name in node.input if name}
             tensors.update(self._kernels[node.name](operands))

@@ -1,6 +1,6 @@
-"""From a QONNX file to an integer model that has been checked against that file."""
+"""From an ONNX file to an integer model that has been checked against that file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -9,34 +9,46 @@ from numpy.typing import ArrayLike
 from bitmill.arguments import checked
 from bitmill.batches import Batch, Layout, as_batch, from_images
 from bitmill.errors import BitmillError
-from bitmill.fold import blame, build, fold
+from bitmill.fold import Folded, Graph, NeedsCalibration, blame, build, fold, fold_calibrated
 from bitmill.fold.entry import pixel_grid
-from bitmill.fold.rounding import Decision
-from bitmill.model import Model, Preprocessing
+from bitmill.fold.samples import check_samples
+from bitmill.model import INPUT, Model, Preprocessing
 from bitmill.qonnx import origin
 from bitmill.qonnx.executor import Executor
 from bitmill.qonnx.file import PRODUCER, File, read
 from bitmill.qonnx.reader import Reader
-from bitmill.qonnx.verify import noise, verify, verify_outputs
+from bitmill.qonnx.samples import Calibration, calibration_batch, noise, on_grid
+from bitmill.qonnx.verify import verify, verify_outputs
 
 _NOISE_SAMPLES = 8
 
 
 @dataclass(frozen=True)
 class Report:
-    """What the comparison with the file found."""
+    """What an import rounded, and what the comparison with its file found."""
 
     samples: int
-    codes: int
-    """How many quantized values were compared."""
-    differing: int
-    """Those that differ by one, where the executor's float is within rounding of a threshold."""
-    notes: tuple[str, ...]
+    """How many inputs the figures rest on. None of them set a calibrated range."""
+    codes: int = 0
+    """How many quantized values were compared, if nothing was rounded."""
+    differing: int = 0
+    """Those that differ by one, where the file's float is within rounding of a threshold."""
+    notes: tuple[str, ...] = ()
     """The ways in which the model takes or gives something other than the file does."""
+    rounded_weights: tuple[str, ...] = ()
+    """The nodes whose weights were rounded to 8 bits."""
+    rounded_tensors: dict[str, int] = field(default_factory=dict)
+    """The layers whose results were rounded on a calibrated range, and to how many bits."""
+    agreement: float | None = None
+    """After rounding, the share of samples whose first output is largest where the file's is."""
+    error: float | None = None
+    """After rounding, the outputs' relative root-mean-square difference from the file's."""
+    saturation: dict[str, float] = field(default_factory=dict)
+    """For each layer with a calibrated range, the share of its values that reach the limit."""
 
     @property
     def exact(self) -> bool:
-        return not self.differing
+        return not self.differing and self.error is None
 
     @property
     def differing_share(self) -> float:
@@ -44,12 +56,19 @@ class Report:
 
 
 @checked
-def load(path: str | Path, *, preprocessing: Preprocessing | None = None) -> Model:
-    """The integer model of a QONNX file. It takes the same float32 array as the file does.
+def load(
+    path: str | Path,
+    *,
+    preprocessing: Preprocessing | None = None,
+    calibration: Calibration | None = None,
+) -> Model:
+    """The integer model of an ONNX or QONNX file. It takes the same array as the file does.
 
-    With `preprocessing`, which says how pixels become that array, it takes images too.
+    With `preprocessing`, which says how pixels become that array, it takes images too. Without
+    `calibration` the model is exact, or the file is refused. With it, whatever cannot be exact is
+    rounded. It is a batch of real inputs, or paths as `bitmill import --calibration` takes them.
     """
-    return load_with_report(path, preprocessing=preprocessing)[0]
+    return load_with_report(path, preprocessing=preprocessing, calibration=calibration)[0]
 
 
 @checked
@@ -58,15 +77,12 @@ def load_with_report(
     *,
     preprocessing: Preprocessing | None = None,
     samples: ArrayLike | None = None,
+    calibration: Calibration | None = None,
 ) -> tuple[Model, Report]:
-    """`load`, and what its check found on `samples` or, without them, on noise."""
+    """`load`, and what its check found: on `samples`, or else on noise or held-out calibration."""
     file = read(path)
     if (model := origin.model_of(file)) is not None:
-        model = _with_pixels(model, preprocessing or model.preprocessing)
-        batch = _whole_batches(file, model, samples)
-        tally = verify_outputs(Executor(file), model, batch)
-        note = "`bitmill export` wrote this file: this is the model that it was exported from."
-        return model, Report(len(batch), tally.codes, 0, (note,))
+        return _exported(file, _with_pixels(model, preprocessing or model.preprocessing), samples)
     if file.producer == PRODUCER and any(node.op_type == "Floor" for node in file.nodes):
         raise BitmillError(
             f"`bitmill export` wrote '{path}', but it lacks the model that exports carry, or its "
@@ -74,35 +90,83 @@ def load_with_report(
             "Export the .bml file again, and change the network before it is converted."
         )
     reader = Reader(file)
-    with blame("the network in", str(path)):
-        graph = build("node", file.shape, reader.describe)
+    graph, batch = _graph(reader), None
+    if calibration is not None:
+        batch = calibration_batch(calibration, graph, preprocessing)
+        check_samples(reader.context.builder.input, batch, preprocessing)
+    try:
+        return _exact(reader, graph, preprocessing, samples)
+    except NeedsCalibration as refusal:
+        if batch is None:
+            raise NeedsCalibration(
+                f"{refusal}\nTo round instead, give real inputs with --calibration, or "
+                "calibration= in Python."
+            ) from None
+    return _rounded(reader, batch, preprocessing, samples)
+
+
+def _graph(reader: Reader) -> Graph:
+    with blame("the network in", str(reader.file.path)):
+        return build("node", reader.file.shape, reader.describe)
+
+
+def _exported(file: File, model: Model, samples: ArrayLike | None) -> tuple[Model, Report]:
+    batch = noise(model.input, _NOISE_SAMPLES) if samples is None else as_batch(model, samples)
+    note = "`bitmill export` wrote this file: this is the model that it was exported from."
+    return model, Report(len(batch), verify_outputs(Executor(file), model, batch), notes=(note,))
+
+
+def _exact(
+    reader: Reader, graph: Graph, preprocessing: Preprocessing | None, samples: ArrayLike | None
+) -> tuple[Model, Report]:
+    reader.require_integer_weights()
     if preprocessing is not None:
         graph.pixels = pixel_grid(preprocessing, reader.context.builder.input)
-    folded = fold(graph)
+    folded, notes = fold(graph), _notes(reader)
     model = _with_pixels(folded.model, preprocessing)
+    batch = noise(model.input, _NOISE_SAMPLES) if samples is None else as_batch(model, samples)
     entry = next(d for d in folded.decisions if d.op is folded.model.input)
-    grid = None if entry.node in reader.context.sites else entry
-    batch = _whole_batches(file, model, samples, grid)
-    tally = verify(reader, graph, folded, batch)
-    notes = []
-    if reader.dropped:
-        notes.append("The closing TopK or ArgMax is left out: the model gives the scores.")
-    if grid is not None:
-        notes.append(
+    if reader.site(entry.node) is None:
+        batch, kind = on_grid(model.input, entry, batch), reader.file.input_type
+        notes += (
             "The file has no input quantizer: the model rounds its input to the nearest "
-            f"{'pixel' if file.input_type == 'FLOAT32' else file.input_type} value."
+            f"{'pixel' if entry.node.key is graph.nodes[0].key else kind} value.",
         )
-    return model, Report(len(batch), tally.codes, tally.differing, tuple(notes))
+    tally = verify(reader, graph, folded, batch)
+    return model, Report(len(batch), tally.codes, tally.differing, notes)
 
 
-def _whole_batches(
-    file: File, model: Model, samples: ArrayLike | None, grid: Decision | None = None
-) -> Batch:
-    """The samples, or else noise, repeated until they fill the file's last batch."""
-    batch = (
-        noise(model.input, _NOISE_SAMPLES, grid) if samples is None else as_batch(model, samples)
+def _rounded(
+    reader: Reader, batch: Batch, preprocessing: Preprocessing | None, samples: ArrayLike | None
+) -> tuple[Model, Report]:
+    graph = _graph(reader)  # A fold changes its graph, even one that is refused.
+    held_out = None if samples is None else calibration_batch(samples, graph, preprocessing)
+    folded, found = fold_calibrated(
+        graph, reader.context.builder.input, reader.run, batch, preprocessing, held_out
     )
-    return np.resize(batch, (-(-len(batch) // file.batch) * file.batch, *batch.shape[1:]))
+    notes = _notes(reader)
+    if found.constant:
+        notes += ("The model gave every sample the same output: is the network trained?",)
+    return _with_pixels(folded.model, preprocessing), Report(
+        found.samples,
+        notes=notes,
+        rounded_weights=found.plain_layers,
+        rounded_tensors=_rounded_tensors(folded),
+        agreement=found.agreement,
+        error=found.error,
+        saturation=found.saturation,
+    )
+
+
+def _rounded_tensors(folded: Folded) -> dict[str, int]:
+    model, claims = folded.model, folded.claims.results
+    ops = [(INPUT, model.input), *((layer.name, op) for layer in model.layers for op in layer.ops)]
+    return {name: bits for name, op in ops if id(op) in claims and (bits := claims[id(op)].bits)}
+
+
+def _notes(reader: Reader) -> tuple[str, ...]:
+    note = "The closing TopK or ArgMax is left out: the model gives the scores."
+    return (note,) if reader.dropped else ()
 
 
 def _with_pixels(model: Model, preprocessing: Preprocessing | None) -> Model:

@@ -7,8 +7,9 @@ from onnx import NodeProto
 from bitmill.fold import View
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
-from bitmill.qonnx.grids import RESHAPES
 from bitmill.record import require
+
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "DebugMarker")
 
 
 def _reshape(context: Context, node: NodeProto, x: View, *_: Any) -> View:
@@ -26,4 +27,4 @@ def _transpose(context: Context, node: NodeProto, x: View) -> View:
     return x.arranged(x.index.transpose([axis - 1 for axis in order]))
 
 
-HANDLERS: Handlers = {**dict.fromkeys(RESHAPES, _reshape), "Transpose": _transpose}
+HANDLERS: Handlers = {**dict.fromkeys(_RESHAPES, _reshape), "Transpose": _transpose}

@@ -7,20 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto
 
-from bitmill.fold import View
+from bitmill.fold import View, grids
 from bitmill.fold.graph import Convolution
 from bitmill.fold.steps import Linear
 from bitmill.qonnx import windows
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import CHANNELS_LAST, attributes
-from bitmill.qonnx.grids import integer_weights
 from bitmill.record import require
 
 
-def _weights(context: Context, node: NodeProto, order: list[int]) -> Convolution:
-    """A node's weights, with their axes in `order`, which puts the filters first."""
-    name = node.input[1]
-    return integer_weights(context.tensors[name], context.grids.get(name), order)
+def _weights(context: Context, node: NodeProto, weights: NDArray[Any]) -> Convolution:
+    """The op for a node's weights, which are given with the filter first."""
+    op = grids.convolution(np.ascontiguousarray(weights, np.float32))
+    if op.encoding is None:
+        context.float_weights[node.name] = node.input[1]
+    return op
 
 
 def _bias(context: Context, y: View, bias: NDArray[Any] | None) -> View:
@@ -31,10 +32,8 @@ def _bias(context: Context, y: View, bias: NDArray[Any] | None) -> View:
 
 
 def _conv(context: Context, node: NodeProto, x: View, w: Any, bias: Any = None) -> View:
-    order, options = list(range(w.ndim)), attributes(node)
-    if node.domain == CHANNELS_LAST:
-        order.insert(1, order.pop())
-    op = _weights(context, node, order)
+    options = attributes(node)
+    op = _weights(context, node, np.moveaxis(w, -1, 1) if node.domain == CHANNELS_LAST else w)
     window = windows.read(options, x.index.shape[1:], op.weights.shape[2:])
     op = replace(
         op,
@@ -51,7 +50,7 @@ def _conv(context: Context, node: NodeProto, x: View, w: Any, bias: Any = None) 
 def _dense(context: Context, node: NodeProto, x: View, w: Any, bias: Any = None) -> View:
     options = attributes(node)
     require(w.ndim == 2 and not options.get("transA"), "it must multiply its input by one matrix")
-    op = _weights(context, node, [0, 1] if options.get("transB") else [1, 0])
+    op = _weights(context, node, w if options.get("transB") else w.T)
     y = context.builder.dense(x, op)
     if (alpha := options.get("alpha", 1)) != 1:
         y = context.builder.linear(y, scale=alpha)

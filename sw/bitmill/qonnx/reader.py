@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 from onnx import NodeProto
-from pydantic import ValidationError
 from qonnx.core.datatype import DataType
 
 from bitmill.errors import BitmillError
-from bitmill.fold import Builder, View
-from bitmill.fold.graph import Node, Sum
-from bitmill.qonnx import activations, elementwise, grids, layout, products, quantizers, windows
-from bitmill.qonnx.context import Context, Handlers
+from bitmill.fold import Builder, NeedsCalibration, View, Watch
+from bitmill.fold.graph import Node, cause_of
+from bitmill.fold.steps import Floats
+from bitmill.qonnx import activations, elementwise, layout, products, quantizers, windows
+from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.executor import Executor, can_run, varying_nodes
-from bitmill.qonnx.file import CHANNELS_LAST, File, attributes
-from bitmill.record import first_problem, require
+from bitmill.qonnx.file import CHANNELS_LAST, QUANTIZERS, File, attributes
+from bitmill.record import require
 
 _HANDLERS: Handlers = {
     **activations.HANDLERS,
@@ -39,40 +39,74 @@ class Reader:
     def __init__(self, file: File) -> None:
         if not all(map(can_run, file.nodes)):
             varying = {node.name for node in varying_nodes(file)}
-            raise _refusal(
-                [
-                    (node.name, _unknown(node))
-                    for node in file.nodes
-                    if not can_run(node)
-                    or (node.name in varying and node.op_type not in (*_HANDLERS, *_RANKINGS))
-                ]
-            )
+            unknown = [
+                (node.name, _unknown(node))
+                for node in file.nodes
+                if not can_run(node)
+                or (node.name in varying and node.op_type not in (*_HANDLERS, *_RANKINGS))
+            ]
+            raise BitmillError(_listing(unknown))
         self.file, self.executor = file, Executor(file)
 
     def describe(self, builder: Builder) -> list[View]:
-        self.context = context = Context(self.executor, builder)
+        self.context = Context(self.executor, builder)
         self.views = {self.file.input: self._annotated(builder.input)}
         self.dropped: dict[str, str] = {}
         """The outputs of a closing TopK or ArgMax, and the scores that stand in for each."""
-        varying = {node.name for node in self.executor.varying}
         problems: Problems = []
-        for node in self.file.nodes:
+        for node in self.executor.varying:
             builder.name = node.name
             try:
-                if node.name in varying:
-                    self._read(node)
-                elif grid := grids.follow(node, context.tensors, context.grids):
-                    context.grids[node.output[0]] = grid
+                self._read(node)
             except ValueError as error:
-                cause = first_problem(error) if isinstance(error, ValidationError) else error
-                problems.append((node.name, str(cause)))
-                if node.name in varying:
-                    self._stand_in(node)
+                problems.append((node.name, cause_of(error)))
+                self._stand_in(node)
         if problems:
-            raise _refusal(problems)
+            raise BitmillError(_listing(problems))
         self.outputs = list(dict.fromkeys(self.dropped.get(y, y) for y in self.file.outputs))
         require(set(self.outputs) <= self.views.keys(), "an output does not depend on the input")
         return [self.views[name] for name in self.outputs]
+
+    def require_integer_weights(self) -> None:
+        """Refuse all the nodes whose weights would have to be rounded."""
+        quantized: set[str] = set()
+        for node in self.file.nodes:
+            if node.op_type in (*QUANTIZERS, "DequantizeLinear") or quantized & set(node.input):
+                quantized.update(node.output)
+        floats = "its weights are floats"
+        wide = (
+            "its weights, less their zero point, are not one scale times integers of at most 8 bits"
+        )
+        weights = self.context.float_weights
+        if problems := [(name, wide if w in quantized else floats) for name, w in weights.items()]:
+            raise NeedsCalibration(_listing(problems))
+
+    def site(self, node: Node) -> Site | None:
+        """Where a quantizer lies in the file, even if it is spelt out as arithmetic."""
+        if node in self.context.sites:
+            return self.context.sites[node]
+        for before, x in self.views.items() if node.inputs else ():
+            if x.node is node.inputs[0]:
+                for after, y in self.views.items():
+                    if y.node is node and np.array_equal(x.index, y.index):
+                        return Site(y, before, after)
+        return None
+
+    def run(self, batch: Floats, watch: Watch) -> list[Floats]:
+        """The file's outputs for a batch. `watch` is shown each tensor that a node stands for."""
+        context, outputs = self.context, {}
+        sites = {site.output: site for site in context.sites.values()}
+        watch(context.builder.input, batch)
+        for name, y in self.executor.run(batch):
+            if name in sites:
+                watch(sites[name].view, sites[name].values(y))
+            if view := self.views.get(name):
+                codes = context.codes.get(view.node)
+                if codes is None or codes.output == name:
+                    watch(view, y.astype(np.float32, copy=False))
+            if name in self.outputs:
+                outputs[name] = y.astype(np.float32, copy=False)
+        return [outputs[name] for name in self.outputs]
 
     def _annotated(self, x: View) -> View:
         """An input whose type is whole numbers needs no quantizer of the file's."""
@@ -90,7 +124,8 @@ class Reader:
             return self._drop(node)
         require(node.op_type in _HANDLERS, _unknown(node))
         require(
-            node.op_type in elementwise.ARITHMETIC or not self.views.keys() & node.input[1:],
+            node.op_type in elementwise.OF_SEVERAL_TENSORS
+            or not self.views.keys() & node.input[1:],
             "its weights or parameters depend on the network's input. They must be constants",
         )
         tensors = self.context.tensors
@@ -127,13 +162,11 @@ class Reader:
         given = [self.views[name] for name in node.input if name in self.views]
         for name in filter(None, node.output):
             shape = self.context.tensors[name].shape[1:] or (1,)
-            if alike := next((x for x in given if x.index.shape == shape), None):
-                planar, index = alike.node.shape, alike.index
-            else:
-                width = shape[-1] if len(shape) > 1 else 1
-                planar = shape[0], math.prod(shape[1:-1]), width
-                index = np.arange(math.prod(shape)).reshape(shape)
-            self.views[name] = View(Node(node.name, Sum(), (), planar), index)
+            alike = next((x for x in given if x.index.shape == shape), None)
+            if alike is None:
+                planar = shape if len(shape) <= 3 else (math.prod(shape),)
+                alike = self.context.builder.unknown(planar)
+            self.views[name] = View(alike.node, alike.index.reshape(shape))
 
 
 def _unknown(node: NodeProto) -> str:
@@ -152,10 +185,10 @@ def _unknown(node: NodeProto) -> str:
     )
 
 
-def _refusal(problems: Problems) -> BitmillError:
+def _listing(problems: Problems) -> str:
     """One message for all, with a line for each cause."""
     if len(problems) == 1:
-        return BitmillError("node '{}' cannot be deployed: {}.".format(*problems[0]))
+        return "node '{}' cannot be deployed: {}.".format(*problems[0])
     by_cause = defaultdict(list)
     for name, cause in problems:
         by_cause[cause].append(f"'{name}'")
@@ -163,4 +196,4 @@ def _refusal(problems: Problems) -> BitmillError:
     for cause, names in by_cause.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(f"  {', '.join(names[:_NAMES_SHOWN])}{more}: {cause}.")
-    return BitmillError("\n".join(lines))
+    return "\n".join(lines)

@@ -7,7 +7,18 @@ from qonnx.util.cleanup import cleanup
 
 import bitmill
 from bitmill import BitmillError, MismatchError, golden, qonnx
-from bitmill.model import Conv, Input, Layer, Model, Output, Weights, signed, unsigned
+from bitmill.model import (
+    Conv,
+    Input,
+    Layer,
+    Model,
+    Output,
+    Rounding,
+    Select,
+    Weights,
+    signed,
+    unsigned,
+)
 from bitmill.model.file import PRETRAINED
 from support import random_models
 from support.onnx_graphs import execute
@@ -24,11 +35,32 @@ def assert_same_outputs(model, x, path):
             np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(25))
-@pytest.mark.parametrize("make", [random_models.threshold_network, random_models.graph])
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "make", [random_models.threshold_network, random_models.graph, random_models.mixed_graph]
+)
 def test_random_models(make, seed, tmp_path):
     model, x = make(seed, channels=12, size=9)
     assert_same_outputs(model, x[:2], tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"activation": "sigmoid"},
+        {"activation": "softmax", "axis": 0},
+        {"activation": "log_softmax"},
+        {"activation": "relu", "rounding": Rounding(step=0.3, low=0, high=5)},
+    ],
+)
+def test_upsampling_and_each_kind_of_ending(ending, tmp_path):
+    builder = random_models.Builder(0, (4, 2, 3), signed(3))
+    builder.layer(Select(rows=np.arange(2).repeat(3), columns=np.arange(3).repeat(2)))
+    model = builder.model()
+    model = model.replace(outputs=[Output(**dict(model.outputs[0]) | ending)])
+    assert_same_outputs(model, builder.x, path := tmp_path / "net.onnx")
+    assert "Resize" in {node.op_type for node in onnx.load(path).graph.node}
+    assert qonnx.load(path) == model
 
 
 def test_sums_past_float32(tmp_path):
@@ -51,7 +83,10 @@ def test_pretrained_models(name, tmp_path):
     channels, height, width = model.input.source_shape
     images = np.random.default_rng(0).integers(256, size=(1, height, width, channels), dtype="u1")
     x = model.preprocessing(images).transpose(0, 3, 1, 2)
-    assert_same_outputs(model, x, tmp_path / "net.onnx")
+    qonnx.export(model, tmp_path / "net.onnx")
+    # This runs the file's nodes, in seconds less than qonnx's executor takes on so many.
+    again, report = qonnx.load_with_report(tmp_path / "net.onnx", samples=x)
+    assert again == model and report.codes == np.prod(model.outputs[0].source_shape)
 
 
 @pytest.fixture
@@ -65,7 +100,7 @@ def exported(tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_an_export_comes_back_even_after_qonnx_has_tidied_it(seed, tmp_path):
-    model, _ = random_models.graph(seed, channels=12, size=9)
+    model, _ = (random_models.graph, random_models.mixed_graph)[seed % 2](seed, channels=12, size=9)
     qonnx.export(model, path := tmp_path / "net.onnx")
     assert qonnx.load(path) == model
     cleanup(str(path), out_file=str(path))

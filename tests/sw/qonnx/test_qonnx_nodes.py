@@ -309,9 +309,8 @@ def test_the_check_refuses_a_wrong_output_scale(path, monkeypatch):
     [
         (lambda g, y: g("Sin", y, name="it"), "no integer form of Sin"),
         (lambda g, y: g("Concat", y, y, axis=1, name="it"), "no integer form of Concat"),
-        (lambda g, y: g("Mul", y, y, name="it"), "only be added or subtracted"),
         (lambda g, y: g("Conv", y, g.weights(2, 5, 1, 1), name="it"), "no quantizer"),
-        (lambda g, y: g("Conv", g.quant(y), np.full((2, 5, 1, 1), 0.3), name="it"), "floats"),
+        (lambda g, y: g("Conv", g.quant(y), g.random.random((2, 5, 1, 1)), name="it"), "floats"),
         (
             lambda g, y: g(
                 "Conv", g.quant(y), g.weights(2, 5, 1, 1, scale=1e-3, bits=12), name="it"

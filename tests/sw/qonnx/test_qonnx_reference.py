@@ -7,7 +7,7 @@ import pytest
 import bitmill_hw
 import bitmill_sim
 from bitmill import BitmillError, Preprocessing, golden, qonnx
-from support.onnx_graphs import execute
+from support.onnx_graphs import execute, in_onnxruntime
 
 NAMES = ["TFC_1W1A", "TFC_2W2A", "mnist_lfcW1A1", "cifar10_cnvW1A1", "cifar10_cnvW1A2"]
 
@@ -59,6 +59,15 @@ def test_all_are_bit_exact_on_one_design(references):
         assert bitmill_sim.simulate(model, design, inputs=images[:2]).bit_exact
 
 
-def test_a_float_model_is_refused(reference_data):
-    with pytest.raises(BitmillError, match=r"'Convolution28' .* floats.* bitmill\.convert"):
+def test_a_float_model_is_refused_with_all_its_layers_and_the_option(reference_data):
+    with pytest.raises(BitmillError, match=r"'Convolution28', .* floats.\n.* --calibration"):
         qonnx.load(reference_data / "models/mnist_conv_float.onnx")
+
+
+def test_a_float_model_keeps_its_accuracy_with_calibration(reference_data):
+    path, data = reference_data / "models/mnist_conv_float.onnx", reference_data / "mnist.npz"
+    model = qonnx.load(path, preprocessing=Preprocessing(pixel_scale=1), calibration=data)
+    with np.load(data) as stored:
+        images = stored["x_test"][:200]
+    theirs = in_onnxruntime(path, images.reshape(-1, 1, 28, 28).astype("f4")).argmax(axis=1)
+    assert (golden.Engine(model)(images).argmax(axis=1) == theirs).mean() >= 0.99
