@@ -4,12 +4,13 @@ A front end describes its network to a `Builder`, and `fold` makes the resulting
 exactly. `fold_calibrated` may round, and proves each layer against the source network.
 """
 
-from bitmill.fold.builder import Builder, View, build
+from bitmill.fold.builder import Builder, build
 from bitmill.fold.calibrated import fold_calibrated
 from bitmill.fold.folder import Folded, fold
 from bitmill.fold.graph import Graph, NeedsCalibration, blame
 from bitmill.fold.observation import Observer, Run, Watch
 from bitmill.fold.report import Report
+from bitmill.fold.view import View
 
 __all__ = [
     "Builder", "Folded", "Graph", "NeedsCalibration", "Observer", "Report", "Run", "View", "Watch",

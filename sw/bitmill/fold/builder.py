@@ -1,87 +1,44 @@
-"""Building the graph from a source whose tensors have any rank and any order of axes.
-
-Reshapes and transposes make no nodes. They are applied to an array of element numbers, which then
-says where each element of a node lies in the source's tensor.
-"""
+"""Building the graph from a source whose tensors have any rank and any order of axes."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bitmill.fold import windows
+from bitmill.fold.arranging import Arranger, InputLayoutError
 from bitmill.fold.graph import (
+    Activation,
     Average,
+    Blend,
     Convolution,
-    Features,
     Formula,
     Graph,
-    Node,
     Operation,
+    Pick,
+    Product,
     Result,
     SampleTernary,
-    Shape,
-    Source,
     Sum,
 )
 from bitmill.fold.steps import Column, Floats, Linear, Step, column
-from bitmill.model import WIDE, MaxPool, SumPool, TensorType
+from bitmill.fold.view import AFTER_THE_END, Index, View, numbers, planar
+from bitmill.model import WIDE, DepthToSpace, MaxPool, SumPool, TensorType
 from bitmill.model.ops import Padding, Pair
 from bitmill.record import require
 
-_AFTER_SOFTMAX = "it follows a softmax, which can only be a network's last step"
-
-
-@dataclass(frozen=True, eq=False)
-class View:
-    """A source tensor: a node's elements in some arrangement."""
-
-    node: Node
-    index: NDArray[np.int64]
-    """Has one sample's shape, and holds the number of the node's element at each place."""
-    activation: Literal["none", "softmax", "log_softmax"] = "none"
-
-    def gather(self, sample: NDArray[Any]) -> NDArray[Any]:
-        """Put arrays that end in the source's axes into the node's order and shape."""
-        leading = sample.shape[: sample.ndim - self.index.ndim]
-        if self._in_order:
-            return sample.reshape(*leading, *self.node.shape)
-        elements = np.empty((*leading, self.index.size), sample.dtype)
-        elements[..., self.index.ravel()] = sample.reshape(*leading, -1)
-        return elements.reshape(*leading, *self.node.shape)
-
-    def arranged(self, index: NDArray[np.int64]) -> "View":
-        """The same elements, after a reshape or a transpose of `index`."""
-        require(self.activation == "none", _AFTER_SOFTMAX)
-        return View(self.node, index)
-
-    def ordered(self, channels_last: bool = False) -> bool:
-        """Whether the elements come in the node's order, or with the channel moving fastest."""
-        if not channels_last:
-            return self._in_order
-        return np.array_equal(self.index.ravel(), _numbers(self.node.shape, channels_last).ravel())
-
-    @cached_property
-    def _in_order(self) -> bool:
-        return np.array_equal(self.index.ravel(), np.arange(self.node.size))
-
-
-class _InputLayoutError(Exception):
-    """The first layer has shown how the input must be arranged, so building starts again."""
-
-    def __init__(self, shape: Shape, channels_last: bool) -> None:
-        self.layout = shape, channels_last
+_NO_PADDING = (0, 0, 0, 0)
 
 
 def build(noun: str, shape: Sequence[int], describe: Callable[["Builder"], list[View]]) -> Graph:
     """The graph of a network, which `describe` adds to a builder and whose outputs it returns."""
-    builder = Builder(tuple(shape), _planar(shape), channels_last=False, settled=False)
+    builder = Builder(tuple(shape), planar(tuple(shape)), channels_last=False, settled=False)
     try:
         outputs = describe(builder)
-    except _InputLayoutError as error:
+    except InputLayoutError as error:
         builder = Builder(tuple(shape), *error.layout, settled=True)
         outputs = describe(builder)
     graph = Graph(noun, builder.nodes, [builder.result(output) for output in outputs])
@@ -89,25 +46,14 @@ def build(noun: str, shape: Sequence[int], describe: Callable[["Builder"], list[
     return graph
 
 
-class Builder:
+class Builder(Arranger):
     """Adds nodes under the current `name`. What it refuses raises ValueError."""
-
-    def __init__(
-        self, source: tuple[int, ...], shape: Shape, channels_last: bool, settled: bool
-    ) -> None:
-        self.name = "input"
-        self.nodes = [Node(self.name, Source(source, channels_last), (), shape)]
-        index = np.arange(math.prod(shape))
-        if channels_last:
-            index = np.moveaxis(index.reshape(source[-1], *source[:-1]), 0, -1)
-        self.input = View(self.nodes[0], index.reshape(source))
-        self._settled = settled
 
     def columns(self, x: View, *constants: ArrayLike) -> tuple[View, list[Column]]:
         """Constants that broadcast against one sample, per channel of the view that is returned."""
         arrays = [np.asarray(constant, np.float64) for constant in constants]
         require(all(np.isfinite(a).all() for a in arrays), "a parameter is NaN or infinite")
-        tables = []
+        x, tables = self._whole(x), []
         for array in arrays:
             if (array == array.flat[0]).all():
                 tables.append(column(array.flat[0]))
@@ -116,10 +62,10 @@ class Builder:
                 tables.append(spread.reshape(len(spread), -1))
         if all((table == table[:, :1]).all() for table in tables):
             return x, [table[:, :1].copy() for table in tables]
-        features = self._add(Features(), (x,), (x.index.size, 1, 1))
-        return View(features, x.index), [column(table) for table in tables]
+        return self._flattened(x), [column(table) for table in tables]
 
     def step(self, x: View, step: Step | SampleTernary) -> View:
+        x = self._whole(x)
         return View(self._add(step, (x,), x.node.shape), x.index)
 
     def linear(self, x: View, scale: ArrayLike = 1, bias: ArrayLike = 0) -> View:
@@ -131,97 +77,133 @@ class Builder:
 
         The fold finds out whether it is part of a quantizer, or a clip, a line or a curve.
         """
-        x = operands[0]
+        x, *others = operands = tuple(map(self._whole, operands))
         require(
-            all(y.node.root is x.node.root and np.array_equal(y.index, x.index) for y in operands),
+            all(y.node.root is x.node.root and np.array_equal(y.index, x.index) for y in others),
             "it combines two tensors, other than by adding, multiplying or joining them",
         )
         return View(self._add(Formula(function), operands, x.node.shape), x.index)
 
-    def multiply(self, a: View, b: View) -> View:
-        return self.formula(np.multiply, a, b)
-
-    def unknown(self, shape: Sequence[int]) -> View:
-        """Stands in for the result of a refused step, so that the later ones can be judged too."""
-        self._settled = True
-        node = self._add(Source(tuple(shape)), (), _planar(shape))
-        return View(node, np.arange(node.size).reshape(shape))
-
     def add(self, a: View, b: View) -> View:
-        require(
-            a.node.shape == b.node.shape and np.array_equal(a.index, b.index),
-            f"it adds tensors of different shapes or layouts, {a.index.shape} and {b.index.shape}. "
-            "Give the shortcut a pool or a 1×1 convolution",
-        )
-        return View(self._add(Sum(), (a, b), a.node.shape), a.index)
+        """The sum of two tensors that broadcast against each other."""
+        return self._pairwise(Sum(), a, b)
+
+    def multiply(self, a: View, b: View) -> View:
+        return self._pairwise(Product(), a, b)
 
     def convolve(self, x: View, op: Convolution) -> View:
         """A convolution over ``(channels, y, x)``, or over ``(channels, x)`` as one row."""
-        self._require_planar(x)
         _require_finite(op)
-        before = x.node.op
-        if isinstance(before, Average) and before.window.kernel == before.window.stride == (1, 1):
-            padding: Any = tuple(np.add(op.padding, before.window.padding).tolist())
-            op, x = replace(op, padding=padding), replace(x, node=x.node.inputs[0])
-        sizes = zip(op.weights.shape[2:], op.dilation, strict=True)
+        x, sizes = self._windowed(x), zip(op.weights.shape[2:], op.dilation, strict=True)
         span: Any = tuple((size - 1) * dilation + 1 for size, dilation in sizes)
         window = SumPool(kernel=span, stride=op.stride, padding=op.padding)
         return self._slide(op, x, window, len(op.weights))
 
+    def convolve_transposed(self, x: View, op: Convolution, extra: Pair = (0, 0)) -> View:
+        """`op` has ``[filter, channel, y, x]`` weights, and `extra` is the output padding."""
+        plain, crop = windows.by_phases(op, planar(x.index.shape)[1:], extra)
+        y = self.convolve(x, plain)
+        _, height, width = y.node.shape
+        shape = len(op.weights), height * op.stride[0], width * op.stride[1]
+        node = (
+            y.node if op.stride == (1, 1) else self._add(DepthToSpace(block=op.stride), (y,), shape)
+        )
+        index = numbers(shape)[:, crop[0], crop[1]]
+        # This step moves to before the shuffle, and brings along what calibration sees here.
+        return self.linear(View(node, index if x.index.ndim == 3 else index[:, 0]))
+
     def dense(self, x: View, op: Convolution) -> View:
         """A product with ``[filter, feature]`` weights, along the last axis."""
         _require_finite(op)
-        filters, features = op.weights.shape
+        (filters, features), rows = op.weights.shape, x.index.shape[:-1]
+        require(x.index.shape[-1:] == (features,), "a dense layer cannot read along the batch axis")
         if features == x.index.size:
             if self.nodes[0].shape[1:] != (1, 1):
-                self._rearrange_input(x, (features, 1, 1), channels_last=False)
+                self._rearrange_input(x, x.index.reshape(-1, 1, 1))
+            x = self._whole(x)
             weights = View(x.node, x.index.ravel()).gather(op.weights)
             shape = (filters, 1, 1)
         else:
-            require(
-                features == x.node.shape[0] and x.ordered(channels_last=True),
-                "a dense layer must read all of a sample, or all channels of each pixel. "
-                "Flatten before it",
-            )
+            if not (features == x.node.shape[0] and x.ordered(channels_last=True)):
+                x = self._planar(x.arranged(np.moveaxis(x.index, -1, 0)))
             weights, shape = op.weights[:, :, None, None], (filters, *x.node.shape[1:])
         node = self._add(replace(op, weights=weights), (x,), shape)
-        return View(node, _numbers(shape, channels_last=True).reshape(*x.index.shape[:-1], filters))
+        return View(node, numbers(shape, channels_last=True).reshape(*rows, filters))
 
     def max_pool(
-        self, x: View, kernel: Pair, stride: Pair, padding: Padding, ceil: bool = False
-    ) -> View:
-        self._require_planar(x)
-        padding = _overhang(x, kernel, stride, padding) if ceil else padding
-        op = MaxPool(kernel=kernel, stride=stride, padding=padding)
-        return self._slide(op, x, op, x.node.shape[0])
+        self, x: View, kernel: Pair, stride: Pair, padding: Padding, ceil: bool = False,
+        dilation: Pair = (1, 1),
+    ) -> View:  # fmt: skip
+        x = self._windowed(x)
+        span: Any = tuple((k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True))
+        padding = windows.overhang(x.node.shape[1:], span, stride, padding) if ceil else padding
+        before = x.node.op
+        if isinstance(before, Pick) and before.fill.max() == -np.inf and before.margins(x.node):
+            padding = tuple(np.add(padding, before.margins(x.node)).tolist())  # type: ignore[arg-type]
+            x = replace(x, node=x.node.inputs[0])
+        if dilation == (1, 1):
+            op = MaxPool(kernel=kernel, stride=stride, padding=padding)
+            return self._slide(op, x, op, x.node.shape[0])
+        axes = zip(
+            x.node.shape[1:], kernel, stride, padding[:2], padding[2:], dilation, strict=True
+        )
+        return self._largest_of(x, [windows.taps(*axis) for axis in axes])
 
     def average_pool(
-        self, x: View, kernel: Pair, stride: Pair, padding: Padding, ceil: bool = False
-    ) -> View:
-        """Padding counts as zeros."""
-        self._require_planar(x)
-        require(
-            not ceil or _overhang(x, kernel, stride, padding) == padding,
-            "its last window hangs over the edge, so its divisor varies. Turn ceil_mode off",
-        )
-        window = SumPool(kernel=kernel, stride=stride, padding=padding)
-        return self._slide(Average(window), x, window, x.node.shape[0])
+        self, x: View, kernel: Pair, stride: Pair, padding: Padding, ceil: bool = False,
+        count_padding: bool = True,
+    ) -> View:  # fmt: skip
+        """Padding is zeros, which may count towards the divisor. What hangs over it does not."""
+        x = self._windowed(x)
+        sizes = x.node.shape[1:]
+        full = windows.overhang(sizes, kernel, stride, padding) if ceil else padding
+        if full == (counted := padding if count_padding else _NO_PADDING):
+            window = SumPool(kernel=kernel, stride=stride, padding=padding)
+            return self._slide(Average(window), x, window, x.node.shape[0])
+        matrices = []
+        for axis, size in enumerate(sizes):
+            places = windows.taps(size, kernel[axis], stride[axis], full[axis], full[axis + 2])
+            matrices.append(
+                windows.averaging(places, size, (-counted[axis], size + counted[axis + 2]))
+            )
+        return self.resample(x, *matrices)
 
-    def pad(self, x: View, margins: Sequence[Sequence[int]], zeros: bool) -> View:
-        """`margins` holds the padding before and after each axis of the batch."""
-        sides = np.array(margins)
-        require(
-            zeros and not sides[:2].any() and sides.min() >= 0,
-            "only zeros can be added, and only around the image. To add channels, use a 1×1 "
-            "convolution",
-        )
-        padding: Any = tuple(sides[-2:].T.ravel().tolist())
-        return self.average_pool(x, (1, 1), (1, 1), padding)
+    def adaptive_pool(self, x: View, counts: Pair, largest: bool = False) -> View:
+        """An average or max pool that gives so many rows and columns, as torch's does."""
+        sizes = planar(x.index.shape)[1:]
+        places = [windows.adaptive_taps(*axis) for axis in zip(sizes, counts, strict=True)]
+        rows, columns = map(windows.even_windows, places, sizes)
+        if rows and columns:
+            kernel, stride = (rows[0], columns[0]), (rows[1], columns[1])
+            pool = self.max_pool if largest else self.average_pool
+            return x if counts == sizes else pool(x, kernel, stride, _NO_PADDING)
+        if largest:
+            return self._largest_of(self._windowed(x), places)
+        axes = zip(places, sizes, strict=True)
+        return self.resample(x, *(windows.averaging(p, size, (0, size)) for p, size in axes))
 
-    def mean(self, x: View, batch_axes: ArrayLike, keep: bool) -> View:
-        """The mean over rows, columns or both."""
+    def resample(self, x: View, rows: NDArray[Any], columns: NDArray[Any]) -> View:
+        """Weighted sums along each axis, from ``[result, place]`` matrices. 1-D has one row."""
+        rank = x.index.ndim
+        for axis, matrix in (1, rows), (2, columns):
+            x = self._windowed(x)
+            index = numbers(x.node.shape)
+            if (np.count_nonzero(matrix, axis=1) == 1).all() and (matrix.sum(axis=1) == 1).all():
+                node, index = x.node, index.take(matrix.argmax(axis=1), axis)
+            else:
+                shape = index.take(np.zeros(len(matrix), int), axis).shape
+                node, index = (
+                    self._add(Blend(axis, np.float64(1) * matrix), (x,), shape),
+                    numbers(shape),
+                )
+            x = View(node, index if rank == 3 else index[:, 0])
+        return x
+
+    def mean(self, x: View, batch_axes: ArrayLike, keep: bool, largest: bool = False) -> View:
+        """The mean over rows, columns or both; or else the `largest` value."""
         axes = (np.atleast_1d(batch_axes) % (x.index.ndim + 1) - 1).tolist()
-        require(min(axes) >= 0, "it takes a mean over the batch")
+        require(min(axes) >= 0, "it mixes the samples of a batch. Leave that axis out")
+        x = self._whole(x)
         places = np.unravel_index(x.index, x.node.shape)
         varies = [bool(np.ptp(place, axis=tuple(axes)).any()) for place in places]
         height, width = (
@@ -229,62 +211,70 @@ class Builder:
         )
         require(
             not varies[0] and height * width == math.prod(x.index.shape[a] for a in axes),
-            "a mean can only be taken over whole rows and columns",
+            "it must run over whole rows and columns. To mix channels, use a 1×1 convolution",
         )
-        window = SumPool(kernel=(height, width), stride=(height, width))
+        window: Any = {"kernel": (height, width), "stride": (height, width)}
+        op = MaxPool(**window) if largest else Average(SumPool(**window))
         shape = (x.node.shape[0], x.node.shape[1] // height, x.node.shape[2] // width)
         first = tuple(place.min(axis=tuple(axes), keepdims=keep) for place in places)
-        index = np.asarray(np.ravel_multi_index(first, shape))
-        return View(self._add(Average(window), (x,), shape), index)
+        return View(self._add(op, (x,), shape), np.asarray(np.ravel_multi_index(first, shape)))
+
+    def softmax(self, x: View, activation: Activation, batch_axis: int) -> View:
+        """A closing softmax or log-softmax."""
+        axis = batch_axis % (x.index.ndim + 1) - 1
+        require(not x.ended, AFTER_THE_END)
+        require(axis >= 0, "it mixes the samples of a batch. Give the axis of the classes")
+        return replace(x, activation=activation, axis=None if axis == x.index.ndim - 1 else axis)
 
     def result(self, x: View) -> Result:
-        channels_last = not x.ordered()
-        require(
-            x.ordered(channels_last) and x.index.ndim <= 3,
-            "an output has at most three axes besides the batch, with channels first or last. "
-            "Rearrange it outside the network",
-        )
-        return Result(x.node, x.index.shape, channels_last, x.activation)
+        shape, y = x.index.shape, View(x.node, x.index)
+        require(len(shape) <= 3, "an output has at most three axes besides the batch. Reshape it")
+        if not (y.ordered() or y.ordered(channels_last=True)):
+            y = self._whole(y)
+        if not (y.ordered() or y.ordered(channels_last=True)):
+            y = View(self._arrange(y, y.index.reshape(planar(shape))), numbers(shape))
+        return Result(y.node, shape, not y.ordered(), x.activation, x.axis, x.rounding)
 
-    def _add(self, op: Operation, inputs: tuple[View, ...], shape: Shape) -> Node:
-        require(all(x.activation == "none" for x in inputs), _AFTER_SOFTMAX)
-        self.nodes.append(Node(self.name, op, tuple(x.node for x in inputs), shape))
-        return self.nodes[-1]
+    def _pairwise(self, op: Sum | Product, a: View, b: View) -> View:
+        shapes = a.index.shape, b.index.shape
+        require(
+            len(shapes[0]) == len(shapes[1])
+            and all(1 in pair or pair[0] == pair[1] for pair in zip(*shapes, strict=True)),
+            f"its tensors have the shapes {shapes[0]} and {shapes[1]}, which do not match",
+        )
+        if a.whole and a.node.shape == b.node.shape and np.array_equal(a.index, b.index):
+            return View(self._add(op, (a, b), a.node.shape), a.index)
+        shape = np.broadcast_shapes(*shapes)
+        a, b = (
+            x if x.index.shape == shape else x.arranged(np.broadcast_to(x.index, shape))
+            for x in (a, b)
+        )
+        a, b = sorted((a, b), key=lambda x: (not x.whole, -x.node.size))
+        a = self._whole(a)
+        wanted = a.gather(b.index)
+        if isinstance(op, Product) and (wanted == wanted[:, :1, :1]).all():
+            wanted = wanted[:, :1, :1]
+        return View(self._node(op, (a.node, self._arrange(b, wanted)), a.node.shape), a.index)
+
+    def _largest_of(self, x: View, taps: list[Index]) -> View:
+        """A max pool with any taps: each window's are put side by side, some more than once."""
+        index = numbers(x.node.shape)
+        for axis, places in enumerate(taps, 1):
+            inside = (places >= 0) & (places < x.node.shape[axis])
+            spare = np.where(inside, places, -1).max(axis=1, keepdims=True)
+            index = index.take(np.where(inside, places, spare).ravel(), axis)
+        kernel = taps[0].shape[1], taps[1].shape[1]
+        y = x.arranged(index if x.index.ndim == 3 else index[:, 0])
+        return self.max_pool(y, kernel, kernel, _NO_PADDING)
+
+    def _windowed(self, x: View) -> View:
+        require(x.index.ndim in (2, 3), "only 1-D and 2-D windows are supported")
+        return self._planar(x)
 
     def _slide(self, op: Operation, x: View, window: SumPool | MaxPool, channels: int) -> View:
         shape = (channels, *window.result(TensorType(x.node.shape, WIDE, 0, 0)).shape[1:])
-        index = _numbers(shape)
+        index = numbers(shape)
         return View(self._add(op, (x,), shape), index if x.index.ndim == 3 else index[:, 0])
-
-    def _require_planar(self, x: View) -> None:
-        require(x.index.ndim in (2, 3), "only 1-D and 2-D windows are supported")
-        shape = _planar(x.index.shape)
-        if shape != self.nodes[0].shape or not x.ordered():
-            self._rearrange_input(x, shape, channels_last=not x.ordered())
-        require(
-            shape == x.node.shape and x.ordered(),
-            "its input is reshaped or transposed, or was treated differently at each position. "
-            "Between convolutions, keep the layout and use per-channel constants",
-        )
-        self._settled = True
-
-    def _rearrange_input(self, x: View, shape: Shape, channels_last: bool) -> None:
-        """Start again with another input layout, if only elementwise steps lie between."""
-        node = x.node
-        while isinstance((node := node.root).op, SampleTernary | Features):
-            node = node.inputs[0]
-        if isinstance(node.op, Source) and not self._settled:
-            raise _InputLayoutError(shape, channels_last)
-
-
-def _planar(shape: Sequence[int]) -> Shape:
-    require(1 <= len(shape) <= 3, f"a sample has 1 to 3 axes, not {len(shape)}")
-    return shape[0], shape[1] if len(shape) == 3 else 1, shape[-1] if len(shape) > 1 else 1
-
-
-def _numbers(shape: Shape, channels_last: bool = False) -> NDArray[np.int64]:
-    numbers = np.arange(math.prod(shape)).reshape(shape)
-    return np.moveaxis(numbers, 0, -1) if channels_last else numbers
 
 
 def _require_finite(op: Convolution) -> None:
@@ -292,14 +282,3 @@ def _require_finite(op: Convolution) -> None:
         np.isfinite(op.weights).all() and np.isfinite(op.scale).all(),
         "a weight is NaN or infinite",
     )
-
-
-def _overhang(x: View, kernel: Pair, stride: Pair, padding: Padding) -> Padding:
-    """The padding that gives `ceil_mode`'s windows, the last of which starts inside the data."""
-    ends = []
-    for axis, size in enumerate(x.node.shape[1:]):
-        extent = size + padding[axis]
-        last = -(-(extent + padding[axis + 2] - kernel[axis]) // stride[axis]) * stride[axis]
-        last -= stride[axis] if last >= extent else 0
-        ends.append(max(padding[axis + 2], last + kernel[axis] - extent))
-    return padding[0], padding[1], ends[0], ends[1]

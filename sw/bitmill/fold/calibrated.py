@@ -3,7 +3,6 @@
 import numpy as np
 
 from bitmill.errors import BitmillError
-from bitmill.fold.builder import View
 from bitmill.fold.folder import Folded, fold
 from bitmill.fold.graph import Convolution, Graph
 from bitmill.fold.observation import Observer, Run
@@ -11,6 +10,7 @@ from bitmill.fold.proof import prove
 from bitmill.fold.report import Report, compare
 from bitmill.fold.samples import check_samples
 from bitmill.fold.steps import Floats
+from bitmill.fold.view import View
 from bitmill.model import Preprocessing
 
 _HELD_OUT_SHARE = 8

@@ -2,9 +2,11 @@
 
 from bitmill.fold.graph import (
     Average,
+    Blend,
     Convolution,
     Graph,
     Node,
+    Pick,
     Product,
     SampleTernary,
     Source,
@@ -52,5 +54,9 @@ def _range(node: Node, given: list[tuple[float, float]]) -> tuple[float, float]:
             ends = op.apply(column(given[0]), column(given[1]).T).clip(-_FAR, _FAR)
             return ends.min(), ends.max()
         case Average() if any(op.window.padding):
-            return min(given[0][0], 0), max(given[0][1], 0)
+            given = [*given, (0, 0)]
+        case Pick() if op.fills:
+            given = [*given, (op.fill.min(), op.fill.max())]
+        case Blend() if op.matrix.min() < 0:
+            return _ANYTHING
     return min(low for low, _ in given), max(high for _, high in given)

@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 
 from bitmill.fold import staircase
-from bitmill.fold.builder import View
 from bitmill.fold.graph import Convolution, Graph, Node, Source, require_exact
 from bitmill.fold.line import Line
 from bitmill.fold.products import has_bias, reads_directly
 from bitmill.fold.rounding import Decision, Rounder, eight_bit_scale, uniform
 from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.value import Value, moved_pool
+from bitmill.fold.view import View
 from bitmill.model import INPUT, Input, Layer, MaxPool, Preprocessing, signed, unsigned
 from bitmill.record import require
 
@@ -115,7 +115,9 @@ class Entry:
         pixels = uniform(step, encoding, origin + zero * step)
         if reader is None or not self.graph.calibrated:
             return pixels
-        return pixels if line and reads_directly(reader, line.right, line.at(zero)) else None
+        return (
+            pixels if line and reads_directly(reader, line.right, line.at(zero), encoding) else None
+        )
 
 
 def pixel_grid(rule: Preprocessing, source: View) -> tuple[Column, Column] | None:

@@ -7,19 +7,21 @@ from typing import assert_never
 
 import numpy as np
 
-from bitmill.fold import products, sums
+from bitmill.fold import mixing, moves, products, sums
 from bitmill.fold.claims import Claim, Claims
 from bitmill.fold.constants import refuse_constant_layers
+from bitmill.fold.demands import demands
 from bitmill.fold.entry import Entry, Raw
 from bitmill.fold.formulas import recognize
 from bitmill.fold.graph import (
     Average,
+    Blend,
     Convolution,
     Features,
     Formula,
     Graph,
     Node,
-    Observed,
+    Pick,
     Product,
     Result,
     SampleTernary,
@@ -28,18 +30,21 @@ from bitmill.fold.graph import (
     blame,
     require_exact,
 )
+from bitmill.fold.rewrites import derive_observations, rewrite
 from bitmill.fold.rounding import Decision, Rounder
-from bitmill.fold.steps import Quantizer, Step, column
+from bitmill.fold.steps import Clip, Quantizer, Step, column
 from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
 from bitmill.model import (
     ACCUMULATOR,
     INPUT,
     WIDE,
+    DepthToSpace,
     Flatten,
     MaxPool,
     Model,
     Output,
+    SpaceToDepth,
     Ternarize,
 )
 
@@ -57,8 +62,11 @@ class Folded:
 
 def fold(graph: Graph) -> Folded:
     """The integer model of a graph. Only a calibrated graph is ever rounded."""
-    recognize(graph)
-    refuse_constant_layers(graph)
+    if not graph.rewritten:
+        recognize(graph)
+        refuse_constant_layers(graph)
+        rewrite(graph)
+    derive_observations(graph)
     folder = _Folder(graph)
     values = folder.values
     for node in graph.nodes:
@@ -83,6 +91,7 @@ class _Folder:
         self.calibrated = graph.calibrated
         self.values: dict[Node, Value | Raw] = {}
         self.peaks_ahead = sums.peaks_ahead(graph)
+        self.demands = demands(graph)
         self.readers: dict[Node, list[object]] = defaultdict(list)
         for node in graph.nodes:
             for operand in node.inputs:
@@ -104,6 +113,7 @@ class _Folder:
             "PyTorch network to bitmill.convert, which calibrates it",
         )
         x, *others = (self._integers(operand, op) for operand in operands)
+        demand, peak = self.demands[node], self.peaks_ahead[node]
         match op:
             case Quantizer():
                 return self.rounder.quantize(x, node)
@@ -117,14 +127,22 @@ class _Folder:
                     x = self._integers(self.values[node.inputs[0]])
                 return products.convolve(self.rounder, x, node)
             case Sum():
-                return sums.add(self.rounder, x, others[0], node, self.peaks_ahead[node])
+                return sums.add(self.rounder, x, others[0], node, peak)
             case Average():
                 return self._average(x, node, op)
             case Features():
                 return self._features(x, node)
             case SampleTernary():
                 return self._ternarize(x, node, op)
-            case Formula() | Product():
+            case Product():
+                return mixing.multiply(self.rounder, x, others[0], node)
+            case Blend():
+                return mixing.blend(self.rounder, x, node, demand)
+            case Pick():
+                return moves.pick(self.rounder, [x, *others], node, demand, peak)
+            case DepthToSpace() | SpaceToDepth():
+                return moves.shuffle(self.rounder, x, node, demand, peak)
+            case Formula():
                 raise AssertionError("formulas are recognized before the fold")
             case _:
                 assert_never(op)
@@ -136,6 +154,9 @@ class _Folder:
             return value
         if isinstance(value, Raw):
             return self.entry.calibrated(value) if self.calibrated else value
+        if demand := self.demands[node]:
+            value = self.rounder.straighten(value, demand)
+            return self.store.commit(self.store.hold(value, narrow=True))
         if value.type.encoding == ACCUMULATOR:
             if self.calibrated and self.peaks_ahead[node]:
                 value = self.rounder.wide(value, self.peaks_ahead[node])
@@ -148,7 +169,12 @@ class _Folder:
         return self.store.commit(value)
 
     def output(self, given: Value | Raw, result: Result) -> Output:
-        value = self._integers(given)
+        value, activation = self._integers(given), result.activation
+        last = value.node.op
+        closing = isinstance(last, Clip) and (last.low, last.high) == (0, np.inf)
+        storable = self.calibrated or (value.straight is not None and can_hold(value))
+        if closing and activation == "none" and not storable:
+            value, activation = value.until(-1), "relu"
         if value.straight is None:
             require_exact(
                 self.calibrated,
@@ -170,7 +196,9 @@ class _Folder:
             bias=bias.ravel(),
             source_shape=result.shape,
             channels_last=result.channels_last,
-            activation=result.activation,
+            activation=activation,
+            axis=result.axis,
+            rounding=result.rounding,
         )
 
     def _integers(self, value: Value | Raw, reader: object = None) -> Value:
@@ -196,14 +224,12 @@ class _Folder:
 
     def _features(self, x: Value, node: Node) -> Value:
         x = self.rounder.hold(x)
-        times = x.type.size // x.type.channels
+        channels = np.arange(x.type.channels).repeat(x.type.size // x.type.channels)
         pending = []
         for earlier in x.pending:
             assert isinstance(earlier.op, Step)
-            seen = earlier.observed
-            if seen is not None:
-                seen = Observed(*(numbers.repeat(times, axis=0) for numbers in vars(seen).values()))
-            pending.append(replace(earlier, op=earlier.op.repeated(times), observed=seen))
+            op, seen = earlier.op.taken(channels, x.type.channels), earlier.observed
+            pending.append(replace(earlier, op=op, observed=seen and seen.taken(channels)))
         flat = self.store.append(x, node.name, x.bounds, gather=Flatten())
         return replace(flat, pending=tuple(pending))
 

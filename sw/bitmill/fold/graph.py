@@ -1,7 +1,7 @@
 """The graph of quantizers and float steps that every front end lowers to."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from bitmill.errors import BitmillError
 from bitmill.fold.steps import Column, Floats, Step
-from bitmill.model import Encoding, MaxPool, SumPool
+from bitmill.model import FILL, DepthToSpace, Encoding, MaxPool, Rounding, SpaceToDepth, SumPool
 from bitmill.model.ops import Padding, Pair
 from bitmill.record import first_problem
 
 Shape = tuple[int, int, int]
+Activation = Literal["none", "softmax", "log_softmax", "sigmoid", "relu"]
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,60 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Average:
-    """A window's sum over its size. With a 1×1 window it only pads with zeros."""
+    """A window's sum over its size."""
 
     window: SumPool
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """Weighted sums along the rows (axis 1) or the columns (axis 2)."""
+
+    axis: int
+    matrix: NDArray[np.float64]
+    """``[result, place]``."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """Joins its inputs' channels and picks along each axis, as `bitmill.model.Select` does."""
+
+    channels: NDArray[np.int64] | None = None
+    rows: NDArray[np.int64] | None = None
+    columns: NDArray[np.int64] | None = None
+    fill: Column = field(default_factory=lambda: np.zeros((1, 1)))
+
+    @classmethod
+    def of(cls, axes: Sequence[NDArray[np.int64]], shape: Sequence[int], fill: Column) -> Self:
+        """Without the indices of the axes that are kept as they are."""
+        pairs = zip(axes, shape, strict=True)
+        channels, rows, columns = (None if np.array_equal(a, np.arange(n)) else a for a, n in pairs)
+        return cls(channels, rows, columns, fill)
+
+    @property
+    def joins(self) -> bool:
+        """Whether it is a concatenation and no more."""
+        return self.channels is None and self.rows is None and self.columns is None
+
+    @property
+    def fills(self) -> bool:
+        return any(a is not None and FILL in a for a in (self.channels, self.rows, self.columns))
+
+    def margins(self, node: "Node") -> Padding | None:
+        """What it adds on each side, if all that it does in `node` is to pad rows and columns."""
+        if self.channels is not None or len(node.inputs) > 1:
+            return None
+        sides = []
+        for places, size in zip((self.rows, self.columns), node.inputs[0].shape[1:], strict=True):
+            places = np.arange(size) if places is None else places
+            before = int((places != FILL).argmax())
+            sides.append((before, len(places) - size - before))
+            if (
+                sides[-1][1] < 0
+                or (places != np.pad(np.arange(size), sides[-1], constant_values=FILL)).any()
+            ):
+                return None
+        return sides[0][0], sides[1][0], sides[0][1], sides[1][1]
 
 
 @dataclass(frozen=True)
@@ -105,19 +157,40 @@ class Observed:
     def peaks(self) -> Column:
         return np.maximum(-self.low, self.high)
 
+    def taken(self, channels: NDArray[np.int64]) -> "Observed":
+        return Observed(*(numbers[channels] for numbers in vars(self).values()))
 
+
+@dataclass(frozen=True, eq=False)
+class Twin:
+    """Where the source has the values of a step that was moved: after the move, in `node`."""
+
+    node: "Node"
+    index: NDArray[np.int64]
+    """For each element, its number in `node`, or `FILL` if the move drops it."""
+    channels: NDArray[np.int64]
+
+    @property
+    def origin(self) -> "Node":
+        """The node that the front end made, which may lie beyond several moves."""
+        return self.node.twin.origin if self.node.twin else self.node
+
+    @property
+    def observed(self) -> Observed | None:
+        seen = self.node.twin.observed if self.node.twin else self.node.observed
+        return seen and seen.taken(self.channels)
+
+    def pull(self, values: NDArray[Any]) -> NDArray[Any]:
+        """The moved step's values, from a batch of those of `origin`. Dropped ones are NaN."""
+        values = self.node.twin.pull(values) if self.node.twin else values
+        return np.where(self.index == FILL, np.nan, values.reshape(len(values), -1)[:, self.index])
+
+
+Move = Pick | DepthToSpace | SpaceToDepth
 Operation = (
-    Source
-    | Step
-    | Formula
-    | Convolution
-    | Average
-    | MaxPool
-    | SampleTernary
-    | Sum
-    | Product
-    | Features
-)
+    Source | Step | Formula | Convolution | Average | MaxPool | Blend | SampleTernary | Sum
+    | Product | Features | Move
+)  # fmt: skip
 
 
 @dataclass(eq=False)
@@ -130,6 +203,7 @@ class Node:
     observed: Observed | None = None
     examples: Floats | None = None
     """Its values for a few calibration samples, as NCHW, if a plain layer can use them."""
+    twin: Twin | None = None
     key: object = field(default_factory=object)
     """Shared by the copies of a node that stand for the same tensor of the source."""
 
@@ -152,7 +226,9 @@ class Result:
     node: Node
     shape: tuple[int, ...]
     channels_last: bool = False
-    activation: Literal["none", "softmax", "log_softmax"] = "none"
+    activation: Activation = "none"
+    axis: int | None = None
+    rounding: Rounding | None = None
 
 
 @dataclass
@@ -166,6 +242,8 @@ class Graph:
     """Whether nodes were observed. If not, whatever cannot be folded exactly is refused."""
     pixels: tuple[Column, Column] | None = None
     """A step and an origin, if each input is ``step * pixel + origin`` for an 8-bit pixel."""
+    rewritten: bool = False
+    """Whether a fold has already simplified it."""
 
     def prune(self) -> None:
         """Drop the nodes that lead to no result."""

@@ -148,7 +148,10 @@ class Line:
         whole = all(np.array_equal(numbers, np.rint(numbers)) for numbers in (slopes, level))
         shift = 0 if whole else int(np.clip(np.floor(np.log2(room)), 0, MAX_SHIFT))
         if not whole:
-            pre_shift = np.maximum(pre_shift, _balanced_pre_shift(left, right, span, shift))
+            # Designs provide no more pre-shift than the whole range of the operand needs.
+            most = np.ceil(np.log2(max(max(-start, end) / WIDE.high, 1)))
+            balanced = _balanced_pre_shift(left, right, span, shift)
+            pre_shift = np.maximum(pre_shift, np.minimum(balanced, most))
             slopes = np.stack([right, left]) * 2**pre_shift
         positive, negative = np.rint(slopes * 2**shift).clip(-WIDE.high, WIDE.high)
         return Affine(

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bitmill.fold import ranges
-from bitmill.fold.builder import View
 from bitmill.fold.graph import Formula, Graph, Node, Observed, blame
 from bitmill.fold.plain import wants_examples
 from bitmill.fold.steps import Floats, Step, column
+from bitmill.fold.view import View
 from bitmill.record import require
 
 Watch = Callable[[View, Floats], None]
@@ -34,7 +34,7 @@ def run_by_node(
     waiting = set(graph.nodes)
 
     def watch(view: View, tensor: Floats) -> None:
-        if view.node in waiting and view.activation == "none":
+        if view.node in waiting and view.whole and not view.ended:
             waiting.remove(view.node)
             show(view.node, view.gather(tensor))
 
@@ -69,10 +69,12 @@ class Observer:
 
     def calibrate(self) -> None:
         """Record on the graph what has been seen so far, and the ranges that follow from it."""
-        for node in self._totals.keys() & self._graph.nodes:
-            low, high, total = self._totals[node]
-            mean, zeros = (column(x) / self._count for x in (total, self._zeros.get(node, 0)))
-            node.observed = Observed.of(column(low), column(high), mean, zeros)
+        for node in self._graph.nodes:
+            node.observed = None
+            if node in self._totals:
+                low, high, total = self._totals[node]
+                mean, zeros = (column(x) / self._count for x in (total, self._zeros.get(node, 0)))
+                node.observed = Observed.of(column(low), column(high), mean, zeros)
         ranges.choose(self._graph, self._records)
         self._graph.calibrated = True
 

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from bitmill.fold import plain
 from bitmill.fold.claims import WeightError
-from bitmill.fold.graph import Average, Convolution, Node, require_exact
+from bitmill.fold.demands import Demand
+from bitmill.fold.graph import Average, Convolution, Node, Pick, require_exact
 from bitmill.fold.rounding import Rounder
 from bitmill.fold.staircase import narrowest
 from bitmill.fold.steps import Column, Floats, column
 from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
-from bitmill.model import WIDE, Conv, Encoding, SumPool, Weights
+from bitmill.model import WIDE, Conv, Encoding, Layer, Select, SumPool, Weights
 from bitmill.model.ops import Padding
 
 _NO_ZERO = (
@@ -28,18 +29,18 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
     op, store = node.op, rounder.store
     assert isinstance(op, Convolution)
     form = value.straight if can_hold(value, narrow=True) else None
-    if form and reads_directly(op, *form):
+    if form and reads_directly(op, *form, _held_encoding(value)):
         value = store.hold(value, narrow=True)
     elif form and not rounder.calibrated:
         require_exact(
-            reads_directly(op, form[0], column(0)),
+            reads_directly(op, form[0], column(0), WIDE),
             "its input has a different scale in each channel, which integer weights cannot "
             "absorb. Give that quantizer one scale for the tensor",
         )
         value, padding = remove_zero_point(store, value, op.padding, node.name)
         op = replace(op, padding=padding)
     else:
-        value = rounder.narrow(value, per_channel=op.encoding is None or op.weights.shape[1] == 1)
+        value = rounder.narrow(value, Demand.of(op))
     assert value.straight is not None
     if op.encoding is None:
         encoding = plain.ENCODING
@@ -50,16 +51,41 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
         assert absorbed is not None
         integers, encoding, unit = absorbed
         constant, error = op.scale * _dot(op.weights, bias), None
+    padding, fill = op.padding, _zero_point(*value.straight) if any(op.padding) else 0
+    assert fill is not None
+    bounds = _sum_bounds(integers, min(value.bounds[0], fill), max(value.bounds[1], fill))
+    unpadded = None if any(padding) else _before_padding(value, node.inputs[0])
+    value, padding, fill = unpadded or (value, padding, fill)
     conv = Conv(
         weights=Weights.pack(integers, encoding),
         stride=op.stride,
-        padding=op.padding,
+        padding=padding,
         dilation=op.dilation,
         groups=op.groups,
+        pad_value=fill,
     )
-    store.claims.reads(conv, value, error)
-    bounds = _sum_bounds(integers, *value.bounds)
+    store.claims.reads(conv, None if unpadded else value, error)
     return store.append(value, node.name, bounds, gather=conv).meaning(node, unit, constant)
+
+
+def _held_encoding(value: Value) -> Encoding:
+    """The encoding that `hold` gives a narrow value."""
+    bounds = value.clipped().bounds
+    same = value.type.encoding.narrow and bounds == value.bounds
+    return value.type.encoding if same else narrowest(*bounds) or WIDE
+
+
+def _before_padding(value: Value, node: Node) -> tuple[Value, Padding, int] | None:
+    """If the value's layer only pads with one integer: its source, the margins and that integer."""
+    select = value.layer.gather
+    if not (isinstance(node.op, Pick) and isinstance(select, Select) and len(value.layer.ops) == 1):
+        return None
+    margins, fill = node.op.margins(node), np.zeros(1) if select.fill is None else select.fill
+    if margins is None or np.ptp(fill):
+        return None
+    layer = Layer(name=value.layer.name, source=value.layer.source)
+    source = replace(value, layer=layer, type=replace(value.type, shape=node.inputs[0].shape))
+    return source, margins, int(fill[0])
 
 
 def through_average(node: Node) -> Node:
@@ -84,11 +110,20 @@ def through_average(node: Node) -> Node:
     return replace(node, op=repeated, inputs=before.inputs)
 
 
-def reads_directly(op: Convolution, scale: Column, bias: Column) -> bool:
+def reads_directly(op: Convolution, scale: Column, bias: Column, encoding: Encoding) -> bool:
     """Whether a convolution can take the integers behind ``integer * scale + bias``."""
-    if any(op.padding) and has_bias(scale, bias):
+    zero = _zero_point(scale, bias) if any(op.padding) else 0
+    if zero != 0 and zero not in range(encoding.low, encoding.high + 1, encoding.step):
         return False
     return op.encoding is None or _absorb(op, _by_filter(op, scale)) is not None
+
+
+def _zero_point(scale: Column, bias: Column) -> int | None:
+    """The integer that stands for the value 0 in every channel, if there is one."""
+    scale, bias = np.broadcast_arrays(scale, bias)
+    at = np.abs(scale).argmax()
+    zero = round(-bias.flat[at] / (scale.flat[at] or np.inf))
+    return None if has_bias(scale * (1 + abs(zero) / 10), bias + zero * scale) else zero
 
 
 def has_bias(scale: Column, bias: Column) -> bool:

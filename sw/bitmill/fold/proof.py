@@ -17,10 +17,11 @@ from bitmill import golden
 from bitmill.errors import MismatchError
 from bitmill.fold.claims import Claim
 from bitmill.fold.folder import Folded
-from bitmill.fold.graph import Graph, Node
+from bitmill.fold.graph import Graph, Move, Node, Pick
+from bitmill.fold.moves import element_sources
 from bitmill.fold.observation import Run, run_by_node
 from bitmill.fold.steps import Floats
-from bitmill.model import INPUT, Conv, Layer
+from bitmill.model import FILL, INPUT, Conv, Layer, Lookup, Multiply, TensorType
 
 _STAGES = ("gather", "affine", "add", "quantize", "pool")
 _FLOAT32_ERROR = 2e-6
@@ -47,6 +48,7 @@ def prove(graph: Graph, folded: Folded, run: Run, batch: Floats) -> None:
         theirs[node.key] = y.copy()
 
     outputs = run_by_node(graph, run, batch, keep)
+    _add_moved(graph, theirs)
     proof, model = _Proof(graph.noun, folded, theirs), folded.model
     edge = _Tensor(model.input.quantize(batch)[None])
     stored = {INPUT: proof.settle(INPUT, edge, folded.claims.results.get(id(model.input)))}
@@ -62,25 +64,41 @@ def prove(graph: Graph, folded: Folded, run: Run, batch: Floats) -> None:
         if values is not None:
             error = np.abs(output.dequantize(values) - wanted).max()
             allowed = 4 * claim.slack.max() + _WHOLE * np.abs(wanted).max()
+            allowed += output.rounding.step if output.rounding else 0
             if not error <= allowed:
                 raise proof.refusal(output.layer, f"its output is off by {error:.3g}")
+
+
+def _add_moved(graph: Graph, theirs: dict[object, Floats]) -> None:
+    """The values of the nodes that only hold other nodes' elements in another arrangement."""
+    for node in graph.nodes:
+        operands = [theirs[x.key] for x in node.inputs if x.key in theirs]
+        if node.key in theirs:
+            continue
+        if node.twin and node.twin.origin.key in theirs:
+            theirs[node.key] = node.twin.pull(theirs[node.twin.origin.key])
+        elif isinstance(node.op, Move) and len(operands) == len(node.inputs):
+            joined, sources = np.concatenate(operands, axis=1), element_sources(node)
+            fill = node.op.fill[:, :, None] if isinstance(node.op, Pick) else 0
+            moved = joined.reshape(len(joined), -1)[:, sources]
+            theirs[node.key] = np.where(sources == FILL, fill, moved).astype(np.float32)
 
 
 class _Proof:
     def __init__(self, noun: str, folded: Folded, theirs: dict[object, Floats]) -> None:
         self.noun, self.claims, self.theirs = noun, folded.claims, theirs
+        self.types = folded.model.types
 
     def run(self, layer: Layer, stored: dict[str, _Tensor]) -> _Tensor:
         x = stored[layer.source]
-        for stage in _STAGES:
-            if (op := getattr(layer, stage)) is None:
-                continue
+        stages = [stage for stage in _STAGES if getattr(layer, stage)]
+        for stage, op, kind in zip(stages, layer.ops, layer.stage_types(self.types), strict=False):
             x = self.settle(layer.source, x, self.claims.operands.get(id(op)))
             if isinstance(op, Conv):
                 x = self._convolve(op, x)
             else:
-                alone = Layer(name=layer.name, source=layer.name, **{stage: op})
-                x = _run_versions(alone, stored | {layer.name: x})
+                alone = Layer(name=layer.name, source=layer.name).model_copy(update={stage: op})
+                x = _run_versions(alone, stored | {layer.name: x}, kind)
             x = self.settle(layer.name, x, self.claims.results.get(id(op)))
         return x
 
@@ -97,7 +115,7 @@ class _Proof:
             margin = np.rint(slack / np.abs(unit)).astype(np.int64)
             return _Tensor(np.stack([x.versions[0], low - margin, high + margin]))
         theirs = self.theirs[claim.node.key].reshape(low.shape)
-        exact = ((theirs - bias) / unit).clip(-_LARGEST, _LARGEST)
+        exact = np.where(np.isnan(theirs), low, (theirs - bias) / unit).clip(-_LARGEST, _LARGEST)
         excess = np.where(
             scale == 0, np.abs(theirs - bias), np.maximum(low - exact, exact - high) * np.abs(scale)
         )
@@ -127,7 +145,7 @@ class _Proof:
     def _convolve(self, op: Conv, x: _Tensor) -> _Tensor:
         """The sums of the model's weights on unrounded inputs, and how far off they may be."""
         weights = op.weights.values().astype(np.float32)
-        padded = _padded(op, x.versions[0] if x.unrounded is None else x.unrounded)
+        padded = _padded(op, x.versions[0] if x.unrounded is None else x.unrounded, op.pad_value)
         sums = _sums(op, padded, weights)
         length = np.sqrt(np.einsum("fcyx,fcyx->f", weights, weights))[:, None, None]
         margin = 1 + _FLOAT32_ERROR * length * _window_lengths(op, padded)
@@ -135,23 +153,35 @@ class _Proof:
             centred = padded - error.mean[:, :, None].astype(np.float32)
             margin += error.spread[:, :, None] * _window_lengths(op, centred)
         if x.unrounded is None:
-            margin += _sums(op, _padded(op, np.ptp(x.versions, axis=0)), np.abs(weights))
+            margin += _sums(op, _padded(op, np.ptp(x.versions, axis=0), 0), np.abs(weights))
         versions = np.rint([sums, sums - margin, sums + margin]).clip(-_LARGEST, _LARGEST)
         return _Tensor(versions.astype(np.int32))
 
 
-def _run_versions(layer: Layer, stored: dict[str, _Tensor]) -> _Tensor:
+def _run_versions(layer: Layer, stored: dict[str, _Tensor], kind: TensorType) -> _Tensor:
+    """A layer of one op, whose source is of the type `kind`."""
     operands = {name: stored[name].versions for name in layer.reads}
     if len(operands) > 1:  # Lows must meet lows.
         operands = {name: np.stack([v[0], v.min(0), v.max(0)]) for name, v in operands.items()}
+    if isinstance(layer.gather, Multiply):  # With signs about, lows must meet highs too.
+        other = layer.gather.other
+        operands = {
+            name: v[[0, 1, 2, *((2, 1) if name == other else (1, 2))]]
+            for name, v in operands.items()
+        }
+    if isinstance(layer.quantize, Lookup):
+        operands = {
+            name: v.clip(kind.encoding.low, kind.encoding.high) for name, v in operands.items()
+        }
     batches = {name: np.concatenate(versions) for name, versions in operands.items()}
-    y = golden.run_layer(layer, batches)
+    y = golden.run_layer(layer, batches, {layer.source: kind})
     return _Tensor(y.reshape(len(operands[layer.source]), -1, *y.shape[1:]))
 
 
-def _padded(op: Conv, x: NDArray[Any]) -> Floats:
+def _padded(op: Conv, x: NDArray[Any], fill: int) -> Floats:
     top, left, bottom, right = op.padding
-    return np.pad(x.astype(np.float32), ((0, 0), (0, 0), (top, bottom), (left, right)))
+    margins = (0, 0), (0, 0), (top, bottom), (left, right)
+    return np.pad(x.astype(np.float32), margins, constant_values=fill)
 
 
 def _sums(op: Conv, padded: Floats, weights: Floats) -> Floats:

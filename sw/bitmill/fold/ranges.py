@@ -10,8 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitmill.fold.graph import Convolution, Graph, Node, Shape
+from bitmill.fold.graph import Convolution, Graph, Node, Pick, Shape
+from bitmill.fold.moves import channel_sources
 from bitmill.fold.steps import Column, Floats, Linear, Quantizer, column
+from bitmill.model import DepthToSpace
 
 _NARROWINGS = (0.0, 0.25, 0.5)
 """From 0, one range for the tensor, towards 1, each channel's own peak. Past one half, the weights
@@ -95,8 +97,14 @@ def _gains(graph: Graph) -> dict[Node, Column]:
     for result in graph.results:
         power[result.node] += 1
     for node in reversed(graph.nodes):
-        for operand in node.inputs:
-            power[operand] += _power_before(node, operand, power[node])
+        if isinstance(node.op, Pick):
+            counts, sources = [x.shape[0] for x in node.inputs], channel_sources(node)
+            joined = np.bincount(sources + 1, power[node].ravel(), sum(counts) + 1)[1:]
+            shares = np.split(column(joined), np.cumsum(counts)[:-1])
+        else:
+            shares = [_power_before(node, operand, power[node]) for operand in node.inputs]
+        for operand, share in zip(node.inputs, shares, strict=True):
+            power[operand] += share
     return {node: np.sqrt(numbers) for node, numbers in power.items()}
 
 
@@ -110,4 +118,6 @@ def _power_before(node: Node, operand: Node, power: Column) -> Column:
             return column((power * op.scale**2).reshape(op.groups, 1, -1) @ squares)
         case Quantizer() if node.observed and operand.observed:
             return power * (node.observed.peaks.max() / (operand.observed.peaks.max() or 1)) ** 2
+        case DepthToSpace():
+            return power.repeat(operand.shape[0] // len(power), axis=0)
     return column(power.reshape(operand.shape[0], -1).mean(axis=1))

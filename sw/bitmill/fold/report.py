@@ -10,6 +10,7 @@ from bitmill.fold.folder import Folded
 from bitmill.fold.graph import Convolution, Graph
 from bitmill.fold.observation import Run, batches
 from bitmill.fold.steps import Floats
+from bitmill.model import INPUT
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class Report:
     """For each layer with a calibrated range, the share of its values that reach the limit."""
     plain_layers: tuple[str, ...]
     """The layers whose float weights were rounded to 8 bits."""
-    constant: bool = False
+    rounded: dict[str, int]
+    """The layers, and perhaps "input", whose results the source leaves in float; and their bits."""
+    constant: bool
     """Whether several samples all got the same first output."""
 
     def __str__(self) -> str:
@@ -74,5 +77,12 @@ def compare(graph: Graph, folded: Folded, run: Run, samples: Floats) -> Report:
             for node in graph.nodes
             if isinstance(node.op, Convolution) and node.op.encoding is None
         ),
+        rounded=_rounded(folded),
         constant=len(answers) == 1 < count,
     )
+
+
+def _rounded(folded: Folded) -> dict[str, int]:
+    model, claims = folded.model, folded.claims.results
+    ops = [(INPUT, model.input), *((layer.name, op) for layer in model.layers for op in layer.ops)]
+    return {name: bits for name, op in ops if id(op) in claims and (bits := claims[id(op)].bits)}

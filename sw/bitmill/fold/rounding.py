@@ -1,16 +1,17 @@
-"""The ways to turn pending float steps into integers: thresholds, or a calibrated affine."""
+"""The ways to turn pending float steps into integers: thresholds, an affine or a table."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bitmill.fold import staircase
+from bitmill.fold import curves, staircase
 from bitmill.fold.claims import KNEE_ERROR
+from bitmill.fold.demands import Demand
 from bitmill.fold.graph import Node, Observed, require_exact
-from bitmill.fold.steps import Column, Curve, Quantizer, column
-from bitmill.fold.store import Store, can_hold
+from bitmill.fold.steps import Column, Curve, Floats, Linear, Quantizer, Step, column
+from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value, moved_pool
-from bitmill.model import WIDE, Affine, Encoding, Input, Threshold, signed, unsigned
+from bitmill.model import WIDE, Affine, Encoding, Input, Lookup, Threshold, signed, unsigned
 from bitmill.record import require
 
 HEADROOM = 2
@@ -70,14 +71,28 @@ class Rounder:
         value = self._pool(self.store.append(value, node.name, quantize=threshold))
         return self.store.claims.gives(value.meaning(node, op.scale, op.bias), rounded)
 
-    def narrow(self, value: Value, per_channel: bool) -> Value:
+    def straighten(self, value: Value, demand: Demand | None, peak: float = 0) -> Value:
+        """Integers that can be held and that only a scale and a bias await; 8-bit if demanded."""
+        exact = value.straight is not None and can_hold(value, narrow=demand is not None)
+        if demand is None:
+            return value if exact else self.wide(value, peak)
+        unsuited = demand.signed and value.clipped().bounds[1] > signed(8).high
+        return value if exact and not unsuited else self.narrow(value, demand)
+
+    def narrow(self, value: Value, demand: Demand) -> Value:
         """Round to 8 bits, on the calibrated range."""
         self._require_calibration("the tensor that it reads has no quantizer of at most 8 bits")
-        value = self._pool_can_wait(value)
+        value = self._before_last_table(value)
+        if (table := _table(value)) is not None:
+            encoding, unit, bias = curves.result_grid(
+                table.min(), table.max(), demand.zero_point, demand.signed
+            )
+            return self._look_up(value, table, encoding, unit, bias)
         extremes = np.hstack(value.extremes)
-        encoding, bound = unsigned(8) if extremes.min() >= 0 else signed(8), np.abs(extremes).max()
-        scale = eight_bit_scale(value.observed, encoding, per_channel, bound)
-        if any(isinstance(step, Curve) for step in value.steps):
+        encoding = signed(8) if demand.signed or extremes.min() < 0 else unsigned(8)
+        bound = np.abs(extremes).max()
+        scale = eight_bit_scale(value.observed, encoding, demand.per_channel, bound)
+        if _curve_at(value) is not None:
             return self._round_by_thresholds(value, uniform(scale, encoding))
         if _one_affine(value, scale, encoding) is None:
             shared = eight_bit_scale(value.observed, encoding, False, bound)
@@ -92,8 +107,10 @@ class Rounder:
         return self.wide_at(value, wide_scale(max(peak, value.observed.peaks.max())))
 
     def wide_at(self, value: Value, scale: float) -> Value:
-        value = self._pool_can_wait(value)
-        if any(isinstance(step, Curve) for step in value.steps):
+        value = self._before_last_table(value)
+        if (table := _table(value)) is not None:
+            return self._look_up(value, table, WIDE, scale, 0)
+        if _curve_at(value) is not None:
             # Thresholds give 8 bits at most, so each channel spends them on its own range.
             seen, (least, most) = value.observed, value.extremes
             margin = (seen.high - seen.low) / 4 + scale
@@ -101,6 +118,42 @@ class Rounder:
             step = np.maximum((high - low) / unsigned(8).high, scale / 2)
             value = self._round_by_thresholds(value, uniform(step, unsigned(8), low))
         return self._affine(value, column(scale), WIDE)
+
+    def _before_last_table(self, value: Value) -> Value:
+        """Round the operand of each curve that all channels share, so that a table can do it."""
+        while (at := _curve_at(value)) is not None and _table(value) is None:
+            head, node, rest = value.until(at), value.pending[at], value.pending[at + 1 :]
+            assert isinstance(node.op, Step)
+            if (table := _table(head.then(node))) is not None:
+                scale = wide_scale(np.abs(table).max() / HEADROOM)
+                value = self._look_up(head.then(node), table, WIDE, scale, 0).then(*rest)
+                continue
+            low, high = curves.operand_range(node.op, head.observed, head.then(node).observed)
+            if not curves.alike(
+                node.op.apply(
+                    np.linspace([low] * value.type.channels, high, 256, axis=1, dtype=np.float32)
+                )
+            ):
+                break
+            # The operand is moved to start at 0, rounded, and moved back.
+            seen = head.observed
+            seen = replace(seen, low=seen.low - low, high=seen.high - low)
+            moved = replace(head.node, op=Linear.of(bias=-low), observed=seen, key=object())
+            step = column(high - low) / curves.OPERAND.high
+            codes = self._affine(self._pool_can_wait(head.then(moved)), step, curves.OPERAND)
+            value = codes.meaning(head.node, step, low).then(node, *rest)
+        return self._pool_can_wait(value)
+
+    def _look_up(
+        self, value: Value, table: Floats, encoding: Encoding, scale: float, bias: float
+    ) -> Value:
+        results = np.rint((table - bias) / scale).clip(encoding.low, encoding.high)
+        op, bounds = (
+            Lookup(table=results, encoding=encoding),
+            (int(results.min()), int(results.max())),
+        )
+        value = self._pool(self.store.append(value, value.node.name, bounds, quantize=op))
+        return self.store.claims.gives(value.meaning(value.node, scale, bias), rounded=True)
 
     def _round_by_thresholds(self, value: Value, op: Quantizer) -> Value:
         return self.quantize(value, replace(value.node, op=op), rounded=True)
@@ -110,6 +163,8 @@ class Rounder:
 
     def _affine(self, value: Value, scale: Column, encoding: Encoding) -> Value:
         op = _one_affine(value, scale, encoding)
+        if op and (factors := _too_steep(op, value.bounds)) is not None:
+            return self._affine(self._stretch(value, op, factors), scale, encoding)
         if op:
             low, high = (bound / scale for bound in value.extremes)
             cut = [encoding.low] * bool(low.min() < encoding.low - 1)
@@ -127,6 +182,16 @@ class Rounder:
         rest = self._affine(head, unit, WIDE).then(*value.pending[count:])
         return self._affine(rest, scale, encoding)
 
+    def _stretch(self, value: Value, op: Affine, factors: Column) -> Value:
+        """Multiply the steep channels of `op`'s operand by whole factors, in a layer before it."""
+        stretch = whole_affine(value, factors, column(0), WIDE, WIDE.low, WIDE.high)
+        stretch = stretch.model_copy(update={"offset": op.offset, "pre_shift": op.pre_shift})
+        step = 2.0 ** column(op.pre_shift)
+        back = Linear.of(step / factors, step // 2 - column(op.offset))
+        first = replace(value.pending[0], op=back, observed=None, key=object())
+        stretched = self.store.append(value, value.node.name, affine=stretch)
+        return replace(stretched, pending=(first, *value.pending))
+
     def _pool_can_wait(self, value: Value) -> Value:
         """Do a pending pool now, if the steps after it turn."""
         at = value.pool_at
@@ -141,6 +206,34 @@ class Rounder:
             return value
         pool = moved_pool(value.pending[at], value.direction(slice(at, None)))
         return value.extended(value.bounds, pool=pool)
+
+
+def _curve_at(value: Value) -> int | None:
+    return next((i for i, node in enumerate(value.pending) if isinstance(node.op, Curve)), None)
+
+
+def _table(value: Value) -> Floats | None:
+    """What the steps make of each code, if they hold a curve and one table can do them all."""
+    encoding, at = value.type.encoding, value.pool_at
+    if _curve_at(value) is None or not encoding.narrow:
+        return None
+    if at is not None and not value.direction(slice(at, None)).all():
+        return None
+    codes = np.arange(encoding.low, encoding.high + 1, encoding.step)
+    table = staircase.evaluate(value.steps, np.tile(codes, (value.type.channels, 1)))
+    return table[0] if curves.alike(table) else None
+
+
+def _too_steep(op: Affine, bounds: tuple[int, int]) -> Column | None:
+    """What to divide each slope by, if the steepest leaves the others too few bits.
+
+    A batch norm is that steep in a channel that training left constant.
+    """
+    slopes = np.abs([op.positive, op.negative], dtype=float).max(axis=0) / 2**op.shift
+    span = op.high - op.low + 1
+    reach = min(max(-bounds[0], bounds[1]), WIDE.high, span / max(slopes.min(), 1e-9))
+    factors = np.ceil(slopes * 512 / span).clip(1, WIDE.high)
+    return column(factors) if reach / 2**op.shift > span / 128 and factors.max() > 2 else None
 
 
 def _one_affine(value: Value, scale: Column, encoding: Encoding) -> Affine | None:

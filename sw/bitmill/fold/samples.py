@@ -3,9 +3,9 @@
 import numpy as np
 
 from bitmill.errors import BitmillError
-from bitmill.fold.builder import View
 from bitmill.fold.entry import pixel_grid
 from bitmill.fold.steps import Column, Floats
+from bitmill.fold.view import View
 from bitmill.model import Preprocessing
 
 Grid = tuple[Column, Column]

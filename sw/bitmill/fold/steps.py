@@ -42,16 +42,23 @@ class Step:
         with np.errstate(over="ignore", under="ignore"):
             return self.apply(x.clip(low, high).astype(np.float32))
 
-    def repeated(self, times: int) -> Self:
-        """The same step, once each channel has been flattened into `times` channels."""
+    def taken(self, channels: NDArray[np.int64], count: int) -> Self:
+        """The step for a tensor whose channels are these of the `count` that this step has."""
+        if np.array_equal(channels, np.arange(count)):
+            return self
         columns = {
-            name: value.repeat(times, axis=0)
+            name: value[channels]
             for name, value in vars(self).items()
             if isinstance(value, np.ndarray) and len(value) > 1
         }
+        order = np.argsort(channels, kind="stable")
+        turns = np.empty_like(order)
+        turns[order] = np.arange(len(order)) - np.searchsorted(channels[order], channels[order])
 
         def apply(x: Floats) -> Floats:
-            return self.apply(x.reshape(len(x) // times, -1)).reshape(x.shape)
+            table = np.zeros((count, turns.max() + 1, x.shape[1]), np.float32)
+            table[channels, turns] = x
+            return self.apply(table.reshape(count, -1)).reshape(table.shape)[channels, turns]
 
         return dataclasses.replace(self, apply=apply, **columns)
 
@@ -107,7 +114,7 @@ class Rectifier(Step):
 
 @dataclass(frozen=True, eq=False)
 class Curve(Step):
-    """A function such as the sigmoid, which only thresholds can follow."""
+    """A function such as the sigmoid, which only a table or thresholds can follow."""
 
     minimum_at: float | None = None
     """For one that falls before it rises, as SiLU does."""

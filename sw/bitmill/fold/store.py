@@ -1,6 +1,7 @@
 """The layers made so far, and the ways to store a value's integers without rounding them."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,18 @@ from bitmill.fold.claims import Claims
 from bitmill.fold.staircase import narrowest
 from bitmill.fold.steps import Column, Linear, column
 from bitmill.fold.value import Value, moved_pool
-from bitmill.model import ACCUMULATOR, INPUT, WIDE, Add, Affine, Encoding, Layer, TensorType
+from bitmill.model import (
+    ACCUMULATOR,
+    INPUT,
+    WIDE,
+    Add,
+    Affine,
+    Encoding,
+    Layer,
+    Multiply,
+    Select,
+    TensorType,
+)
 
 _STAGES = ("gather", "affine", "add", "quantize", "pool")
 
@@ -59,6 +71,23 @@ class Store:
         return replace(
             value, layer=layer, type=op.result(value.type, other.type), bounds=(low, high)
         )
+
+    def join(
+        self, first: Value, others: Sequence[Value], name: str, op: Select | Multiply,
+        bounds: tuple[int, int],
+    ) -> Value:  # fmt: skip
+        """A new layer whose first op reads several values, which have been committed."""
+        layer = Layer(name=name, source=first.layer.source, gather=op)
+        return Value(layer, op.result(first.type, *(x.type for x in others)), bounds, first.pending)
+
+    def encode(self, value: Value, encoding: Encoding) -> Value:
+        """`hold`, in an encoding that has all of the value's integers."""
+        if value.type.encoding != ACCUMULATOR or encoding == WIDE:
+            value = self.hold(value)
+        if value.type.encoding != encoding:
+            op = whole_affine(value, column(1), column(0), encoding, *value.clipped().bounds)
+            value = self.append(value, value.node.name, affine=op)
+        return self.hold(value)
 
     def hold(self, value: Value, narrow: bool = False) -> Value:
         """The same integers, clipped and pooled, as a tensor that a layer can read.

@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from bitmill.fold.graph import Graph, Node, Sum, require_exact
+from bitmill.fold.graph import Graph, Move, Node, Sum, require_exact
 from bitmill.fold.rounding import Rounder, wide_scale
 from bitmill.fold.steps import Clip, Column, column
 from bitmill.fold.store import Store, can_hold, whole_affine
@@ -26,7 +26,7 @@ def peaks_ahead(graph: Graph) -> dict[Node, float]:
         if isinstance(node.op, Sum):
             seen = (n.observed.peaks.max() for n in (node, *node.inputs) if n.observed)
             peaks[node] = max([peaks[node], *seen])
-        if isinstance(node.op, Sum | Clip | MaxPool):
+        if isinstance(node.op, Sum | Clip | MaxPool | Move):
             for operand in node.inputs:
                 peaks[operand] = max(peaks[operand], peaks[node])
     return peaks

@@ -77,7 +77,8 @@ def _pad(
     pads = options["pads"] if pads is None else pads
     margins[:, slice(None) if axes is None else axes] = np.reshape(pads, (2, -1))
     zeros = options.get("mode", "constant") == "constant" and not options.get("value", value)
-    return builder.pad(x, margins.T.tolist(), zeros)
+    require(zeros, "only zeros can be added")
+    return builder.pad(x, margins.T.tolist())
 
 
 def _handler(describe: Callable[..., View]) -> Callable[..., View]:

@@ -22,7 +22,6 @@ _NORMALIZE = "Train with a batch norm in its place"
 _WAYS_OUT = {
     "native_group_norm": _NORMALIZE,
     "native_layer_norm": _NORMALIZE,
-    "upsample_bicubic2d": "Use the mode 'nearest' or 'bilinear'",
     **dict.fromkeys(("argmax", "topk", "sort"), "Return the scores, and rank them outside"),
 }
 _OTHERWISE = (

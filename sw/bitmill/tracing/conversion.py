@@ -59,7 +59,7 @@ def convert_with_report(
         traced.graph, traced.input, traced.run, samples, preprocessing, tests
     )
     names = None if classes is None else tuple(map(str, classes))
-    model = folded.model.replace(preprocessing=preprocessing, classes=names)
+    model = folded.model.replace(preprocessing=preprocessing, classes=names, split="held-out")
     _check_edges(model)
     return model, report
 

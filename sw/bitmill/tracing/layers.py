@@ -53,7 +53,8 @@ def _convolve(
 ) -> View:  # fmt: skip
     rank = weight.dim() - 2
     require(rank <= 2, "only 1-D and 2-D windows are supported")
-    require(not transposed, "it is a transposed convolution")
+    if transposed:  # Its weights are [channel, filter of the group].
+        weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     op = replace(
         weigh(weight if rank == 2 else weight[:, :, None]),
         stride=pair(stride, rank, 1),
@@ -61,7 +62,8 @@ def _convolve(
         dilation=pair(dilation, rank, 1),
         groups=groups,
     )
-    y = builder.convolve(x, op)
+    extra = pair(output_padding, rank, 0)
+    y = builder.convolve_transposed(x, op, extra) if transposed else builder.convolve(x, op)
     return y if bias is None else builder.linear(y, bias=_along_channels(bias, y))
 
 
@@ -116,11 +118,7 @@ def _batch_norm(
 
 
 def _softmax(activation: Any, builder: Builder, x: View, dim: int, dtype: Any) -> View:
-    require(
-        x.activation == "none" and dim in (-1, x.index.ndim),
-        "a softmax must be a network's last step, and along the last axis",
-    )
-    return replace(x, activation=activation)
+    return builder.softmax(x, activation, dim)
 
 
 def _mean(builder: Builder, x: View, dim: Any = None, keepdim: bool = False) -> View:
@@ -132,6 +130,10 @@ def _sum(builder: Builder, x: View, dim: Any = None, keepdim: bool = False) -> V
     return builder.linear(y, scale=x.index.size / y.index.size)
 
 
+def _largest(builder: Builder, x: View, dim: Any = None, keepdim: bool = False) -> View:
+    return builder.mean(x, dim or 0, keepdim, largest=True)
+
+
 def _window(x: View, kernel_size: Any, stride: Any, padding: Any) -> tuple[Any, Any, Any]:
     rank = x.index.ndim - 1
     strides = pair(stride or kernel_size, rank, 1)
@@ -139,54 +141,50 @@ def _window(x: View, kernel_size: Any, stride: Any, padding: Any) -> tuple[Any, 
 
 
 def _max_pool(
-    builder: Builder, x: View, kernel_size: Any, stride: Any = None, padding: Any = 0,
-    dilation: Any = 1, ceil_mode: bool = False,
-) -> View:  # fmt: skip
-    require(pair(dilation, 2, 1) == (1, 1), "a max pool cannot be dilated. Set its dilation to 1")
-    return builder.max_pool(x, *_window(x, kernel_size, stride, padding), ceil_mode)
+    builder: Builder, x: View, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
+) -> View:
+    window = _window(x, kernel, stride, padding)
+    return builder.max_pool(x, *window, ceil, pair(dilation, x.index.ndim - 1, 1))
 
 
 def _average_pool(
-    builder: Builder, x: View, kernel_size: Any, stride: Any = None, padding: Any = 0,
-    ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None,
+    builder: Builder, x: View, kernel: Any, stride: Any, padding: Any, ceil: bool,
+    count_padding: bool, divisor: int | None = None,
 ) -> View:  # fmt: skip
-    kernel, strides, margins = _window(x, kernel_size, stride, padding)
-    require(
-        count_include_pad or divisor_override or not any(margins),
-        "its divisor varies at the edges. Set count_include_pad=True",
-    )
-    y = builder.average_pool(x, kernel, strides, margins, ceil_mode)
-    return builder.linear(y, math.prod(kernel) / divisor_override) if divisor_override else y
+    require(not (divisor and ceil), "it has both ceil_mode and a divisor. Turn one off")
+    window = _window(x, kernel, stride, padding)
+    y = builder.average_pool(x, *window, ceil, count_padding or bool(divisor))
+    return builder.linear(y, math.prod(window[0]) / divisor) if divisor else y
 
 
-def _adaptive(
-    pool: Callable[..., View],
-    builder: Builder,
-    x: View,
-    output_size: Any,
+def _adaptive(largest: bool, builder: Builder, x: View, output_size: Any) -> View:
+    return builder.adaptive_pool(x, pair(output_size, x.index.ndim - 1, 1), largest)
+
+
+def _interpolate(
+    kind: str, builder: Builder, x: View, size: Any, align: bool, factors: Any
 ) -> View:
-    sizes = x.index.shape[1:]
-    kernel, stride = [], []
-    for size, count in zip(sizes, output_size, strict=True):
-        starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
-        kernel.append(int(ends[0]))
-        stride.append(int(starts[1]) if count > 1 else size)
-        require(
-            stride[-1]
-            and (starts == np.arange(count) * stride[-1]).all()
-            and (ends - starts == ends[0]).all(),
-            f"its windows differ in size, because {count} does not divide {size}. Change the "
-            "input's size, or use a pool with a fixed window",
-        )
-    return x if set(kernel) == {1} else pool(builder, x, kernel, stride)
+    """Torch gives each axis's weights, as what it makes of one lit pixel at a time."""
+    op, rank, matrices = getattr(torch.ops.aten, kind), x.index.ndim - 1, [np.ones((1, 1))]
+    for axis, length in enumerate(x.index.shape[1:]):
+        shape = [length if other == axis else 1 for other in range(rank)]
+        sizes = size and [size[axis] if other == axis else 1 for other in range(rank)]
+        scales = factors and [factors[axis] if other == axis else 1.0 for other in range(rank)]
+        lit = torch.eye(length, dtype=torch.float64).reshape(1, length, *shape)
+        matrices.append(op(lit, sizes, align, scales).reshape(length, -1).T.numpy())
+    return builder.resample(x, *matrices[-2:])
 
 
-def _pad(builder: Builder, x: View, pad: Any, value: Any) -> View:
+def _pad(builder: Builder, x: View, pad: Any, value: float) -> View:
     last_first = np.reshape(pad, (-1, 2)).tolist()
     margins = [[0, 0]] * (x.index.ndim + 1 - len(last_first)) + last_first[::-1]
-    return builder.pad(x, margins, zeros=not value)
+    return builder.pad(x, margins, float(value))
 
 
+_INTERPOLATIONS = (
+    "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "_upsample_bilinear2d_aa",
+    "_upsample_bicubic2d_aa",
+)  # fmt: skip
 _PRODUCTS: dict[str, Callable[..., View]] = {
     "convolution": _convolve,
     "linear": _dense,
@@ -198,11 +196,14 @@ HANDLERS: dict[str, Callable[..., View]] = {
     **_PRODUCTS,
     **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool2d_with_indices"), _max_pool),
     **dict.fromkeys(("avg_pool1d", "avg_pool2d"), _average_pool),
-    **{f"adaptive_max_pool{rank}d": partial(_adaptive, _max_pool) for rank in (1, 2)},
-    **{f"adaptive_avg_pool{rank}d": partial(_adaptive, _average_pool) for rank in (1, 2)},
+    **{f"adaptive_max_pool{rank}d": partial(_adaptive, True) for rank in (1, 2)},
+    **{f"adaptive_avg_pool{rank}d": partial(_adaptive, False) for rank in (1, 2)},
     **{name: partial(_softmax, name) for name in ("softmax", "log_softmax")},
     "batch_norm": _batch_norm,
     "mean": _mean,
     "sum": _sum,
+    "amax": _largest,
+    "max": _largest,
+    **{kind: partial(_interpolate, kind) for kind in _INTERPOLATIONS},
     "constant_pad_nd": _pad,
 }

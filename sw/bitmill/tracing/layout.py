@@ -1,11 +1,9 @@
 """Ops that only move elements. Each is followed by running it on the elements' numbers."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.node import map_aggregate
 
 from bitmill.fold import Builder, View
 from bitmill.record import require
@@ -17,30 +15,58 @@ BATCH = 2
 
 REARRANGING = {
     "view", "_unsafe_view", "reshape", "flatten", "unflatten", "permute", "transpose", "squeeze",
-    "unsqueeze", "slice", "select", "expand",
+    "unsqueeze", "slice", "select", "split", "split_with_sizes", "unbind", "index", "index_select",
+    "flip", "roll", "expand", "repeat", "repeat_interleave", "channel_shuffle", "pixel_shuffle",
+    "pixel_unshuffle", "_pad_circular", "cat", "stack",
+    *(f"{kind}{rank}d" for rank in (1, 2) for kind in (
+        "upsample_nearest", "_upsample_nearest_exact", "reflection_pad", "replication_pad",
+    )),
 }  # fmt: skip
 
 
 def describe(builder: Builder, call: Call, views: Mapping[int, View]) -> list[View]:
-    (x,) = (views[slot.number] for slot in call.operands)
-    size = x.node.size
-
-    def numbers(argument: Any) -> Any:
-        if not isinstance(argument, Slot):
-            return argument
-        return torch.from_numpy(np.stack([x.index, x.index + size]))
-
+    if call.kind in ("cat", "stack"):
+        return [_join(builder, call, views)]
+    require(
+        call.operands == [call.arguments[0]],
+        "it chooses elements by their values. Use torch.where, or move this out of the network",
+    )
+    x = views[call.arguments[0].number]
+    size, dtype = x.node.size, np.float32 if BATCH * x.node.size < 2**24 else np.float64
+    # Floats, since not every op takes integers. Upsampling must see the type that it really does.
+    numbers = torch.from_numpy(np.stack([x.index, x.index + size]).astype(dtype))
     op = getattr(torch.ops.aten, "reshape" if call.kind.endswith("view") else call.kind)
     results = []
-    for result in tensors_of(op(*map_aggregate(call.arguments, numbers), **call.keywords)):
+    for result in tensors_of(op(numbers, *call.arguments[1:], **call.keywords)):
         moved = result.numpy()
         require(
             moved.ndim and len(moved) == BATCH and np.array_equal(moved[1], moved[0] + size),
             "it moves the batch axis. Keep that first, as in x.view(x.size(0), -1)",
         )
-        require(
-            np.array_equal(np.sort(moved[0], axis=None), np.arange(size)),
-            "it takes part of a tensor. Use a strided pool or a convolution",
-        )
-        results.append(x.arranged(moved[0]))
+        results.append(x.arranged(moved[0].astype(np.int64)))
     return results
+
+
+def _join(builder: Builder, call: Call, views: Mapping[int, View]) -> View:
+    given, axis = call.arguments
+    axis %= len(call.results[0].shape)
+    require(axis, "it joins tensors along the batch axis. Join them along another")
+    given = [x for x in given if isinstance(x, Slot) or x.numel()]
+    parts = [views[x.number] for x in given if isinstance(x, Slot)]
+    if call.kind == "stack":
+        parts = [x.arranged(np.expand_dims(x.index, axis - 1)) for x in parts]
+    y = builder.concat(parts, axis)
+    # Constants are padding, as the zeros are that widen a shortcut.
+    ends = [isinstance(x, Slot) for x in given]
+    first, last = ends.index(True), len(ends) - ends[::-1].index(True)
+    for place, x in (*reversed(list(enumerate(given[:first]))), *enumerate(given[first:], first)):
+        if isinstance(x, Slot):
+            continue
+        require(
+            not first < place < last and x.min() == x.max(),
+            "it joins a constant. That must come first or last, and hold one value",
+        )
+        margins = np.zeros((y.index.ndim + 1, 2), int)
+        margins[axis, int(place >= last)] = x.shape[axis] if call.kind == "cat" else 1
+        y = builder.pad(y, margins.tolist(), float(x.min()))
+    return y

@@ -99,6 +99,8 @@ class Recorder(TorchDispatchMode):
             if writes and isinstance(result, Tensor):
                 self._forget(result)
             return result
+        if op is torch.ops.aten.max.other:
+            kind = "maximum"
         if not (kind in self._known or kind in _COPIES or kind in ESCAPES) and op._can_decompose():
             with self.scope.within(kind), self:
                 return op.decompose(*args, **kwargs)

@@ -98,7 +98,7 @@ def test_a_sign_after_a_relu_is_refused(path, bipolar):
 
 
 @pytest.mark.parametrize(
-    ("bits", "zero", "layers"), [(3, 2, 2), (8, 128, 2), (8, 37, 4), (2, 1.5, 2)]
+    ("bits", "zero", "layers"), [(3, 2, 2), (8, 128, 2), (8, 37, 2), (2, 1.5, 2)]
 )
 def test_zero_points_next_to_padding(same, bits, zero, layers):
     g = Graph(2, 5, 6)
@@ -318,7 +318,7 @@ def test_the_check_refuses_a_wrong_output_scale(path, monkeypatch):
             "at most 8 bits",
         ),
         (lambda g, y: g("Add", g("Mul", y, np.pi), g.quant(y), name="it"), "shared quantizer"),
-        (lambda g, y: g("Sigmoid", y, name="it"), "End the network before this step"),
+        (lambda g, y: g("Tanh", y, name="it"), "End the network before this step"),
         (lambda g, y: g("Softmax", y, axis=1, name="it"), "last axis"),
         (lambda g, y: g("Reshape", y, (5, -1), name="it"), "batch axis"),
         (lambda g, y: g("Add", y, np.nan, name="it"), "NaN"),

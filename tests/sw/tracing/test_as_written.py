@@ -224,7 +224,7 @@ def test_a_data_loader_is_sampled_from_end_to_end():
 
 def test_one_refusal_lists_everything():
     net = nn.Sequential(
-        nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.MaxPool2d(2, dilation=2),
+        nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4),
         nn.Sequential(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4)), Net(lambda n, x: x.cumsum(1)),
     )  # fmt: skip
     with pytest.raises(BitmillError) as refusal:

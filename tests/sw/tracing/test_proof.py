@@ -210,3 +210,17 @@ def test_dark_noisy_or_resized_calibration_is_taken(change):
 def test_calibration_of_one_value_is_refused(value):
     with pytest.raises(BitmillError, match=f"every value of the calibration is {value:g}"):
         bitmill.convert(nn.Linear(4, 3), torch.full((8, 4), value))
+
+
+def test_a_stored_constant_channel_leaves_the_others_precise():
+    net = Net(
+        lambda n, x: n.last(n.norm(torch.cat([y := n.first(x), z := n.second(y)], 1)).relu()) + z,
+        first=nn.Conv2d(3, 8, 3),
+        second=nn.Conv2d(8, 4, 1),
+        norm=nn.BatchNorm2d(12, eps=1e-8),
+        last=nn.Conv2d(12, 4, 1),
+    )
+    x = pixels(3, 8, 8)
+    net.first.weight.data[3] = net.first.bias.data[3] = 0
+    torch.optim.swa_utils.update_bn([x], net)
+    assert difference(net, x)[1] < 0.02
