@@ -4,15 +4,15 @@
        aarch64-linux-gnu-gcc -O2 -I. examples/classify.c net.o -o classify
        ./classify < digit.pgm
 
-   The image is a binary PGM (grey) or PPM (colour) file with 8-bit pixels and no comments, of the
-   size that the model takes. The model is channels-first and knows its preprocessing, as one that
-   `bitmill train` made from images does. */
+   The image is a binary PGM (grey) or PPM (colour) file of any size, with 8-bit pixels and no
+   comments. The model knows its preprocessing, as one that `bitmill train` made from images does. */
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "net.h"
 
-static float input[NET_INPUT_SIZE], output[NET_OUTPUT_SIZE];
-static unsigned char workspace[NET_WORKSPACE_BYTES];
+static float output[NET_OUTPUT_SIZE];
+static unsigned char workspace[NET_IMAGE_WORKSPACE_BYTES];
 
 static int fail(const char *message) {
     fprintf(stderr, "error: %s\n", message);
@@ -20,26 +20,23 @@ static int fail(const char *message) {
 }
 
 int main(void) {
-    static const double mean[] = NET_MEAN, std[] = NET_STD;
     char kind;
     int width, height, white;
     if (scanf("P%c %4d %4d %5d%*c", &kind, &width, &height, &white) != 4 ||
         (kind != '5' && kind != '6') || width < 1 || height < 1 || white != 255)
         return fail("the input is not a binary 8-bit PGM or PPM image");
-    int colours = kind == '6' ? 3 : 1, area = width * height;
-    if (colours * area != NET_INPUT_SIZE)
-        return fail("the image's size or colours are not the model's: see net.h");
+    size_t stride = (size_t)width * (kind == '6' ? 3 : 1);
+    unsigned char *pixels = malloc(stride * height);
+    if (!pixels || fread(pixels, stride, height, stdin) != (size_t)height)
+        return fail("the image ends early, or is too large");
 
-    for (int position = 0; position < area; position++)
-        for (int colour = 0; colour < colours; colour++) {
-            int pixel = getchar(), k = colour % (int)(sizeof mean / sizeof *mean);
-            if (pixel == EOF)
-                return fail("the image ends early");
-            input[colour * area + position] = (float)((pixel * NET_PIXEL_SCALE - mean[k]) / std[k]);
-        }
-
-    if (net_run(input, output, 1, workspace) != 0)
-        return fail("the input is not finite");
+    net_image image = {pixels, width, height, stride, kind == '6' ? NET_RGB : NET_GREY, 0};
+    int status = net_run_image(&image, output, workspace, NULL);
+    free(pixels);
+    if (status == NET_UNSUPPORTED)
+        return fail("the model was exported for a newer processor: see net.h");
+    if (status != NET_OK)
+        return fail("the image is too large for the model");
 
     int best = 0;
     for (int k = 1; k < NET_OUTPUT_SIZE; k++)

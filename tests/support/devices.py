@@ -31,7 +31,7 @@ int main(void) {
     unsigned char *workspace = fenced(NET_WORKSPACE_BYTES);
     for (size_t k = 0; k < NET_WORKSPACE_BYTES; k++) workspace[k] = rand();
     for (size_t k = 0; k < count; k++) outputs[k] = fenced(COUNT * sizes[k] * 4);
-    if (fread(input, NET_INPUT_SIZE * 4, COUNT, stdin) != COUNT) return 2;
+    if (fread(input, NET_INPUT_SIZE * 4, COUNT, stdin) != COUNT) return 9;
     int status = net_run(input, OUTPUTS, COUNT, workspace);
     for (size_t k = 0; k < count; k++) fwrite(outputs[k], sizes[k] * 4, COUNT, stdout);
     return status;
@@ -42,8 +42,9 @@ _ARM = {
     "aarch64-linux": ("aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "cortex-a53"]),
     "aarch64-linux-dotprod": ("aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "cortex-a76"]),
     "armv7-linux": ("arm-linux-gnueabihf-gcc", ["qemu-arm", "-cpu", "cortex-a9"]),
+    "armv7-android": ("arm-linux-gnueabihf-gcc", ["qemu-arm", "-cpu", "cortex-a9"]),
 }
-ARM_TARGETS = list(_ARM)
+ARM_TARGETS = [target for target in _ARM if "linux" in target]
 
 
 def tool(name):
@@ -78,11 +79,13 @@ def build(target, folder, source, *flags, objects=None):
     compiler, emulator = _ARM.get(target, ("gcc", []))
     program, objects = folder / "program", objects or [folder / "net.o"]
     options = ["-static", "-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings", f"-I{folder}"]
+    if target == "armv7-android":  # it passes floats in other registers, and no function takes one
+        options.append("-Wl,--no-warn-mismatch")
     subprocess.run([compiler, *options, *flags, source, *objects, "-o", program], check=True)
     return [*emulator, program]
 
 
-def run_exported(model, x, target, folder):
+def run_exported(model, x, target, folder, emulator=None):
     """The exported model's status and outputs."""
     cpu.export(model, target, folder / "net.o", force=True)
     (folder / "harness.c").write_text(HARNESS)
@@ -92,8 +95,10 @@ def run_exported(model, x, target, folder):
         target, folder, folder / "harness.c", f"-DCOUNT={len(x)}", f"-DSIZES={','.join(sizes)}",
         f"-DOUTPUTS={','.join(f'outputs[{k}]' for k in numbers)}",
     )  # fmt: skip
+    if emulator:
+        command = [tool(emulator[0]), *emulator[1:], command[-1]]
     done = subprocess.run(command, input=x.tobytes(), capture_output=True, timeout=120)
-    assert done.returncode in (0, 1), done.stderr
+    assert done.returncode in (0, 1, 2), done.stderr
     shapes = [(len(x), *output.source_shape) for output in model.outputs]
     parts = np.split(np.frombuffer(done.stdout, np.float32), np.cumsum(list(map(np.prod, shapes))))
     return done.returncode, [

@@ -2,9 +2,10 @@
 
 from bitmill import lazy
 from bitmill.cpu.engine import Engine
-from bitmill.cpu.exporting import TARGETS, export
+from bitmill.cpu.exporting import export
 from bitmill.cpu.products import matmul
 from bitmill.cpu.runtime.native import supported
+from bitmill.cpu.targets import TARGETS
 
 __all__ = ["TARGETS", "Engine", "export", "matmul", "supported"]
 

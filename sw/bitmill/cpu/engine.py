@@ -13,18 +13,16 @@ from bitmill import engine
 from bitmill.arguments import checked
 from bitmill.batches import as_batch
 from bitmill.cpu import plan
-from bitmill.cpu.kernels import choice
 from bitmill.cpu.runtime import native
+from bitmill.cpu.workload import CYCLES_WORTH_A_THREAD, Workload
 from bitmill.errors import BitmillError
-from bitmill.model import Conv, Input, Model
+from bitmill.model import Input, Model
 from bitmill.scaling import ScaleCheck
 
 _GROUP = 8
 """Samples that share each load of a dense layer's weights."""
 _MOST_ARGUMENTS = 1000
 """ctypes passes at most 1,024."""
-_CYCLES_WORTH_A_THREAD = 300_000
-_CYCLES_TO_MEET = 10_000
 _LARGEST_TEAM = 16
 _CYCLES_PER_CALL = 10**9
 """Python sees Ctrl-C only between native calls."""
@@ -32,12 +30,6 @@ _CYCLES_PER_CALL = 10**9
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _team_size(cycles: float, layers: int, threads: int) -> int:
-    """How many threads to give one sample. Each must repay its waking and its waits."""
-    worth = cycles / (_CYCLES_WORTH_A_THREAD + _CYCLES_TO_MEET * layers)
-    return max(1, min(threads, int(worth), _LARGEST_TEAM))
 
 
 def _identity(edge: Input) -> Input:
@@ -76,16 +68,10 @@ class Engine(engine.Engine):
         self._output_shapes = [output.source_shape for output in model.outputs]
         self._activates = any(not output.linear for output in model.outputs)
 
-        types, dense, total = model.types, 0.0, 0.0
-        for layer in model.layers:
-            total += (types[layer.source].size + types[layer.name].size) / self._isa.lanes
-            if isinstance(layer.gather, Conv):
-                cost = min(choice.cycles(layer.gather, types[layer.source], self._isa).values())
-                total += cost
-                dense += cost * (layer.gather.result(types[layer.source]).shape[1:] == (1, 1))
-        self._cycles = total
-        self._team = _team_size(total, len(model.layers), self.threads)
-        self._group = _GROUP if dense > 0.15 * total else 1
+        workload = Workload.of(model, self._isa)
+        self._cycles = workload.cycles
+        self._team = workload.threads(min(self.threads, _LARGEST_TEAM))
+        self._group = _GROUP if workload.dense_cycles > 0.15 * workload.cycles else 1
 
     def __call__(self, x: ArrayLike) -> engine.Result:
         ready = (
@@ -154,7 +140,7 @@ class Engine(engine.Engine):
         group = self._group if count >= 2 * self._group else 1
         cycles = int(count * self._cycles)
         # Several shares a thread, so that one that is held up does not hold up the batch.
-        shares = min(16 * self.threads, cycles // _CYCLES_WORTH_A_THREAD) if self.threads > 1 else 1
+        shares = min(16 * self.threads, cycles // CYCLES_WORTH_A_THREAD) if self.threads > 1 else 1
         shares = max(shares, 1 + cycles // _CYCLES_PER_CALL)
         passes, rest = divmod(count, group)
         share = -(-passes // shares)

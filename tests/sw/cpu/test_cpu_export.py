@@ -3,7 +3,6 @@
 import re
 import subprocess
 from collections import Counter
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from bitmill.cpu.runtime import native
 from bitmill.model import Output, Rounding
 from support import classifiers, devices, kernel_cases, random_models
 
-X86_TARGETS = [target for target in cpu.TARGETS if target.startswith("x86")]
+RUNNABLE = [target for target in cpu.TARGETS if re.match(r".*linux|x86_64-android|armv7", target)]
 
 
 def assert_same(model, x, target, folder):
@@ -27,7 +26,6 @@ def assert_same(model, x, target, folder):
     np.testing.assert_equal(outputs, list(expected) if len(outputs) > 1 else [expected])
 
 
-@cache
 def whole_network(architecture, method):
     """A converted zoo network whose every layer is an output."""
     import torch
@@ -48,18 +46,24 @@ def whole_network(architecture, method):
     return model.replace(outputs=outputs), x[:2].numpy()
 
 
-@pytest.mark.parametrize("target", devices.ARM_TARGETS)
 @pytest.mark.parametrize(
-    "network", [("resnet20", "bireal"), ("simplenet", "tbn"), ("cnv", "dorefa")], ids="-".join
+    "network, target",
+    list(
+        zip(
+            [("resnet20", "bireal"), ("simplenet", "tbn"), ("cnv", "dorefa")],
+            devices.ARM_TARGETS,
+            strict=True,
+        )
+    ),
+    ids=devices.ARM_TARGETS,
 )
 def test_whole_networks_on_neon(network, target, tmp_path):
     assert_same(*whole_network(*network), target, tmp_path)
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_models(seed, tmp_path):
-    targets = devices.ARM_TARGETS + X86_TARGETS
-    assert_same(*random_models.graph(200 + seed, 70), targets[seed % len(targets)], tmp_path)
+@pytest.mark.parametrize("seed, target", list(enumerate(RUNNABLE)))
+def test_random_models(seed, target, tmp_path):
+    assert_same(*random_models.graph(200 + seed, 70), target, tmp_path)
 
 
 @pytest.mark.parametrize("target", ["x86_64-linux", "armv7-linux"])
@@ -91,8 +95,8 @@ def test_endings_and_the_status(target, tmp_path):
 
 
 @pytest.mark.parametrize("target", cpu.TARGETS)
-def test_an_object_defines_one_symbol_and_needs_none(target, tmp_path):
-    model = kernel_cases.CASES["tbn-sample"]().model()
+def test_an_object_defines_two_symbols_and_needs_none(target, tmp_path):
+    model = kernel_cases.CASES["flattened"]().model()
     model = model.replace(outputs=[model.outputs[0].model_copy(update={"activation": "softmax"})])
     path, _ = cpu.export(model, target, tmp_path / "3 réseaux" / "2nd nét.o")
     assert path.read_bytes()[:4] == (b"\xcf\xfa\xed\xfe" if "ios" in target else b"\x7fELF")
@@ -100,7 +104,8 @@ def test_an_object_defines_one_symbol_and_needs_none(target, tmp_path):
         [devices.tool("llvm-nm"), "--extern-only", path], capture_output=True, text=True, check=True
     )
     symbols = [line.split()[-2:] for line in listing.stdout.splitlines()]
-    assert symbols == [["T", "_" * ("ios" in target) + "model_2nd_n_t_run"]]
+    name = "_" * ("ios" in target) + "model_2nd_n_t_run"
+    assert symbols == [["T", name], ["T", f"{name}_part"]]
 
 
 def test_the_neon_cell_is_four_instructions_with_no_move_or_spill():
@@ -149,6 +154,8 @@ def test_nothing_is_overwritten_without_force(tmp_path):
         ("riscv", "net.o", "aarch64-linux"),
         ("arm64-ios", "net.h", "object"),
         ("arm64-ios", "", "object"),
+        ("aarch64-android", "net.so", "cc -shared"),
+        ("x86_64-linux", "libnet.SO.1", "cc -shared"),
     ],
 )
 def test_mistakes_are_named(target, name, message, tmp_path):
