@@ -57,7 +57,7 @@ export_qonnx(net.eval(), x[:1], str(onnx_path))
 # The same as: bitmill import digits.onnx -o digits.bml --pixel-scale 1/255
 model, report = bitmill.qonnx.load_with_report(onnx_path, preprocessing=preprocessing)
 model.save(model_path)
-print(f"{report.differing} of {report.codes} codes differ from those of qonnx's executor.")
+print(f"{report.differing} of {report.codes} codes differ from the file's.")
 
 ours = bitmill.golden.Engine(model)(digits.test.read()).argmax(axis=1)
 theirs = net(floats(digits.test)).argmax(dim=1).numpy()

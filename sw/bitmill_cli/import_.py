@@ -1,5 +1,6 @@
 """`bitmill import`."""
 
+import re
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,6 +41,9 @@ def import_(
             "folder, an .npy or a data set. Without it, the model is exact or the file is refused.",
         ),
     ] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="HxW", help="For a file whose input has free axes.")
+    ] = None,
     force: ForceOption = False,
     json: JsonOption = False,
 ) -> None:
@@ -52,11 +56,14 @@ def import_(
 
     files.refuse_overwrite(output, force=force)
     preprocessing = _preprocessing(pixel_scale, mean, std)
+    if size and not re.fullmatch(r"\d+([xX×]\d+)*", size):
+        raise BitmillError(f"--size takes whole numbers such as 224x224, not '{size}'.")
+    extents = [int(number) for number in re.findall(r"\d+", size or "")]
 
     from bitmill import qonnx
 
     model, report = qonnx.load_with_report(
-        network, preprocessing=preprocessing, calibration=calibration
+        network, preprocessing=preprocessing, calibration=calibration, size=extents
     )
     model.save(output)
     if json:

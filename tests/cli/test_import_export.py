@@ -41,6 +41,8 @@ def test_images_are_refused_without_a_mapping(command, network, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        (["--size", "8x8"], "takes 3×5×6. Leave --size out"),
+        (["--size", "large"], "such as 224x224"),
         (["--mean", "0.5"], "need --pixel-scale"),
         (["--pixel-scale", "255"], "give 1/255"),
         (["--pixel-scale", "1/0"], "takes numbers"),

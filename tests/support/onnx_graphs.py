@@ -31,10 +31,10 @@ class Graph:
     def __call__(self, op_type, *operands, name=None, **attributes):
         inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
         name = name or f"{op_type}{len(self.nodes)}"
-        outputs = [name, f"{name}.indices"] if op_type == "TopK" else [name]
+        outputs = [name, *{"TopK": [f"{name}.indices"], "Split": [f"{name}.1"]}.get(op_type, [])]
         attributes.setdefault("domain", self.domain if op_type in CUSTOM else "")
         self.nodes.append(helper.make_node(op_type, inputs, outputs, name, **attributes))
-        return outputs[-1]
+        return outputs if op_type == "Split" else outputs[-1]
 
     def constant(self, values):
         """A float32 constant, unless it is given as a tuple of integers or is `Typed`."""

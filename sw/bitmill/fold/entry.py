@@ -69,7 +69,7 @@ class Entry:
             multiplier=multiplier,
             levels=levels if multiplier is None else None,
         )
-        require(
+        (require if self.graph.calibrated else require_exact)(
             self.input is None or _alike(self.input, made),
             "the network's input is quantized in two ways. Quantize it once, before it branches",
         )

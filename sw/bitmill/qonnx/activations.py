@@ -1,5 +1,7 @@
 """The nodes that quantize a tensor which depends on the input."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import ml_dtypes
@@ -8,26 +10,53 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from bitmill.fold import View
-from bitmill.fold.graph import Node
+from bitmill.fold.graph import Move, Node, Pick
 from bitmill.fold.staircase import evaluate
 from bitmill.fold.steps import Clip, Linear, Quantizer, Step, column
-from bitmill.model import MaxPool
+from bitmill.model import MaxPool, Rounding
 from bitmill.qonnx import quantizers
 from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.file import attributes
 from bitmill.record import require
 
+_PAIR = ("QuantizeLinear", "DequantizeLinear")
+
 
 def _quantize(context: Context, node: NodeProto, x: View, step: Step, **where: Any) -> View:
     """Add a quantizer, unless it would change nothing. `where` holds fields of its `Site`."""
-    before = _before_pools(x.node).op
     if isinstance(step, Quantizer):
-        _require_two_values(before, step, x.node.shape[0])
-        if _repeats(before, step, x.node.shape[0]):
+        _require_two_values(_before_pools(x.node).op, step, x.node.shape[0])
+        if not x.ended and _is_on_grid(x.node, step):
             return x
+    elif context.rounds:
+        # It has more than 8 bits. The fold may take such fine steps for their line.
+        return context.builder.formula(step.apply, x)
     y = context.builder.step(x, step)
     context.sites[y.node] = Site(y, node.input[0], **{"output": node.output[0]} | where)
     return y
+
+
+def _closing(context: Context, x: View, name: str, step: Step, grid: Sequence[Any]) -> View | None:
+    """Leave to the host a last quantizer that follows a softmax, or has more than 8 bits.
+
+    `name` is its result, and `grid` its scale, its zero point, and its least and greatest integer.
+    """
+    scale, zero, low, high = grid
+    if not ((x.ended or not isinstance(step, Quantizer)) and _only_output(context, name)):
+        return None
+    if scale.size > 1 or zero.size > 1 or zero.item() % 1:
+        return None
+    rule = Rounding(step=scale.item(), low=low - zero.item(), high=high - zero.item())
+    return replace(x, rounding=rule) if x.rounding in (None, rule) else None
+
+
+def _only_output(context: Context, name: str) -> bool:
+    """Whether nothing but moves, and ONNX Runtime's quantizers between them, read a tensor."""
+    return all(
+        reader.op_type in ("Reshape", "Flatten", "Transpose", "Identity", *_PAIR)
+        and _only_output(context, reader.output[0])
+        for reader in context.readers[name]
+    )
 
 
 def _before_pools(node: Node) -> Node:
@@ -47,19 +76,28 @@ def _require_two_values(before: object, step: Quantizer, channels: int) -> None:
         )
 
 
-def _repeats(before: object, step: Quantizer, channels: int) -> bool:
-    """Whether a quantizer keeps each value of the one before it, as after ONNX Runtime's pools."""
-    if not isinstance(before, Quantizer) or before.encoding is None:
+def _is_on_grid(node: Node, step: Quantizer) -> bool:
+    """Whether a quantizer keeps each value of a node, as those after ONNX Runtime's pools do."""
+    op, uniform = node.op, step.scale.size == step.bias.size == 1
+    moves = isinstance(op, Move) and uniform and not (isinstance(op, Pick) and op.fills)
+    if moves or isinstance(op, MaxPool):
+        return all(_is_on_grid(x, step) for x in node.inputs)
+    if not isinstance(op, Quantizer) or op.encoding is None:
         return False
-    integers = before.encoding.low + before.encoding.step * np.arange(before.encoding.count)
-    values = np.tile(integers, (channels, 1)) * before.scale + before.bias
+    integers = op.encoding.low + op.encoding.step * np.arange(op.encoding.count)
+    values = np.tile(integers, (node.shape[0], 1)) * op.scale + op.bias
     again = evaluate([step], values) * step.scale + step.bias
     return np.allclose(again, values, rtol=0, atol=1e-9 * np.abs(values).max())
 
 
 def _quant(context: Context, node: NodeProto, x: View, *parameters: NDArray[Any]) -> View:
-    x, columns = context.columns(x, *parameters)
-    step = quantizers.quantizer(node.op_type, attributes(node), *columns)
+    (x, columns), options = context.columns(x, *parameters), attributes(node)
+    step = quantizers.quantizer(node.op_type, options, *columns)
+    nearest = options.get("rounding_mode", "ROUND").upper() in ("ROUND", "HALF_EVEN")
+    if node.op_type in ("Quant", "IntQuant") and nearest and (bits := int(columns[2][0, 0])) > 1:
+        grid = *columns[:2], *quantizers.limits(options, bits, narrow=True)
+        if y := _closing(context, x, node.output[0], step, grid):
+            return y
     return _quantize(context, node, x, step)
 
 
@@ -86,18 +124,17 @@ def _along_axis(
     return numbers.reshape(-1, *[1] * (len(shape) - 1 - axis))
 
 
-def _parameters(context: Context, node: NodeProto, scale: Any, zero: Any) -> list[NDArray[Any]]:
+def _parameters(
+    context: Context, node: NodeProto, scale: Any, zero: Any = None
+) -> list[NDArray[Any]]:
     shape, zero = context.tensors[node.output[0]].shape, np.zeros(()) if zero is None else zero
     return [_along_axis(numbers, attributes(node), shape) for numbers in (scale, zero)]
 
 
-def _clipped(context: Context, name: str, low: float, high: float) -> tuple[str, float, float]:
-    """A tensor and its range or, if only a Clip reads it, that node's result and range."""
+def _only_reader(context: Context, name: str, op_type: str) -> NodeProto | None:
     readers = context.readers[name]
-    if [reader.op_type for reader in readers] != ["Clip"] or name in context.file.outputs:
-        return name, low, high
-    bounds = clip_bounds(readers[0], *(context.tensors.get(n) for n in readers[0].input[1:]))
-    return readers[0].output[0], max(low, bounds[0]), min(high, bounds[1])
+    alone = [reader.op_type for reader in readers] == [op_type]
+    return readers[0] if alone and name not in context.file.outputs else None
 
 
 def clip_bounds(node: NodeProto, low: Any = None, high: Any = None) -> tuple[float, float]:
@@ -114,12 +151,21 @@ def _quantize_linear(
 ) -> View:
     dtype = context.tensors[node.output[0]].dtype
     require("int" in dtype.name, f"it quantizes to {dtype.name}. Quantize to integers")
-    limits = ml_dtypes.iinfo(dtype)
+    output, low, high = node.output[0], ml_dtypes.iinfo(dtype).min, ml_dtypes.iinfo(dtype).max
     # A Clip of the integers is how QCDQ states fewer bits, or a narrow range.
-    output, low, high = _clipped(context, node.output[0], limits.min, limits.max)
+    if clip := _only_reader(context, output, "Clip"):
+        bounds = clip_bounds(clip, *map(context.tensors.get, clip.input[1:]))
+        output, low, high = clip.output[0], int(max(low, bounds[0])), int(min(high, bounds[1]))
+        context.absorbed.add(clip.name)
     scale, zero = _parameters(context, node, scale, zero)
     x, (unit, origin) = context.columns(x, scale, zero)
-    step = quantizers.linear(unit, origin, int(low), int(high))
+    step = quantizers.linear(unit, origin, low, high)
+    if back := _only_reader(context, output, "DequantizeLinear"):
+        theirs = _parameters(context, back, *map(context.tensors.get, back.input[1:]))
+        alike = all(map(np.array_equal, theirs, (scale, zero)))
+        if alike and (y := _closing(context, x, output, step, (unit, origin, low, high))):
+            context.absorbed.add(back.name)
+            return y
     y = _quantize(context, node, x, step, output=output, scale=scale, zero=zero)
     to_codes = Linear(lambda x: np.rint(x / unit + origin).astype(np.float32), 1 / unit, origin)
     codes = context.builder.step(y, to_codes)
@@ -130,6 +176,8 @@ def _quantize_linear(
 def _dequantize_linear(
     context: Context, node: NodeProto, x: View, scale: Any, zero: Any = None
 ) -> View:
+    if node.name in context.absorbed:
+        return x
     scale, zero = _parameters(context, node, scale, zero)
     site = context.codes.get(x.node)
     alike = site and np.array_equal(site.scale, scale) and np.array_equal(site.zero, zero)

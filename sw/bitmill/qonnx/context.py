@@ -1,7 +1,6 @@
 """What the handlers of all kinds of node share while a file is read."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,9 @@ from bitmill.fold.steps import Column
 from bitmill.qonnx.executor import Executor
 from bitmill.record import require
 
-Handlers = dict[str, Callable[..., View | list[View]]]
-"""By op type. Each takes a `Context`, the node and its operands: views, arrays, or None."""
+Handlers = dict[str, Any]
+"""Functions by op type. Each takes a `Context`, the node and its operands: views, arrays or None.
+It gives the view of the node's result, or a list of several."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Site:
     """Where a quantizer of the graph lies in the file."""
 
     view: View
-    input: str
+    input: str | None
     output: str
     scale: NDArray[Any] | int = 1
     zero: NDArray[Any] | int = 0
@@ -35,9 +35,13 @@ class Site:
 
 
 class Context:
-    def __init__(self, executor: Executor, builder: Builder) -> None:
+    def __init__(self, executor: Executor, builder: Builder, rounds: bool) -> None:
         self.executor, self.builder = executor, builder
         self.file, self.tensors = executor.file, executor.tensors
+        self.rounds = rounds
+        """Whether the graph will be calibrated."""
+        self.absorbed: set[str] = set()
+        """The nodes whose work a quantizer before them has done."""
         self.sites: dict[Node, Site] = {}
         self.float_weights: dict[str, str] = {}
         """The nodes whose weights are not integers of at most 8 bits, with those weights' names."""
@@ -55,4 +59,8 @@ class Context:
             all(c.ndim <= rank or c.shape[:-rank] == (1,) for c in constants),
             "its constant has a batch axis",
         )
-        return self.builder.columns(x, *(c[0] if c.ndim > rank else c for c in constants))
+        samples = [c[0] if c.ndim > rank else c for c in constants]
+        shape = np.broadcast_shapes(x.index.shape, *(c.shape for c in samples))
+        if shape != x.index.shape:
+            x = x.arranged(np.broadcast_to(x.index, shape))
+        return self.builder.columns(x, *samples)

@@ -1,6 +1,7 @@
 """The nodes that treat each element alone, and the arithmetic of two tensors."""
 
-from dataclasses import replace
+import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from bitmill.fold import View
-from bitmill.fold.steps import Clip, Column, Curve, Floats, Linear, Rectifier, column
+from bitmill.fold.steps import Clip, Column, Curve, Floats, Linear, Quantizer, Rectifier, column
 from bitmill.qonnx.activations import clip_bounds
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
@@ -20,8 +21,7 @@ _FORMULAS = (
     "ThresholdedRelu", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Equal", "Not", "And",
     "Or", "Where",
 )  # fmt: skip
-OF_SEVERAL_TENSORS = (*_ARITHMETIC, *_FORMULAS, "Max", "Min")
-AT_THE_END = "can only be a network's last step, along its last axis. Cut the network before it"
+OF_SEVERAL_TENSORS = (*_ARITHMETIC, *_FORMULAS, "Max", "Min", "Sum")
 
 _CURVES: dict[str, float | None] = {
     **dict.fromkeys(("Sigmoid", "Tanh", "Erf", "Softplus", "Softsign", "Elu", "Selu", "Celu")),
@@ -41,10 +41,10 @@ def _arithmetic(context: Context, node: NodeProto, a: Any, b: Any) -> View:
     builder, kind = context.builder, node.op_type
     if isinstance(a, View) and isinstance(b, View):
         if kind == "Mul":
-            return builder.multiply(a, b)
+            return _multiply(context, a, b)
         if kind == "Div":
             return _formula(context, node, a, b)
-        return builder.add(a, b if kind == "Add" else builder.linear(b, scale=-1))
+        return builder.add(a, b if kind != "Sub" else builder.linear(b, scale=-1))
     swapped = isinstance(b, View)
     x, (c,) = context.columns(*((b, a) if swapped else (a, b)))
     if kind == "Div" and swapped:
@@ -57,6 +57,19 @@ def _arithmetic(context: Context, node: NodeProto, a: Any, b: Any) -> View:
         return builder.step(x, Linear.of(scale=c))
     sign = -1 if kind == "Sub" else 1
     return builder.step(x, Linear.of(sign, c) if swapped else Linear.of(1, sign * c))
+
+
+def _multiply(context: Context, a: View, b: View) -> View:
+    y = context.builder.multiply(a, b)
+    if a.node is not b.node and all(isinstance(x.node.op, Quantizer) for x in (a, b)):
+        # x times a quantized sigmoid of x is a saw and no curve, so it stays a product.
+        y.node.root = y.node
+    return y
+
+
+def _sum(context: Context, node: NodeProto, *operands: Any) -> View:
+    first, *others = sorted(operands, key=lambda operand: not isinstance(operand, View))
+    return reduce(lambda a, b: _arithmetic(context, node, a, b), others, first)
 
 
 def _batch_norm(context: Context, node: NodeProto, x: View, *vectors: NDArray[Any]) -> View:
@@ -82,7 +95,7 @@ def _relu(context: Context, node: NodeProto, x: View) -> View:
 
 
 def _clip(context: Context, node: NodeProto, x: View, *bounds: Any) -> View:
-    if (site := context.codes.get(x.node)) and site.output == node.output[0]:
+    if node.name in context.absorbed:
         return x  # The quantizer before it has these bounds.
     return context.builder.step(x, Clip.of(*clip_bounds(node, *bounds)))
 
@@ -131,9 +144,15 @@ def _bound(context: Context, node: NodeProto, *operands: Any) -> View:
 
 
 def _softmax(context: Context, node: NodeProto, x: View) -> View:
-    axis = attributes(node).get("axis", -1 if context.file.opset >= 13 else 1)
-    require(axis in (-1, x.index.ndim) and x.activation == "none", f"a softmax {AT_THE_END}")
-    return replace(x, activation="softmax" if node.op_type == "Softmax" else "log_softmax")
+    opset, shape = context.file.opset, context.tensors[node.input[0]].shape
+    axis = attributes(node).get("axis", -1 if opset >= 13 else 1)
+    require(
+        opset >= 13 or math.prod(shape[axis:]) == shape[axis],
+        "it runs along several axes at once. Flatten them first",
+    )
+    return context.builder.softmax(
+        x, "softmax" if node.op_type == "Softmax" else "log_softmax", axis
+    )
 
 
 def _cast(context: Context, node: NodeProto, x: View) -> View:
@@ -153,6 +172,7 @@ HANDLERS: Handlers = {
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
     **dict.fromkeys(_CURVES, _curve),
     "BatchNormalization": _batch_norm,
+    "Sum": _sum,
     "Neg": _negate,
     "Relu": _relu,
     "Clip": _clip,

@@ -7,7 +7,7 @@ every tensor, needs no shape inference, and leaves ONNX Runtime nothing to fuse.
 import copy
 import warnings
 from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from itertools import product
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from qonnx.custom_op.registry import getCustomOp
 
@@ -38,34 +38,38 @@ _CONSTANT_FOR_A_FILE = ("Shape", "Size")
 
 def can_run(node: NodeProto) -> bool:
     """Whether the node is a known one. qonnx would import whatever module a domain names."""
+    if (node.domain, node.op_type) == ("", "If"):
+        return all(can_run(inner) for branch in node.attribute for inner in branch.g.node)
     if node.domain == "":
-        return onnx.defs.has(node.op_type) and not any(a.HasField("g") for a in node.attribute)
+        nested = "Sequence" in node.op_type or any(a.HasField("g") for a in node.attribute)
+        return onnx.defs.has(node.op_type) and not nested
     return node.op_type in _FOREIGN.get(node.domain, ())
 
 
-def varying_nodes(file: File) -> list[NodeProto]:
+def varying_nodes(source: str, nodes: Iterable[NodeProto]) -> list[NodeProto]:
     """The nodes whose results depend on the input's values."""
-    nodes, varying = [], {file.input}
-    for node in file.nodes:
+    found, varying = [], {source}
+    for node in nodes:
         if varying.intersection(node.input) and node.op_type not in _CONSTANT_FOR_A_FILE:
             varying.update(filter(None, node.output))
-            nodes.append(node)
-    return nodes
+            found.append(node)
+    return found
 
 
 class Executor:
     """Runs a file, a batch at a time."""
 
     def __init__(self, file: File) -> None:
-        self.file, self.varying = file, varying_nodes(file)
+        self.file = file
         zeros = np.zeros((file.batch, *file.shape), file.input_dtype)
         self.tensors: Tensors = file.constants | {file.input: zeros}
         """For an input of zeros: every constant's value, and every tensor's shape."""
         self._kernels: dict[str, Kernel] = {}
+        self.nodes: list[NodeProto] = []
+        """The file's, with each If replaced by the branch that it always takes."""
         for node in file.nodes:
-            with self._blame(node):
-                self._kernels[node.name] = _kernel(node, self.tensors, file.opset)
-            self._execute(node, self.tensors)
+            self._add(node)
+        self.varying = varying_nodes(file.input, self.nodes)
 
     def run(self, batch: NDArray[np.float32]) -> Iterator[tuple[str, NDArray[Any]]]:
         """The input and then each tensor that depends on it, for a batch of any size.
@@ -96,6 +100,36 @@ class Executor:
         """The arithmetic of an elementwise node, on arrays of any shapes that broadcast."""
         kernel = self._kernels[node.name]
         return lambda *arrays: kernel(dict(zip(node.input, arrays, strict=True)))[node.output[0]]
+
+    def on_floats(self, node: NodeProto) -> Callable[[NDArray[Any]], list[NDArray[Any]]]:
+        """A node's results, as a function of float32 values for its first operand."""
+        operands = {name: self.tensors[name] for name in node.input if name}
+        kernel = _kernel(node, operands | {node.input[0]: np.zeros(0, np.float32)}, self.file.opset)
+        return lambda x: list(kernel(operands | {node.input[0]: x.astype(np.float32)}).values())
+
+    def _add(self, node: NodeProto) -> None:
+        if node.op_type != "If":
+            with self._blame(node):
+                self._kernels[node.name] = _kernel(node, self.tensors, self.file.opset)
+            self._execute(node, self.tensors)
+            self.nodes.append(node)
+            return
+        # torch writes an If for a squeeze of an axis whose size it does not know.
+        if any(node.input[0] in x.output for x in varying_nodes(self.file.input, self.nodes)):
+            raise BitmillError(
+                f"node '{node.name}' cannot be deployed: it branches on the input's values. "
+                "Export the branch that you need."
+            )
+        with self._blame(node):
+            branch = attributes(node)[
+                "then_branch" if self.tensors[node.input[0]] else "else_branch"
+            ]
+            self.tensors |= {x.name: numpy_helper.to_array(x) for x in branch.initializer}
+            pairs = zip(branch.output, node.output, strict=True)
+            copies = [helper.make_node("Identity", [y.name], [name]) for y, name in pairs]
+        for number, inner in enumerate([*branch.node, *copies]):
+            inner.name = f"{node.name}/{inner.op_type}_{number}"
+            self._add(inner)
 
     def _execute(self, node: NodeProto, tensors: MutableMapping[str, NDArray[Any]]) -> None:
         with self._blame(node):

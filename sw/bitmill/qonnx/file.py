@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,14 +54,15 @@ class File:
     metadata: dict[str, str]
 
 
-def read(path: str | Path) -> File:
-    return parse(_load(path), path)
+def read(path: str | Path, size: Sequence[int] = ()) -> File:
+    """`size` gives the input's free axes, other than the batch."""
+    return parse(_load(path), path, size)
 
 
-def parse(proto: onnx.ModelProto, path: str | Path) -> File:
+def parse(proto: onnx.ModelProto, path: str | Path, size: Sequence[int] = ()) -> File:
     graph = proto.graph
     source = _the_input(graph, path)
-    batch, *shape = _input_shape(source, path)
+    batch, *shape = _input_shape(source, path, size)
     try:
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         nodes = _needed(graph, {source.name, *constants})
@@ -150,14 +151,22 @@ def _the_input(graph: onnx.GraphProto, path: str | Path) -> onnx.ValueInfoProto:
     return inputs[0]
 
 
-def _input_shape(tensor: onnx.ValueInfoProto, path: str | Path) -> list[int]:
+def _input_shape(tensor: onnx.ValueInfoProto, path: str | Path, size: Sequence[int]) -> list[int]:
     """A batch axis of free size counts as 1."""
     shape = [axis.dim_value for axis in tensor.type.tensor_type.shape.dim]
-    if not 2 <= len(shape) <= 4 or min(shape[1:]) < 1:
+    if not 2 <= len(shape) <= 4:
         raise BitmillError(
-            f"the input '{tensor.name}' of '{path}' needs a batch axis and 1 to 3 more of fixed "
-            "size. Export it again with an example input, and no free axis but the batch."
+            f"the input '{tensor.name}' of '{path}' needs a batch axis and 1 to 3 more. Export it "
+            "again with such an example input."
         )
+    free = [axis for axis in range(1, len(shape)) if shape[axis] < 1]
+    if len(size) != len(free) or min(size, default=1) < 1:
+        sample = "×".join(str(extent) if extent > 0 else "?" for extent in shape[1:])
+        example = "x".join(["224"] * len(free))
+        advice = f"Give each ? with --size, as in --size {example}" if free else "Leave --size out"
+        raise BitmillError(f"a model has one size, and '{path}' takes {sample}. {advice}.")
+    for axis, extent in zip(free, size, strict=True):
+        shape[axis] = int(extent)
     shape[0] = max(1, shape[0])
     if math.prod(shape) > MAX_ELEMENTS:
         raise BitmillError(f"the input of '{path}', of shape {shape}, is past the size limit.")
@@ -173,12 +182,12 @@ def _needed(graph: onnx.GraphProto, given: set[str]) -> list[NodeProto]:
             require(name in makers, f"nothing makes the tensor '{name}'")
             if makers[name] not in needed:
                 needed.add(makers[name])
-                wanted += graph.node[makers[name]].input
+                wanted += _reads(graph.node[makers[name]])
     ordered, made, waiting = [], {"", *given}, [graph.node[number] for number in sorted(needed)]
     while waiting:
         later = []
         for node in waiting:
-            if made.issuperset(node.input):
+            if made.issuperset(_reads(node)):
                 made.update(node.output)
                 ordered.append(node)
             else:
@@ -186,6 +195,16 @@ def _needed(graph: onnx.GraphProto, given: set[str]) -> list[NodeProto]:
         require(len(later) < len(waiting), "its nodes form a loop")
         waiting = later
     return ordered
+
+
+def _reads(node: NodeProto) -> list[str]:
+    """A node's operands, and the outer tensors that its branches use."""
+    names = list(node.input)
+    for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {x.name for x in (*branch.input, *branch.initializer)}
+        own.update(name for inner in branch.node for name in inner.output)
+        names += [name for inner in branch.node for name in _reads(inner) if name not in own]
+    return names
 
 
 def _name(nodes: list[NodeProto]) -> None:

@@ -1,6 +1,8 @@
 """From an ONNX file to an integer model that has been checked against that file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +11,16 @@ from numpy.typing import ArrayLike
 from bitmill.arguments import checked
 from bitmill.batches import Batch, Layout, as_batch, from_images
 from bitmill.errors import BitmillError
-from bitmill.fold import Folded, Graph, NeedsCalibration, blame, build, fold, fold_calibrated
+from bitmill.fold import Graph, NeedsCalibration, blame, build, fold, fold_calibrated
 from bitmill.fold.entry import pixel_grid
 from bitmill.fold.samples import check_samples
-from bitmill.model import INPUT, Model, Preprocessing
+from bitmill.model import Model, Preprocessing
 from bitmill.qonnx import origin
 from bitmill.qonnx.executor import Executor
 from bitmill.qonnx.file import PRODUCER, File, read
 from bitmill.qonnx.reader import Reader
 from bitmill.qonnx.samples import Calibration, calibration_batch, noise, on_grid
 from bitmill.qonnx.verify import verify, verify_outputs
-
-_NOISE_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,18 @@ def load(
     *,
     preprocessing: Preprocessing | None = None,
     calibration: Calibration | None = None,
+    size: Sequence[int] = (),
 ) -> Model:
     """The integer model of an ONNX or QONNX file. It takes the same array as the file does.
 
     With `preprocessing`, which says how pixels become that array, it takes images too. Without
     `calibration` the model is exact, or the file is refused. With it, whatever cannot be exact is
     rounded. It is a batch of real inputs, or paths as `bitmill import --calibration` takes them.
+    `size` fixes the input's free axes, other than the batch.
     """
-    return load_with_report(path, preprocessing=preprocessing, calibration=calibration)[0]
+    return load_with_report(path, preprocessing=preprocessing, calibration=calibration, size=size)[
+        0
+    ]
 
 
 @checked
@@ -78,9 +82,10 @@ def load_with_report(
     preprocessing: Preprocessing | None = None,
     samples: ArrayLike | None = None,
     calibration: Calibration | None = None,
+    size: Sequence[int] = (),
 ) -> tuple[Model, Report]:
     """`load`, and what its check found: on `samples`, or else on noise or held-out calibration."""
-    file = read(path)
+    file = read(path, size)
     if (model := origin.model_of(file)) is not None:
         return _exported(file, _with_pixels(model, preprocessing or model.preprocessing), samples)
     if file.producer == PRODUCER and any(node.op_type == "Floor" for node in file.nodes):
@@ -90,7 +95,7 @@ def load_with_report(
             "Export the .bml file again, and change the network before it is converted."
         )
     reader = Reader(file)
-    graph, batch = _graph(reader), None
+    graph, batch = _graph(reader, rounds=False), None
     if calibration is not None:
         batch = calibration_batch(calibration, graph, preprocessing)
         check_samples(reader.context.builder.input, batch, preprocessing)
@@ -105,13 +110,13 @@ def load_with_report(
     return _rounded(reader, batch, preprocessing, samples)
 
 
-def _graph(reader: Reader) -> Graph:
+def _graph(reader: Reader, rounds: bool) -> Graph:
     with blame("the network in", str(reader.file.path)):
-        return build("node", reader.file.shape, reader.describe)
+        return build("node", reader.file.shape, partial(reader.describe, rounds=rounds))
 
 
 def _exported(file: File, model: Model, samples: ArrayLike | None) -> tuple[Model, Report]:
-    batch = noise(model.input, _NOISE_SAMPLES) if samples is None else as_batch(model, samples)
+    batch = noise(model) if samples is None else as_batch(model, samples)
     note = "`bitmill export` wrote this file: this is the model that it was exported from."
     return model, Report(len(batch), verify_outputs(Executor(file), model, batch), notes=(note,))
 
@@ -124,7 +129,7 @@ def _exact(
         graph.pixels = pixel_grid(preprocessing, reader.context.builder.input)
     folded, notes = fold(graph), _notes(reader)
     model = _with_pixels(folded.model, preprocessing)
-    batch = noise(model.input, _NOISE_SAMPLES) if samples is None else as_batch(model, samples)
+    batch = noise(model) if samples is None else as_batch(model, samples)
     entry = next(d for d in folded.decisions if d.op is folded.model.input)
     if reader.site(entry.node) is None:
         batch, kind = on_grid(model.input, entry, batch), reader.file.input_type
@@ -139,7 +144,7 @@ def _exact(
 def _rounded(
     reader: Reader, batch: Batch, preprocessing: Preprocessing | None, samples: ArrayLike | None
 ) -> tuple[Model, Report]:
-    graph = _graph(reader)  # A fold changes its graph, even one that is refused.
+    graph = _graph(reader, rounds=True)
     held_out = None if samples is None else calibration_batch(samples, graph, preprocessing)
     folded, found = fold_calibrated(
         graph, reader.context.builder.input, reader.run, batch, preprocessing, held_out
@@ -151,17 +156,11 @@ def _rounded(
         found.samples,
         notes=notes,
         rounded_weights=found.plain_layers,
-        rounded_tensors=_rounded_tensors(folded),
+        rounded_tensors=found.rounded,
         agreement=found.agreement,
         error=found.error,
         saturation=found.saturation,
     )
-
-
-def _rounded_tensors(folded: Folded) -> dict[str, int]:
-    model, claims = folded.model, folded.claims.results
-    ops = [(INPUT, model.input), *((layer.name, op) for layer in model.layers for op in layer.ops)]
-    return {name: bits for name, op in ops if id(op) in claims and (bits := claims[id(op)].bits)}
 
 
 def _notes(reader: Reader) -> tuple[str, ...]:

@@ -31,19 +31,31 @@ def _bias(context: Context, y: View, bias: NDArray[Any] | None) -> View:
     return context.builder.step(y, Linear.of(bias=numbers))
 
 
-def _conv(context: Context, node: NodeProto, x: View, w: Any, bias: Any = None) -> View:
-    options = attributes(node)
-    op = _weights(context, node, np.moveaxis(w, -1, 1) if node.domain == CHANNELS_LAST else w)
-    window = windows.read(options, x.index.shape[1:], op.weights.shape[2:])
-    op = replace(
-        op,
-        weights=op.weights.reshape(*op.weights.shape[:2], *window.kernel),
+def _convolution(context: Context, node: NodeProto, w: Any, window: windows.Window) -> Convolution:
+    return replace(
+        _weights(context, node, w.reshape(*w.shape[:2], *window.kernel)),
         stride=window.stride,
         padding=window.padding,
         dilation=window.dilation,
-        groups=options.get("group", 1),
+        groups=attributes(node).get("group", 1),
     )
-    y = context.builder.convolve(x, op)
+
+
+def _conv(context: Context, node: NodeProto, x: View, w: Any, bias: Any = None) -> View:
+    w = np.moveaxis(w, -1, 1) if node.domain == CHANNELS_LAST else w
+    window = windows.read(attributes(node), x.index.shape[1:], w.shape[2:])
+    y = context.builder.convolve(x, _convolution(context, node, w, window))
+    return _bias(context, y, None if bias is None else bias.reshape(-1, *[1] * (w.ndim - 2)))
+
+
+def _conv_transpose(context: Context, node: NodeProto, x: View, w: Any, bias: Any = None) -> View:
+    options, sizes = attributes(node), x.index.shape[1:]
+    # Its weights are [channel, filter of the group].
+    w = w.reshape(options.get("group", 1), -1, *w.shape[1:]).swapaxes(1, 2)
+    w = w.reshape(-1, *w.shape[2:])
+    results = context.tensors[node.output[0]].shape[2:]
+    window, extra = windows.read_transposed(options, sizes, w.shape[2:], results)
+    y = context.builder.convolve_transposed(x, _convolution(context, node, w, window), extra)
     return _bias(context, y, None if bias is None else bias.reshape(-1, *[1] * (w.ndim - 2)))
 
 
@@ -57,4 +69,9 @@ def _dense(context: Context, node: NodeProto, x: View, w: Any, bias: Any = None)
     return _bias(context, y, None if bias is None else bias * np.float32(options.get("beta", 1)))
 
 
-HANDLERS: Handlers = {"Conv": _conv, "Gemm": _dense, "MatMul": _dense}
+HANDLERS: Handlers = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Gemm": _dense,
+    "MatMul": _dense,
+}

@@ -27,7 +27,7 @@ def quantizer(op_type: str, options: dict[str, Any], *parameters: NDArray[Any]) 
     zero, bits = np.asarray(parameters[1], np.float64), given[-1].flat[0]
     require((given[-1] == bits).all() and bits in range(1, 65), "it needs one whole bit width")
     signed, narrow = options.get("signed", 1), options.get("narrow", op_type != "Trunc")
-    low, high = (int(bound(signed, narrow, int(bits))) for bound in (min_int, max_int))
+    low, high = limits(options, int(bits), narrow)
     mode = options.get("rounding_mode", "FLOOR" if op_type == "Trunc" else "ROUND")
     if op_type != "Trunc":
         if bits == 1 and signed:
@@ -45,6 +45,12 @@ def quantizer(op_type: str, options: dict[str, Any], *parameters: NDArray[Any]) 
         unit,
         zero / 2 ** np.rint(np.log2(unit / scale)),
     )
+
+
+def limits(options: dict[str, Any], bits: int, narrow: bool) -> tuple[int, int]:
+    """A QONNX quantizer's least and greatest integer. `narrow` is that attribute's default."""
+    form = options.get("signed", 1), options.get("narrow", narrow), bits
+    return int(min_int(*form)), int(max_int(*form))
 
 
 def linear(scale: Column, zero: Column, low: int, high: int) -> Step:

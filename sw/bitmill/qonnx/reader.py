@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from qonnx.core.datatype import DataType
 from bitmill.errors import BitmillError
 from bitmill.fold import Builder, NeedsCalibration, View, Watch
 from bitmill.fold.graph import Node, cause_of
-from bitmill.fold.steps import Floats
+from bitmill.fold.steps import Floats, Quantizer
 from bitmill.qonnx import activations, elementwise, layout, products, quantizers, windows
 from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.executor import Executor, can_run, varying_nodes
@@ -27,6 +27,8 @@ _HANDLERS: Handlers = {
     **windows.HANDLERS,
 }
 _RANKINGS = ("TopK", "ArgMax")
+_AT_THE_END = "can only be a network's last step, along its last axis. Cut the network before it"
+_SCRAMBLED = "the batch axis has been moved or merged. Keep it first, as in x.view(x.size(0), -1)"
 _NAMES_SHOWN = 12
 
 Problems = list[tuple[str, str]]
@@ -38,18 +40,19 @@ class Reader:
 
     def __init__(self, file: File) -> None:
         if not all(map(can_run, file.nodes)):
-            varying = {node.name for node in varying_nodes(file)}
+            varying = {node.name for node in varying_nodes(file.input, file.nodes)}
             unknown = [
                 (node.name, _unknown(node))
                 for node in file.nodes
                 if not can_run(node)
-                or (node.name in varying and node.op_type not in (*_HANDLERS, *_RANKINGS))
+                or (node.name in varying and node.op_type not in (*_HANDLERS, *_RANKINGS, "If"))
             ]
             raise BitmillError(_listing(unknown))
         self.file, self.executor = file, Executor(file)
 
-    def describe(self, builder: Builder) -> list[View]:
-        self.context = Context(self.executor, builder)
+    def describe(self, builder: Builder, rounds: bool) -> list[View]:
+        self.context = Context(self.executor, builder, rounds)
+        self.scrambled: dict[str, layout.Scrambled] = {}
         self.views = {self.file.input: self._annotated(builder.input)}
         self.dropped: dict[str, str] = {}
         """The outputs of a closing TopK or ArgMax, and the scores that stand in for each."""
@@ -70,7 +73,7 @@ class Reader:
     def require_integer_weights(self) -> None:
         """Refuse all the nodes whose weights would have to be rounded."""
         quantized: set[str] = set()
-        for node in self.file.nodes:
+        for node in self.executor.nodes:
             if node.op_type in (*QUANTIZERS, "DequantizeLinear") or quantized & set(node.input):
                 quantized.update(node.output)
         floats = "its weights are floats"
@@ -83,13 +86,19 @@ class Reader:
 
     def site(self, node: Node) -> Site | None:
         """Where a quantizer lies in the file, even if it is spelt out as arithmetic."""
-        if node in self.context.sites:
-            return self.context.sites[node]
-        for before, x in self.views.items() if node.inputs else ():
-            if x.node is node.inputs[0]:
-                for after, y in self.views.items():
-                    if y.node is node and np.array_equal(x.index, y.index):
-                        return Site(y, before, after)
+        node = node.twin.origin if node.twin else node
+        if node in self.context.sites or node is self.views[self.file.input].node:
+            return self.context.sites.get(node)
+        for after, y in self.views.items():
+            if y.node is node and y.whole:
+                operands = (
+                    name
+                    for name, x in self.views.items()
+                    if isinstance(node.op, Quantizer)
+                    and x.node is node.inputs[0]
+                    and np.array_equal(x.index, y.index)
+                )
+                return Site(y, next(operands, None), after)
         return None
 
     def run(self, batch: Floats, watch: Watch) -> list[Floats]:
@@ -119,17 +128,18 @@ class Reader:
         return self.context.builder.step(x, quantizers.multithreshold(levels[None], step, low))
 
     def _read(self, node: NodeProto) -> None:
-        require(not self.dropped.keys() & node.input, f"a TopK or ArgMax {elementwise.AT_THE_END}")
+        require(not self.dropped.keys() & node.input, f"a TopK or ArgMax {_AT_THE_END}")
         if node.op_type in _RANKINGS:
             return self._drop(node)
         require(node.op_type in _HANDLERS, _unknown(node))
+        tensors, varying = self.context.tensors, ChainMap[str, Any](self.views, self.scrambled)
         require(
-            node.op_type in elementwise.OF_SEVERAL_TENSORS
-            or not self.views.keys() & node.input[1:],
+            node.op_type in (*elementwise.OF_SEVERAL_TENSORS, "Concat")
+            or not any(name in varying for name in node.input[1:]),
             "its weights or parameters depend on the network's input. They must be constants",
         )
-        tensors = self.context.tensors
-        operands: list[Any] = [self.views.get(name, tensors.get(name)) for name in node.input]
+        require(node.op_type in layout.MOVES or not self.scrambled.keys() & node.input, _SCRAMBLED)
+        operands: list[Any] = [varying.get(name, tensors.get(name)) for name in node.input]
         if last := node.domain == CHANNELS_LAST:
             operands[0] = operands[0].arranged(np.moveaxis(operands[0].index, -1, 0))
         results = _HANDLERS[node.op_type](self.context, node, *operands)
@@ -142,6 +152,10 @@ class Reader:
             "only its first result can be used",
         )
         for name, y in zip(node.output, results, strict=False):
+            if isinstance(y, layout.Scrambled):
+                require(name not in self.file.outputs, _SCRAMBLED)
+                self.scrambled[name] = y
+                continue
             y = y.arranged(np.moveaxis(y.index, 0, -1)) if last else y
             require(
                 tensors[name].shape == (self.file.batch, *y.index.shape),
@@ -153,7 +167,7 @@ class Reader:
     def _drop(self, node: NodeProto) -> None:
         options, rank = attributes(node), self.context.tensors[node.input[0]].ndim
         axis = options.get("axis", -1 if node.op_type == "TopK" else 0)
-        require(axis % rank == rank - 1, f"a {node.op_type} {elementwise.AT_THE_END}")
+        require(axis % rank == rank - 1, f"a {node.op_type} {_AT_THE_END}")
         require(options.get("largest", 1), "it picks the smallest scores. Negate them instead")
         self.dropped |= dict.fromkeys(node.output, node.input[0])
 

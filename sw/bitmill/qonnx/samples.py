@@ -20,6 +20,8 @@ Calibration = ArrayLike | Path | Sequence[str | Path]
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 512, 32
 _MOST_VALUES = 1 << 25
+_NOISE_VALUES = 1 << 22
+"""About how many of the layers' values a check on noise compares."""
 
 
 def calibration_batch(given: Calibration, graph: Graph, rule: Preprocessing | None) -> Batch:
@@ -79,8 +81,10 @@ def _stand_in(graph: Graph, rule: Preprocessing | None) -> Model:
     )
 
 
-def noise(edge: Input, count: int) -> Batch:
-    """Samples of varied brightness and contrast that span an input quantizer's range."""
+def noise(model: Model) -> Batch:
+    """Samples of varied brightness and contrast that span the input quantizer's range."""
+    edge, values = model.input, sum(kind.size for kind in model.types.values())
+    count = int(np.clip(_NOISE_VALUES // values, 2, 8))
     random, encoding = np.random.default_rng(0), edge.encoding
     centre, contrast = random.uniform(0.1, 1, (2, count, 1, 1))
     centre[0], contrast[0] = 0.55, 1

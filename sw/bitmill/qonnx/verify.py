@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from bitmill import golden
 from bitmill.errors import MismatchError
 from bitmill.fold import Folded, Graph, NeedsCalibration
-from bitmill.fold.graph import Convolution, Features, Node, Source, Sum
+from bitmill.fold.graph import Blend, Convolution, Features, Node, Pick, Product, Source, Sum
 from bitmill.fold.rounding import Decision
 from bitmill.fold.staircase import evaluate
 from bitmill.fold.steps import Column, Curve, Floats, Linear, Quantizer, Rectifier, column
-from bitmill.model import INPUT, Layer, Model, Output
+from bitmill.model import INPUT, DepthToSpace, Layer, Model, Output, SpaceToDepth
 from bitmill.qonnx.executor import Executor
 from bitmill.qonnx.file import Tensors
 from bitmill.qonnx.reader import Reader
@@ -88,7 +88,7 @@ class _Comparison:
         decisions = {id(decision.op): decision for decision in self.folded.decisions}
         stored = {INPUT: model.input.quantize(self.batch)}
         entry = decisions[id(model.input)]
-        if entry.node in self.sites and not entry.pooled:
+        if not entry.pooled:
             stored[INPUT] = self._settle(entry, stored[INPUT])
         for layer in model.layers:
             decision = decisions.get(id(layer.quantize))
@@ -114,10 +114,12 @@ class _Comparison:
                 )
 
     def _settle(self, decision: Decision, ours: NDArray[Any]) -> NDArray[np.int32]:
-        """The executor's integers for a quantizer, once ours have been found to match them."""
-        node, site = decision.node, self.sites[decision.node]
+        """The file's integers for a quantizer, once ours have been found to match them."""
+        node, site = decision.node, self.sites.get(decision.node)
         op, step = node.op, decision.op.encoding.step
         assert isinstance(op, Quantizer)
+        if site is None:
+            return ours
 
         def rows(x: NDArray[Any]) -> NDArray[Any]:
             return np.moveaxis(x, 1, 0).reshape(x.shape[1], -1)
@@ -125,13 +127,18 @@ class _Comparison:
         def integers(values: NDArray[Any]) -> NDArray[Any]:
             return np.rint((values - decision.bias) / decision.scale)
 
-        sides = self.tensors[site.input], self._given(node)
-        before, after = (rows(site.view.gather(side)) for side in sides)
-        mine, theirs = rows(ours), integers(after)
+        def in_node(tensor: NDArray[Any]) -> NDArray[Any]:
+            """A quantizer that the fold did before a slice has NaN where the slice drops it."""
+            x = site.view.gather(tensor)
+            return rows(node.twin.pull(x) if node.twin else x)
+
+        mine, theirs = rows(ours), integers(in_node(self._given(node)))
+        theirs = np.where(np.isnan(theirs), mine, theirs)
         differs = mine != theirs
         self.tally.codes += differs.size
         self.tally.differing += int(differs.sum())
         if differs.any():
+            before = in_node(self.tensors[site.input or site.output])
             error = ROUNDING * self.magnitudes[node.inputs[0]]
             ends = [
                 integers(evaluate([op], before + e) * op.scale + op.bias) for e in (-error, error)
@@ -140,7 +147,7 @@ class _Comparison:
             near = np.minimum(*ends) <= np.minimum(mine, theirs)
             near &= np.maximum(mine, theirs) <= np.maximum(*ends)
             wrong = differs & ~(near & (np.abs(mine - theirs) == step))
-            if wrong.any() and node not in self.reader.context.sites:
+            if wrong.any() and site.view.node not in self.reader.context.sites:
                 raise NeedsCalibration(
                     f"node '{node.name}' cannot be deployed: its arithmetic is nearly a quantizer "
                     "but not quite, as a sign that sometimes gives 0 is."
@@ -177,6 +184,13 @@ class _Comparison:
                 return x[0].clip(1)
             case Sum():
                 return x[0] + x[1]
+            case Product():
+                return x[0] * x[1]
+            case Blend():
+                return x[0] * np.abs(op.matrix).sum(axis=1).max()
             case Features():
                 return x[0].repeat(node.shape[0] // len(x[0]), axis=0)
+            case Pick() | DepthToSpace() | SpaceToDepth():
+                fill = np.abs(op.fill).max() if isinstance(op, Pick) else 0
+                return column(max(fill, np.vstack(x).max()))
         return x[0]

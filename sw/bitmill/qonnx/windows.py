@@ -1,13 +1,14 @@
-"""ONNX's sliding windows: their geometry, and the pools and pads that are nothing more."""
+"""ONNX's sliding windows: their geometry, and the pools that are nothing more."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import NodeProto
 
-from bitmill.fold import Builder, View
+from bitmill.fold import View
 from bitmill.model.ops import Padding, Pair
-from bitmill.qonnx.context import Handlers
+from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
 from bitmill.record import require
 
@@ -32,62 +33,55 @@ def read(options: Options, sizes: Sequence[int], kernel: Sequence[int]) -> Windo
         total = (last + (np.array(kernel) - 1) * dilation + 1 - sizes).clip(0)
         before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         after = total - before
-
-    def planar(numbers: Any, unused: int) -> Any:
-        return (unused, *map(int, numbers))[-2:]
-
-    padding = planar(before, 0) + planar(after, 0)
-    return Window(planar(kernel, 1), planar(stride, 1), padding, planar(dilation, 1))
+    padding = _pair(before, 0) + _pair(after, 0)
+    return Window(_pair(kernel, 1), _pair(stride, 1), padding, _pair(dilation, 1))
 
 
-def _pool_window(options: Options, x: View) -> tuple[Pair, Pair, Padding, bool]:
-    sizes = x.index.shape[1:]
-    window = read(options, sizes, options.get("kernel_shape", sizes))
-    require(window.dilation == (1, 1), "a pool cannot be dilated. Set its dilation to 1")
-    return window.kernel, window.stride, window.padding, bool(options.get("ceil_mode"))
+def read_transposed(
+    options: Options, sizes: Sequence[int], kernel: Sequence[int], results: Sequence[int]
+) -> tuple[Window, Pair]:
+    """The window of a transposed convolution that gives `results`, and its output padding."""
+    window = read(options | {"auto_pad": ""}, sizes, kernel)
+    span = (np.array(window.kernel) - 1) * window.dilation + 1
+    cut = (np.array(_pair(sizes, 1)) - 1) * window.stride + span - _pair(results, 1)
+    before, mode = np.array(window.padding[:2]), options.get("auto_pad", "")
+    if mode.startswith("SAME") or "output_shape" in options:
+        total = (cut + _pair(options.get("output_padding", [0, 0]), 0)).clip(0)
+        before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    after = cut - before
+    padding = _pair(before, 0) + _pair(after.clip(0), 0)
+    return window._replace(padding=padding), _pair((-after).clip(0), 0)
 
 
-def _max_pool(builder: Builder, options: Options, x: View) -> View:
-    return builder.max_pool(x, *_pool_window(options, x))
+def _pair(numbers: Any, unused: int) -> Any:
+    return (unused, *map(int, numbers))[-2:]
 
 
-def _average_pool(builder: Builder, options: Options, x: View) -> View:
-    kernel, stride, padding, ceil = _pool_window(options, x)
-    require(
-        options.get("count_include_pad") or not any(padding),
-        "its divisor varies at the edges. Set count_include_pad",
+def _pool(context: Context, node: NodeProto, x: View) -> View:
+    options, sizes = attributes(node), x.index.shape[1:]
+    kernel, stride, padding, dilation = read(options, sizes, options.get("kernel_shape", sizes))
+    ceil = bool(options.get("ceil_mode"))
+    if "Max" in node.op_type:
+        return context.builder.max_pool(x, kernel, stride, padding, ceil, dilation)
+    require(dilation == (1, 1), "an average pool cannot be dilated. Set its dilation to 1")
+    return context.builder.average_pool(
+        x, kernel, stride, padding, ceil, bool(options.get("count_include_pad"))
     )
-    return builder.average_pool(x, kernel, stride, padding, ceil)
 
 
-def _mean(builder: Builder, options: Options, x: View, axes: Any = None) -> View:
-    axes = options.get("axes", [0]) if axes is None else axes
-    return builder.mean(x, axes, bool(options.get("keepdims", 1)))
-
-
-def _pad(
-    builder: Builder,
-    options: Options,
-    x: View,
-    pads: Any = None,
-    value: Any = None,
-    axes: Any = None,
-) -> View:
-    margins = np.zeros((2, x.index.ndim + 1), int)
-    pads = options["pads"] if pads is None else pads
-    margins[:, slice(None) if axes is None else axes] = np.reshape(pads, (2, -1))
-    zeros = options.get("mode", "constant") == "constant" and not options.get("value", value)
-    require(zeros, "only zeros can be added")
-    return builder.pad(x, margins.T.tolist())
-
-
-def _handler(describe: Callable[..., View]) -> Callable[..., View]:
-    return lambda context, node, *operands: describe(context.builder, attributes(node), *operands)
+def _reduce(context: Context, node: NodeProto, x: View, axes: Any = None) -> View:
+    options = attributes(node)
+    axes = options.get("axes", []) if axes is None else axes
+    if options.get("noop_with_empty_axes") and not len(axes):
+        return x
+    keep, largest = bool(options.get("keepdims", 1)), node.op_type == "ReduceMax"
+    y = context.builder.mean(x, axes if len(axes) else 0, keep, largest)
+    if node.op_type == "ReduceSum":
+        return context.builder.linear(y, scale=x.index.size / y.index.size)
+    return y
 
 
 HANDLERS: Handlers = {
-    **dict.fromkeys(("MaxPool", "GlobalMaxPool"), _handler(_max_pool)),
-    **dict.fromkeys(("AveragePool", "GlobalAveragePool"), _handler(_average_pool)),
-    "ReduceMean": _handler(_mean),
-    "Pad": _handler(_pad),
+    **dict.fromkeys(("MaxPool", "GlobalMaxPool", "AveragePool", "GlobalAveragePool"), _pool),
+    **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax"), _reduce),
 }

@@ -10,11 +10,6 @@ from support.onnx_graphs import Graph, execute
 PADDED = {"pads": [1, 1, 1, 1]}
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "net.onnx"
-
-
 def floats(g, *shape):
     return g.random.normal(0, 0.3, shape)
 

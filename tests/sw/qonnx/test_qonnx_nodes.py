@@ -21,28 +21,6 @@ PADDED = {"pads": [1, 1, 1, 1]}
 WINDOW = PADDED | {"kernel_shape": [3, 2], "dilations": [1, 1]}
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "net.onnx"
-
-
-@pytest.fixture
-def same(path):
-    """Import a graph, and require the executor's outputs on inputs that include many ties."""
-
-    def compare(graph, *outputs, atol=0, **options):
-        model, report = qonnx.load_with_report(graph.save(path, *outputs, **options))
-        x = (graph.random.normal(0, 1, (6, *graph.shape[1:])) * 16).round().astype("f4") / 16
-        ours = golden.Engine(model)(x)
-        for a, b in zip(ours if len(outputs) > 1 else [ours], execute(path, x), strict=True):
-            assert a.shape == b.shape and len(np.unique(b)) > 1
-            np.testing.assert_allclose(a, b, rtol=0, atol=atol)
-        assert report.exact and report.codes
-        return model
-
-    return compare
-
-
 def stem(g, filters=5, **options):
     return g("Conv", g.quant("x"), g.weights(filters, g.shape[1], 3, 3), **options)
 
@@ -308,7 +286,8 @@ def test_the_check_refuses_a_wrong_output_scale(path, monkeypatch):
     ("last", "message"),
     [
         (lambda g, y: g("Sin", y, name="it"), "no integer form of Sin"),
-        (lambda g, y: g("Concat", y, y, axis=1, name="it"), "no integer form of Concat"),
+        (lambda g, y: g("Concat", y, y, axis=0, name="it"), "batch axis"),
+        (lambda g, y: g("ReduceMean", y, axes=[1], name="it"), "whole rows and columns"),
         (lambda g, y: g("Conv", y, g.weights(2, 5, 1, 1), name="it"), "no quantizer"),
         (lambda g, y: g("Conv", g.quant(y), g.random.random((2, 5, 1, 1)), name="it"), "floats"),
         (
@@ -319,7 +298,7 @@ def test_the_check_refuses_a_wrong_output_scale(path, monkeypatch):
         ),
         (lambda g, y: g("Add", g("Mul", y, np.pi), g.quant(y), name="it"), "shared quantizer"),
         (lambda g, y: g("Tanh", y, name="it"), "End the network before this step"),
-        (lambda g, y: g("Softmax", y, axis=1, name="it"), "last axis"),
+        (lambda g, y: g("Neg", g("Softmax", y), name="it"), "last step"),
         (lambda g, y: g("Reshape", y, (5, -1), name="it"), "batch axis"),
         (lambda g, y: g("Add", y, np.nan, name="it"), "NaN"),
         (lambda g, y: g.quant(y, scale=0, name="it"), "scale must be positive"),
@@ -336,7 +315,7 @@ def test_one_refusal_lists_every_node_by_its_module(path):
     g = Graph(2, 5, 6)
     y = g("Cos", g("Sin", g("Sin", stem(g), name="a"), name="b"), name="c")
     g.nodes[-1].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'head.3', 'cos']")
-    g("MaxPool", g.quant(y), kernel_shape=[2, 2], dilations=[2, 2], name="d")
+    g("ReduceMax", g.quant(y), axes=[1], name="d")
     with pytest.raises(BitmillError) as refusal:
         qonnx.load(g.save(path))
     first, *lines = str(refusal.value).splitlines()

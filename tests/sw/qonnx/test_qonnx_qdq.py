@@ -15,12 +15,7 @@ from support.onnx_graphs import Graph, Typed, in_onnxruntime
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "net.onnx"
-
-
-def same(path, x):
+def imported(path, x):
     """The model of a file. A float32 tie at a threshold may move one sample."""
     model = qonnx.load(path)
     ours, theirs = golden.Engine(model)(x.astype("f4")), in_onnxruntime(path, x)
@@ -56,7 +51,7 @@ def test_ranges_and_zero_points_of_activations(path, dtype, zero, bounds, bits):
     g = Graph(2, 5, 6, opset=21)
     w = pair(g, g.random.normal(size=(3, 2, 3, 3)), 0.03, 0)
     g("Conv", pair(g, "x", 2.9 / 2**bits, zero, dtype, bounds), w, pads=[1] * 4)
-    assert same(g.save(path), noise(g)).input.encoding.bits == bits
+    assert imported(g.save(path), noise(g)).input.encoding.bits == bits
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -69,7 +64,7 @@ def test_weights_with_a_scale_and_a_zero_point_for_each_filter(path, dtype, low,
     w = g("DequantizeLinear", w, g.random.uniform(0.01, 0.1, 5), zero, axis=axis)
     bias = g("DequantizeLinear", Typed([900, -70000, 3, 0, 5], np.int32), 1e-4)
     g("Gemm", pair(g, "x", 0.02, 5), w, bias)
-    same(g.save(path), noise(g))
+    imported(g.save(path), noise(g))
 
 
 def test_weights_that_need_nine_bits_are_refused_by_their_zero_point(path):
@@ -85,7 +80,7 @@ def test_a_pool_of_the_integers_and_a_dequantizer_with_its_own_scale(path):
     codes = g("QuantizeLinear", "x", [0.03, 0.06], Typed([9, 9], np.uint8))
     y = g("DequantizeLinear", g("MaxPool", codes, kernel_shape=[2, 2]), 0.7, Typed(4, np.uint8))
     g("Conv", y, g.random.integers(-3, 4, (3, 2, 2, 2)))
-    same(g.save(path), noise(g))
+    imported(g.save(path), noise(g))
 
 
 def test_the_check_does_not_share_the_reading_of_a_quantizer(path, monkeypatch):
@@ -136,7 +131,7 @@ def network():
     ],
 )
 def test_files_from_the_quantizer_of_onnxruntime(path, network, options):
-    model = same(quantized(path, *network, **options), network[1])
+    model = imported(quantized(path, *network, **options), network[1])
     assert "QDQKeepRemovableActivations" in str(options) or len(model.layers) == 3
 
 
