@@ -13,6 +13,7 @@ from bitmill import engine
 from bitmill.arguments import checked
 from bitmill.batches import as_batch
 from bitmill.cpu import plan
+from bitmill.cpu.codegen.memory import address
 from bitmill.cpu.runtime import native
 from bitmill.cpu.workload import CYCLES_WORTH_A_THREAD, Workload
 from bitmill.errors import BitmillError
@@ -135,7 +136,7 @@ class Engine(engine.Engine):
         if count == 1 and self._team > 1:
             return self._executable(names, 1).run_together(self._helpers(), arrays)
         if count == 1:
-            return self._executable(names, 1).run(1, *[array.ctypes.data for array in arrays])
+            return self._executable(names, 1).run(1, *map(address, arrays))
 
         group = self._group if count >= 2 * self._group else 1
         cycles = int(count * self._cycles)

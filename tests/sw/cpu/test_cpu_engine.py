@@ -33,6 +33,8 @@ def test_any_array_gives_what_its_clean_copy_does(network):
         np.testing.assert_array_equal(engine(given), expected)
     np.testing.assert_array_equal(engine(x[::-2]), expected[::-2])
     np.testing.assert_array_equal(engine(x[5]), expected[5:6])
+    read_only = np.frombuffer(x[5].tobytes(), np.float32).reshape(x[5:6].shape)
+    np.testing.assert_array_equal(engine(read_only), expected[5:6])
 
 
 def test_pixels_go_through_the_preprocessing():

@@ -58,19 +58,6 @@ def _add_bytes_pairwise(name: str) -> Binary:
     return add
 
 
-def _spread(quad: Value, lanes: int) -> Value:
-    return quad.splat(lanes).view(8)
-
-
-def _in_first_lane(quad: Value, lanes: int) -> Value:
-    # Pinning keeps a plain load and an indexed multiply, where LLVM would choose the slower ld1r.
-    return quad.splat(1).shuffle([0] + [None] * (lanes - 1)).pinned("w").view(8)
-
-
-def _spread_by_element(quad: Value, lanes: int) -> Value:
-    return _in_first_lane(quad, lanes).view(32).shuffle([0] * lanes).view(8)
-
-
 def _dot_pairs(total: Value, inputs: Value, weights: Value) -> Value:
     """LLVM makes this x86's pmaddwd."""
     products, count = inputs.resize(32) * weights.resize(32), inputs.type.lanes
@@ -95,14 +82,8 @@ def _look_up_avx2(table: Value, patterns: Value) -> Value:
     return table.code.call("llvm.x86.avx2.pshuf.b", patterns.type, twice, patterns)
 
 
-def _dot_widening(total: Value, inputs: Value, weights: Value) -> Value:
-    """NEON's multiply-accumulate by element. It takes the weights as ``[byte][lane]``."""
-    lanes = total.type.lanes
-    inputs, weights = inputs.shuffle(range(8)).resize(16), weights.view(8).resize(16)
-    for k in range(4):
-        column = weights.shuffle(range(k * lanes, (k + 1) * lanes))
-        total += column.resize(32) * inputs.shuffle([k] * lanes).resize(32)
-    return total
+def _add_halves(name: str) -> Binary:
+    return lambda total, x: total + total.code.call(f"{name}.v4i32.v8i16", total.type, x)
 
 
 def _dot_vnni(total: Value, inputs: Value, weights: Value) -> Value:
@@ -155,12 +136,14 @@ class InstructionSet:
     select: Ternary = _select
     twin_cell: Ternary | None = None
     """The paired cell of a0, a0 ^ a1 and one weight for both, if that is one instruction."""
-    spread: Callable[[Value, int], Value] = _spread
-    """Four activation bytes, as `dot` takes them."""
+    dot_by_element: bool = False
+    """Whether `dot` can take its activations from any one lane of a register."""
     dot: Ternary | None = None
     """Adds, in each lane, four activation bytes times that lane's four signed weight bytes."""
     dot_pairs: Ternary | None = None
     """Adds, in each lane, two products of signed 16-bit halves."""
+    add_halves: Binary | None = None
+    """Adds each lane's two signed 16-bit halves."""
     multiply_bytes: Binary | None = None
     """In each 16-bit lane, two activation bytes times two signed weight bytes. It may saturate."""
     look_up: Binary | None = None
@@ -171,11 +154,6 @@ class InstructionSet:
     """The table as `translate` reads it."""
     unsigned_bytes: bool = False
     """Whether activation bytes are multiplied as unsigned."""
-
-    @property
-    def dot_by_lane(self) -> bool:
-        """Whether `dot` wants each lane's four weights side by side."""
-        return self.dot is not _dot_widening
 
     def pin(self, value: Value) -> Value:
         return value.pinned(self.constraint) if self.constraint else value
@@ -209,16 +187,17 @@ NEON = InstructionSet(
     "neon", "aarch64", ("neon",), block=16, bit_sums=16, byte_sums=16, bit_cycles=2,
     add_bytes=_add_bytes_pairwise("llvm.aarch64.neon.uaddlp"), broadcasts=False, loads_fours=True,
     packs_masks=False, constraint="w", scratch=("{v4}", "{v5}", "{v6}", "{v7}"),
-    spread=_in_first_lane, dot=_dot_widening, translate=translation.by_neon_tables,
+    byte_cycles=2.5, add_halves=_add_halves("llvm.aarch64.neon.saddlp"),
+    translate=translation.by_neon_tables,
 )  # fmt: skip
 NEON_DOT = replace(
-    NEON, name="neon-dotprod", features=("neon", "dotprod"), byte_sums=24, byte_cycles=0.6,
-    spread=_spread_by_element, dot=_dot_sdot,
+    NEON, name="neon-dotprod", features=("neon", "dotprod"), byte_sums=20, byte_cycles=0.6,
+    dot_by_element=True, dot=_dot_sdot,
 )  # fmt: skip
 NEON_ARMV7 = InstructionSet(
     "neon-armv7", "armv7", ("neon",), pointer_bits=32, bit_sums=8, bit_cycles=4,
     add_bytes=_add_bytes_pairwise("llvm.arm.neon.vpaddlu"), packs_masks=False, constraint="w",
-    scratch=("{q8}", "{q9}"), spread=_in_first_lane, dot=_dot_widening,
+    scratch=("{q8}", "{q9}"), add_halves=_add_halves("llvm.arm.neon.vpaddls"),
 )  # fmt: skip
 
 INSTRUCTION_SETS = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -99,6 +100,13 @@ def allocate(size: int) -> NDArray[np.uint8]:
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size]
+
+
+def address(array: NDArray[Any]) -> int:
+    """Where a contiguous array starts. `array.ctypes` would be half of a tiny model's call."""
+    if array.flags.writeable:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+    return int(array.ctypes.data)
 
 
 def place(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:

@@ -167,11 +167,17 @@ class BitConvolution(RegisterTile):
             first, differ = self._pairs.load(code, pointer)
             if tap not in loaded:
                 at = trip.weights + step * self.step_bytes + tap * self.step_bytes // self._unrolled
-                loaded[tap] = self.load_weights(code, at, self._pairing.words * self.registers)
+                loaded[tap] = self._load_weights(code, at, self._pairing.words * self.registers)
             words = self._cells(first, differ, loaded[tap])
             words = self._held(word.view(bits).intrinsic("ctpop") for word in words)
             for total, count in zip(totals, words, strict=True):
                 total.value = self.isa.pin(total.value + count)
+
+    def _load_weights(self, code: Function, pointer: Pointer, count: int) -> list[Value]:
+        offsets = range(0, count * 4 * self.isa.lanes, 4 * self.isa.lanes)
+        if self.isa.loads_fours and count % 4 == 0:
+            return [w for at in offsets[::4] for w in code.load_four(self.register, pointer + at)]
+        return [code.load(self.register, pointer + at) for at in offsets]
 
     def _cells(self, first: Value, differ: Value, weights: list[Value]) -> list[Value]:
         if self.isa.twin_cell and self._pairing.twins:

@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, require_addressable
-from bitmill.cpu.codegen.values import I32, Type, Value
+from bitmill.cpu.codegen.values import I32, Value
 from bitmill.cpu.kernels.convolution import Cost
-from bitmill.cpu.kernels.layout import Pixel, Plain, Shorts
+from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.register_tile import Pass, RegisterTile, Sums, Trip
 from bitmill.cpu.kernels.sweep import Preparation
 from bitmill.cpu.kernels.tails import Tails, tail_bytes
 from bitmill.model import Conv, TensorType
 
 
-def _weight_bytes(op: Conv) -> int:
+def weight_bytes(op: Conv) -> int:
     return 1 if op.weights.encoding.high < 128 else 2
 
 
-def _words(op: Conv, isa: InstructionSet, per_word: int) -> int:
+def window_words(op: Conv, isa: InstructionSet, per_word: int) -> int:
     """The steps of a window. A block of filters reads the channels of all its groups."""
     filters, channels, rows, columns = op.weights.shape
     groups = min(op.groups, -(-isa.block_for(filters) * op.groups // filters))
@@ -45,8 +45,10 @@ class ByteConvolution(RegisterTile):
 
     @staticmethod
     def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
-        size = _weight_bytes(op)
-        return Cost(size * _words(op, isa, 4) * isa.byte_cycles, 8 * size) if isa.dot else None
+        size = weight_bytes(op)
+        return (
+            Cost(size * window_words(op, isa, 4) * isa.byte_cycles, 8 * size) if isa.dot else None
+        )
 
     def __init__(self, op: Conv, tensor: Plain, isa: InstructionSet) -> None:
         super().__init__(op, tensor, isa, isa.byte_sums)
@@ -71,7 +73,7 @@ class ByteConvolution(RegisterTile):
         self._tails = Tails(op, tensor, isa, tail) if tail else None
         self.row_steps, places = _cover(offsets[: len(offsets) - tail])
         self.row_bytes = op.dilation[0] * tensor.pitch * tensor.pixel_bytes
-        slices, self._weight_bytes = (_weight_bytes(op), 1) if size == 1 else (1, _weight_bytes(op))
+        slices, self._weight_bytes = (weight_bytes(op), 1) if size == 1 else (1, weight_bytes(op))
         self.step_bytes, self.unit = 4 // size * self._weight_bytes * self.lanes, tensor.step
         self.passes = [Pass(slices - 1 - k, 0, k) for k in range(slices)]
 
@@ -82,10 +84,8 @@ class ByteConvolution(RegisterTile):
             4 * self._row_words + np.arange(rows * tail).reshape(rows, tail),
         ]) // size  # fmt: skip
         require_addressable(len(starts) * slices * steps * self.step_bytes)
-        inner = (isa.lanes, 4 // size) if isa.dot_by_lane else (4, isa.lanes)
-        packed = np.empty(
-            (len(starts), slices, steps, self.registers, *inner), f"i{self._weight_bytes}"
-        )
+        shape = (len(starts), slices, steps, self.lanes, 4 // size)
+        packed = np.empty(shape, f"i{self._weight_bytes}")
         tap_sums = np.empty((filters, rows, columns), np.int64)
         for block, start in enumerate(starts):
             chosen = slice(start, start + self.lanes)
@@ -96,11 +96,14 @@ class ByteConvolution(RegisterTile):
                 spread[lane, ..., first : first + depth] = values[lane]
             words = np.zeros((self.lanes, 4 // size * steps), np.int16)
             words[..., places] = spread.reshape(self.lanes, rows, -1)
-            quads = words.reshape(self.registers, isa.lanes, steps, -1)
-            quads = quads.transpose(2, 0, 1, 3) if isa.dot_by_lane else quads.transpose(2, 0, 3, 1)
+            quads = words.reshape(self.lanes, steps, -1).swapaxes(0, 1)
             packed[block] = [quads] if slices == 1 else [quads >> 1, quads & 1]
-        self.weights = Buffer.holding(packed)
+        self.weights = Buffer.holding(self._arranged(packed))
         self.constants = self.borders(tap_sums, tensor.zero)
+
+    def _arranged(self, packed: NDArray[Any]) -> NDArray[Any]:
+        """Weights ``[..., filter, element of the word]`` as a step reads them."""
+        return packed
 
     def preparations(self) -> list[Preparation]:
         return [("tails", self._tails.write)] if self._tails else []
@@ -111,82 +114,48 @@ class ByteConvolution(RegisterTile):
         return replace(pointer, packed=True)
 
     def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:
-        for step in code.loop(trip.start, trip.stop):
+        words = self._words_together()
+        for step in code.loop(trip.start, trip.stop, words):
             self.prefetch(code)
-            quads = [window + trip.steps[step] for window in trip.windows]
-            self._step(code, sums, quads, trip.weights + step * self.step_bytes)
+            for k in range(0, words, 4):
+                quads = [window + trip.steps[step] + 4 * k for window in trip.windows]
+                weights = trip.weights + (step + k) * self.step_bytes
+                self._step(code, sums, quads, weights, min(4, words - k))
         if self._tails:
             for word in code.loop(0, self._tails.words):
                 quads = [self._tails.at(pixel, word) for pixel in pixels]
                 weights = trip.weights + (word + self._row_words) * self.step_bytes
-                self._step(code, sums, quads, weights)
+                self._step(code, sums, quads, weights, 1)
 
-    def _step(self, code: Function, sums: Sums, quads: list[Pointer], at: Pointer) -> None:
-        weights = self._weights(code, at)
-        for pointer, registers in zip(quads, sums, strict=True):
-            quad = self.isa.spread(code.load(I32, pointer), self.isa.lanes)
-            for total, weight in zip(registers, weights, strict=True):
-                total.value = self.isa.pin(self._add(total.value, quad, weight))
+    def _words_together(self) -> int:
+        """How many steps always read words that lie side by side, if one load can serve them."""
+        steps = self.row_steps
+        for count in (4, 5, 6, 3, 2) if self.isa.dot_by_element else ():
+            if len(steps) % count == 0 and (np.diff(steps.reshape(-1, count)) == 4).all():
+                return count
+        return 1
+
+    def _step(
+        self, code: Function, sums: Sums, quads: list[Pointer], at: Pointer, words: int
+    ) -> None:
+        isa = self.isa
+        if isa.dot_by_element:
+            # Pinning keeps a plain load and an indexed multiply, and the loads ahead of their use.
+            loaded = [isa.pin(code.load(self.register, pointer)) for pointer in quads]
+        for k in range(words):
+            weights = self._weights(code, at + k * self.step_bytes)
+            for pixel, registers in enumerate(sums):
+                if isa.dot_by_element:
+                    quad = loaded[pixel].shuffle([k] * isa.lanes)
+                else:
+                    quad = code.load(I32, quads[pixel]).splat(isa.lanes)
+                for total, weight in zip(registers, weights, strict=True):
+                    total.value = isa.pin(self._add(total.value, quad.view(8), weight))
 
     def _weights(self, code: Function, at: Pointer) -> list[Value]:
-        return self.load_weights(code, at, self.registers)
+        size = self.step_bytes // self.registers
+        return [code.load(self.register, at + k * size) for k in range(self.registers)]
 
     def _add(self, total: Value, inputs: Value, weights: Value) -> Value:
         assert self.isa.dot
         return self.isa.dot(total, inputs, weights)
-
-
-class ShortConvolution(ByteConvolution):
-    """Dot products of two 16-bit values, for processors that have none of bytes."""
-
-    reads = Shorts
-
-    @staticmethod
-    def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
-        cost = Cost(_words(op, isa, 2) * isa.byte_cycles / 2, 8 * _weight_bytes(op))
-        return None if isa.dot else cost
-
-    def _weights(self, code: Function, at: Pointer) -> list[Value]:
-        stored, size = (
-            Type(8 * self._weight_bytes, 2 * self.isa.lanes),
-            self.step_bytes // self.registers,
-        )
-        return [code.load(stored, at + k * size).resize(16) for k in range(self.registers)]
-
-    def _add(self, total: Value, inputs: Value, weights: Value) -> Value:
-        assert self.isa.dot_pairs
-        return self.isa.dot_pairs(total, inputs.view(16), weights)
-
-
-def _steps_in_16_bits(op: Conv, x: TensorType) -> int:
-    """How many sums of two products fit, whatever the weights and activations."""
-    weight = op.weights.encoding
-    largest = 2 * (x.encoding.count - 1) * max(-weight.low, weight.high)
-    return 0 if _weight_bytes(op) > 1 else 32767 // largest
-
-
-class SmallProductConvolution(ByteConvolution):
-    """Bytes whose products are so small that their sums cannot saturate 16 bits for some steps."""
-
-    @staticmethod
-    def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
-        steps = _steps_in_16_bits(op, x)
-        if not (isa.multiply_bytes and steps):
-            return None
-        return Cost((_words(op, isa, 4) * (1 + 2 / steps) + 2) * isa.byte_cycles / 2, 8)
-
-    def accumulate(self, code: Function, sums: Sums, pixels: Sequence[Pixel], trip: Trip) -> None:
-        assert self.isa.dot_pairs
-        most = _steps_in_16_bits(self.op, self.tensor.type)
-        zero = code.literal(Type(16, 2 * self.isa.lanes), 0)
-        for start in code.loop(trip.start, trip.stop, most):
-            parts = [self.variables(zero) for _ in sums]
-            stop = code.clamp(start + most, high=trip.stop)
-            super().accumulate(code, parts, pixels, trip._replace(start=start, stop=stop))
-            for totals, own in zip(sums, parts, strict=True):
-                for total, part in zip(totals, own, strict=True):
-                    total.value = self.isa.dot_pairs(total.value, part.value, zero.like(1))
-
-    def _add(self, total: Value, inputs: Value, weights: Value) -> Value:
-        assert self.isa.multiply_bytes
-        return total + self.isa.multiply_bytes(inputs, weights.view(8))

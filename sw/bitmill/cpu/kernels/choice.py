@@ -4,13 +4,15 @@ from typing import Any
 
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.kernels.bit_convolution import BitConvolution
-from bitmill.cpu.kernels.byte_convolution import (
-    ByteConvolution,
-    ShortConvolution,
-    SmallProductConvolution,
-)
+from bitmill.cpu.kernels.byte_convolution import ByteConvolution
 from bitmill.cpu.kernels.depthwise import Depthwise
 from bitmill.cpu.kernels.table_convolution import TableConvolution
+from bitmill.cpu.kernels.winograd_convolution import WinogradConvolution
+from bitmill.cpu.kernels.without_dots import (
+    ShortConvolution,
+    SmallProductConvolution,
+    WideningConvolution,
+)
 from bitmill.model import Conv, TensorType
 
 KERNELS: tuple[Any, ...] = (
@@ -20,6 +22,8 @@ KERNELS: tuple[Any, ...] = (
     ByteConvolution,
     ShortConvolution,
     SmallProductConvolution,
+    WideningConvolution,
+    WinogradConvolution,
 )
 """Subclasses of `Convolution`, each made from an op, the layout that it `reads` and an ISA."""
 

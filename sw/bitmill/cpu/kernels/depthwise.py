@@ -42,6 +42,7 @@ class Depthwise(Convolution):
         if len(order) % 2:
             order, weights = np.append(order, order[-1]), np.pad(weights, ((0, 0), (0, 1)))
         y, x = np.divmod(order.reshape(-1, 2), columns)
+        self._odd = rows * columns % 2
         self._offsets = (
             y * op.dilation[0] * tensor.pitch + x * op.dilation[1]
         ) * tensor.pixel_bytes
@@ -69,21 +70,24 @@ class Depthwise(Convolution):
                     )
                     for offset in offsets
                 )
+                taps = [first] if self._odd and pair == count - 1 else [first, second]
                 for k, total in enumerate(totals):
-                    total.value = isa.pin(self._add(total.value, first, second, weights, k))
+                    total.value = isa.pin(self._add(total.value, taps, weights, k))
         back = np.argsort(self._order).tolist()
         results = (concatenate([total.value for total in totals]).shuffle(back) for totals in sums)
         return self.completed(code, block, pixels, ((total, 0) for total in results))
 
-    def _add(self, total: Value, first: Value, second: Value, weights: Value, k: int) -> Value:
-        """Add two taps' products to a pixel's `k`th register."""
+    def _add(self, total: Value, taps: list[Value], weights: Value, k: int) -> Value:
+        """Add one or two taps' products to a pixel's `k`th register."""
         size = self.isa.lanes
         channels = self._order[k * size :][:size].tolist()
         if self.isa.dot_pairs:
-            inputs = first.shuffle([c + side for c in channels for side in (0, self.lanes)], second)
+            inputs = taps[0].shuffle(
+                [c + side for c in channels for side in (0, self.lanes)], taps[-1]
+            )
             own = weights.shuffle(range(2 * k * size, 2 * (k + 1) * size))
             return self.isa.dot_pairs(total, inputs, own)
-        for side, tap in (0, first), (self.lanes, second):
+        for side, tap in zip((0, self.lanes), taps, strict=False):
             own = weights.shuffle([c + side for c in channels])
             total += tap.shuffle(channels).resize(32) * own.resize(32)
         return total

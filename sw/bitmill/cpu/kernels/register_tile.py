@@ -116,11 +116,5 @@ class RegisterTile(Convolution):
         )
         return self.completed(code, block, pixels, totals)
 
-    def load_weights(self, code: Function, pointer: Pointer, count: int) -> list[Value]:
-        offsets = range(0, count * 4 * self.isa.lanes, 4 * self.isa.lanes)
-        if self.isa.loads_fours and count % 4 == 0:
-            return [w for at in offsets[::4] for w in code.load_four(self.register, pointer + at)]
-        return [code.load(self.register, pointer + at) for at in offsets]
-
     def variables(self, initial: Value) -> list[Variable]:
         return [Variable(initial) for _ in range(self.registers)]

@@ -80,9 +80,14 @@ class AffineStage(Stage):
             self._absorbed = bool(absorb and absorb(op.positive, bias))
         elif absorb and absorb(np.ones_like(offset), offset):
             offset = offset * 0
-        self._offset, self._pre_shift, self._positive, self._negative, self._bias = (
-            PerChannel(vector, lanes)
-            for vector in (offset, op.pre_shift, op.positive, op.negative, bias)
+        self._offset, self._pre_shift, self._bias = (
+            PerChannel(vector, lanes) for vector in (offset, op.pre_shift, bias)
+        )
+        # NEON multiplies 16 bits into 32 twice as fast as it multiplies 32.
+        self._short = isa.add_halves is not None
+        self._positive, self._negative = (
+            PerChannel(slopes, lanes, np.int16 if self._short else np.int32)
+            for slopes in (op.positive, op.negative)
         )
         self.falling = falling_channels(np.column_stack([op.positive, op.negative]))
 
@@ -97,11 +102,19 @@ class AffineStage(Stage):
             t += self._offset.load(code, block)
         if self._pre_shift.used:
             t >>= self._pre_shift.load(code, block)
-        t = clip(t, 0 if self._rectifies else WIDE.low, WIDE.high, self._range)
+        if self._short:
+            t = clip(
+                self._narrow(t),
+                0 if self._rectifies else WIDE.low,
+                WIDE.high,
+                (WIDE.low, WIDE.high),
+            )
+        else:
+            t = clip(t, 0 if self._rectifies else WIDE.low, WIDE.high, self._range)
         slope = self._positive.load(code, block)
         if self._bends and not self._rectifies:
             slope = t.compare("lt", 0).select(self._negative.load(code, block), slope)
-        return t * slope + self._bias.load(code, block)
+        return t.resize(32) * slope.resize(32) + self._bias.load(code, block)
 
 
 class LookupStage(Stage):

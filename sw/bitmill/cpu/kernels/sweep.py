@@ -86,7 +86,7 @@ def tile_runs(extent: int, largest: int) -> list[range]:
     return [run for run in (range(0, middle, size + 1), range(middle, extent, size)) if run]
 
 
-def _tiles(code: Function, extent: int, largest: int) -> Iterator[list[Offset]]:
+def tiles(code: Function, extent: int, largest: int) -> Iterator[list[Offset]]:
     for run in tile_runs(extent, largest):
         for first in code.loop(run.start, run.stop, run.step):
             yield [first + k for k in range(run.step)]
@@ -114,7 +114,7 @@ def sweep(
     for stripe, start, stop in code.shared_rows(stripes, pooling.rows if pooling else height):
         source.begin(code, stripe)
         if height == width == 1 and source.tile > 1 and not pooling:
-            for tile in _tiles(code, samples, source.tile):
+            for tile in tiles(code, samples, source.tile):
                 pixels = [Pixel(sample, 0, 0) for sample in tile]
                 _finish_tile(code, source, stripe, pixels, result.finish)
             continue
@@ -136,7 +136,7 @@ def _finish_tile(
 
 
 def _row(code: Function, source: Source, sample: Offset, y: Offset) -> Iterator[list[Pixel]]:
-    for tile in _tiles(code, source.shape[2], source.tile):
+    for tile in tiles(code, source.shape[2], source.tile):
         yield [Pixel(sample, y, x) for x in tile]
 
 

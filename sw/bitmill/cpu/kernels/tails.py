@@ -6,7 +6,7 @@ sixth step. Gathered, the seven odd bytes cost two steps and not seven.
 
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
-from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
+from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
 from bitmill.cpu.codegen.values import Type
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.windows import origin
@@ -21,7 +21,7 @@ def tail_bytes(op: Conv, tensor: Plain, isa: InstructionSet) -> int:
     filters, channels, rows, columns = op.weights.shape
     stride = op.stride[1] * tensor.pixel_bytes
     tight = channels == tensor.pixel_bytes and op.dilation[1] == 1
-    if not (isa.dot and tight) or stride > _WIDEST_STRIDE:
+    if isa.multiply_bytes or tensor.bits > 8 or not tight or stride > _WIDEST_STRIDE:
         return 0
     whole, rest = divmod(columns * channels, 4)
     saved = (rows - -(-rows * rest // 4)) * -(-filters // isa.lanes) * isa.byte_cycles
@@ -40,7 +40,9 @@ class Tails:
         row_bytes = op.dilation[0] * tensor.pitch * tensor.pixel_bytes
         self._offsets = [y * row_bytes + k for y in range(rows) for k in range(end - size, end)]
         self.words = -(-len(self._offsets) // 4)
-        self._buffer = Buffer(4 * tensor.samples * self._height * self.words * self._width)
+        self._buffer = Buffer(
+            4 * tensor.samples * self._height * self.words * self._width + ALIGNMENT
+        )
 
     def at(self, pixel: Pixel, word: Offset) -> Pointer:
         row = (pixel.sample * self._height + pixel.y) * self.words + word

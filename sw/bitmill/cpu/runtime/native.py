@@ -158,7 +158,7 @@ class Executable:
             1,
             memory.round_up(ctypes.addressof(block), memory.ALIGNMENT),
         )
-        end = self._threads, _YIELD, *(array.ctypes.data for array in arrays)
+        end = self._threads, _YIELD, *map(memory.address, arrays)
 
         # A helper that comes after the run has ended touches only the block. It holds the rest in
         # case Ctrl-C ends the caller first.
