@@ -1,5 +1,6 @@
 """Every kernel gives golden's integers on every instruction set, and stays within its buffers."""
 
+import itertools
 from functools import cache
 
 import pytest
@@ -8,18 +9,29 @@ from bitmill.cpu.codegen.isa import INSTRUCTION_SETS
 from bitmill.cpu.kernels import choice, sweep
 from bitmill.cpu.kernels.bit_convolution import BitConvolution
 from bitmill.cpu.kernels.depthwise import Depthwise
+from bitmill.cpu.kernels.table_convolution import TableConvolution
+from bitmill.cpu.kernels.winograd_convolution import WinogradConvolution
+from bitmill.model import BIPOLAR
 from support import fenced, kernel_cases
 from support.fenced import Trial
 
 every_instruction_set = pytest.mark.parametrize("name", INSTRUCTION_SETS)
 
 
-LOW_BIT, _ = kernel_cases.convolution(0, 9, 64, low_bit=True)
+def can_compute(kernel, model, isa):
+    layer = model.layers[-1]
+    return kernel in choice.cycles(layer.gather, model.types[layer.source], isa)
+
+
+ORDINARY = kernel_cases.chain((32, 9, 9), BIPOLAR, (64, (3, 3), BIPOLAR, None, {})).model()
 KERNELS = [
     (kernel, name)
     for name, isa in INSTRUCTION_SETS.items()
-    for kernel in [Depthwise, *choice.cycles(LOW_BIT.layers[-1].gather, LOW_BIT.input.type, isa)]
+    for kernel in choice.KERNELS
+    if kernel is Depthwise or can_compute(kernel, ORDINARY, isa)
 ]
+# These compute a whole row before its tiles: in groups of up to six units, or in runs of 32.
+LONG_ROWS = {WinogradConvolution: [9, 14, 19, 24, 29], TableConvolution: [7, 33, 64, 65, 131]}
 
 
 @cache
@@ -53,16 +65,23 @@ def test_every_size_of_tile(kernel, name, tmp_path, monkeypatch):
             largest.add(source.tile)
         finish(code, source, block, pixels, *rest)
 
-    def trial(width, seed):
-        filters = 2 * isa.block + 3
-        model, x = kernel_cases.convolution(seed, width, filters, True, kernel is Depthwise)
-        return Trial(model, x, seed, kernel)
+    def trials(widths):
+        """For each width, the next random layer that the kernel can compute."""
+        for width in widths:
+            for seed in itertools.islice(seeds, 30):
+                filters = 2 * isa.block + 3
+                model, x = kernel_cases.convolution(seed, width, filters, True, kernel is Depthwise)
+                if can_compute(kernel, model, isa):
+                    yield Trial(model, x, seed, kernel)
+                    break
 
+    seeds = itertools.count()
     monkeypatch.setattr(sweep, "_finish_tile", record)
-    assert fenced.failures([trial(1 + k // 3, k) for k in range(4)], name, tmp_path) == []
-    widths = range(2, max(largest) + 2)
-    assert fenced.failures([trial(k, k) for k in widths], name, tmp_path) == []
-    assert sizes == set(range(1, max(largest) + 1))
+    assert fenced.failures(list(trials([1, 1, 1, 2])), name, tmp_path) == []
+    widths = [*range(3, max(largest) + 2), *LONG_ROWS.get(kernel, [])]
+    assert fenced.failures(list(trials(widths)), name, tmp_path) == []
+    narrowest = 2 if kernel is WinogradConvolution else 1
+    assert sizes == set(range(narrowest, max(largest) + 1))
 
 
 def test_no_kernel_is_left_out():
