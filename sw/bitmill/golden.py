@@ -124,13 +124,10 @@ def _convolve(conv: Conv, x: Integers) -> Integers:
     windows = _windows(x.astype(np.float64), conv.span, conv.stride, conv.padding, conv.pad_value)
     taps = windows[..., :: conv.dilation[0], :: conv.dilation[1]]
     weights = conv.weights.values().astype(np.float64)
-    sums = [
-        np.tensordot(group, filters, axes=((1, 4, 5), (1, 2, 3)))
-        for group, filters in zip(
-            np.split(taps, conv.groups, axis=1), np.split(weights, conv.groups), strict=True
-        )
-    ]
-    return np.concatenate(sums, axis=3).transpose(0, 3, 1, 2).astype(np.int64)
+    samples, _, height, width = taps.shape[:4]
+    patches = taps.transpose(1, 4, 5, 0, 2, 3).reshape(conv.groups, conv.weights.terms, -1)
+    sums = weights.reshape(conv.groups, -1, conv.weights.terms) @ patches
+    return sums.reshape(-1, samples, height, width).swapaxes(0, 1).astype(np.int64)
 
 
 def _select(op: Select, x: Integers) -> Integers:

@@ -60,7 +60,8 @@ NETWORKS = {
         models.shufflenet_v2_x1_0, partial(models.ShuffleNetV2, [2, 3, 1], [8, 12, 20, 32, 32], 10)
     ),
     "mobilenet_v3_large": Known(
-        models.mobilenet_v3_large, partial(models.mobilenet_v3_small, width_mult=0.25, num_classes=10)
+        models.mobilenet_v3_large,
+        partial(models.mobilenet_v3_small, width_mult=0.25, num_classes=10)
     ),
     "efficientnet_b0": Known(models.efficientnet_b0, narrow_efficientnet),
     "regnet_y_400mf": Known(models.regnet_y_400mf, narrow_regnet),

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 def sign(x):
     """±1, with the gradient of a clip."""
     soft = x.clamp(-1, 1)
-    return torch.sign(x).detach() - soft.detach() + soft
+    return torch.where(x >= 0, 1.0, -1.0) - soft.detach() + soft
 
 
 class BinaryConv(nn.Conv2d):

@@ -166,6 +166,15 @@ class Arranger:
             deep = _deepened(numbers(node.shape), block)
             if axes := _separate(np.argsort(deep, axis=None)[wanted], deep.shape):
                 return self._pick(self._node(SpaceToDepth(block=block), (node,), deep.shape), axes)
+        for side in (2, 3, 4):  # A pixel shuffle that was then padded, cropped or upsampled.
+            if node.shape[0] % side**2 == 0:
+                shape = node.shape[0] // side**2, height * side, width * side
+                if axes := _separate(
+                    _deepened(numbers(shape), (side, side)).ravel()[wanted], shape
+                ):
+                    return self._pick(
+                        self._node(DepthToSpace(block=(side, side)), (node,), shape), axes
+                    )
         return None
 
     def _pick(self, node: Node, axes: Sequence[Index], fill: float = 0) -> Node:

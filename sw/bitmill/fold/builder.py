@@ -203,9 +203,7 @@ class Builder(Arranger):
         """The mean over rows, columns or both; or else the `largest` value."""
         axes = (np.atleast_1d(batch_axes) % (x.index.ndim + 1) - 1).tolist()
         require(min(axes) >= 0, "it mixes the samples of a batch. Leave that axis out")
-        x = self._whole(x)
-        if x.node.shape[1:] == (1, 1) and x.index.ndim in (2, 3) and 0 not in axes:
-            x = self._planar(x)  # It has been flattened.
+        x = self._planar(x) if min(axes) > 0 and x.index.ndim <= 3 else self._whole(x)
         places = np.unravel_index(x.index, x.node.shape)
         varies = [bool(np.ptp(place, axis=tuple(axes)).any()) for place in places]
         height, width = (

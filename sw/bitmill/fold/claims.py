@@ -77,7 +77,7 @@ class Claims:
     def gives(self, value: Value, rounded: bool = False, edge: object = None) -> Value:
         """Note what a value's last op gives or, if its layer has none, what the `edge` does."""
         op = value.layer.ops[-1] if value.layer.ops else edge
-        if op is not None and id(op) not in self.results and value.straight is not None:
+        if op is not None and (rounded or id(op) not in self.results) and value.straight:
             self._ops.append(op)
             self.results[id(op)] = Claim.of(value, rounded)
         return value

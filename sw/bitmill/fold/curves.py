@@ -3,13 +3,16 @@
 import numpy as np
 
 from bitmill.fold.graph import Observed
-from bitmill.fold.steps import Floats, Step
+from bitmill.fold.steps import Curve, Floats, Step
 from bitmill.model import Encoding, signed, unsigned
 
-OPERAND = unsigned(8)
-
+GATE_REACH = 12
 _FLAT = 1 / 1024
 """Where a curve moves less than this share of its span, the table need not follow it."""
+
+
+class Gate(Curve):
+    """Rises from 0 to 1 within `GATE_REACH` of 0. Its table follows all of that rise."""
 
 
 def alike(y: Floats) -> bool:
@@ -17,12 +20,15 @@ def alike(y: Floats) -> bool:
     return bool((np.abs(y - y[0]) <= 1e-5 * np.abs(y).max()).all())
 
 
-def operand_range(curve: Step, operand: Observed, result: Observed) -> tuple[float, float]:
+def operand_range(curve: Step, operand: Observed, result: Observed | None) -> tuple[float, float]:
     """The inputs that the table must tell apart: those seen and a margin, less any flat ends."""
-    # The result's range was chosen on held-out samples, and the operand takes the same margin.
-    margin = max(result.shared_reach.max() / (result.peaks.max() or 1), 1.05) - 1
     low, high = operand.low.min(), operand.high.max()
-    room = margin * max(-low, high) or 1
+    if isinstance(curve, Gate):
+        low, high, room = 0, 0, GATE_REACH
+    else:
+        # The result's range was chosen on held-out samples, and the operand takes the same margin.
+        chosen = result.shared_reach.max() / (result.peaks.max() or 1) if result else 0
+        room = (max(chosen, 1.05) - 1) * max(-low, high) or 1
     x = np.linspace(low - room, high + room, 512, dtype=np.float32)
     y = curve.apply(np.tile(x, (len(operand.low), 1)))[0]
     moved = [np.abs(y - end) > _FLAT * np.ptp(y) for end in (y[0], y[-1])]
@@ -37,5 +43,5 @@ def result_grid(
     low, high = min(low, 0), max(high, 0)
     if is_signed or (low < 0 and not zero_point):
         return signed(8), (max(-low, high) or 1) / signed(8).high, 0
-    scale = (high - low or 1) / (OPERAND.high - (low < 0))
+    scale = (high - low or 1) / (unsigned(8).high - (low < 0))
     return unsigned(8), scale, np.floor(low / scale) * scale

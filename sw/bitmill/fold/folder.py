@@ -154,7 +154,10 @@ class _Folder:
             return value
         if isinstance(value, Raw):
             return self.entry.calibrated(value) if self.calibrated else value
-        if demand := self.demands[node]:
+        takes_wide = all(isinstance(reader, Average | Product) for reader in readers)
+        if (demand := self.demands[node]) and not (
+            takes_wide and value.straight and can_hold(value)
+        ):
             value = self.rounder.straighten(value, demand)
             return self.store.commit(self.store.hold(value, narrow=True))
         if value.type.encoding == ACCUMULATOR:

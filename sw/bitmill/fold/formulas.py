@@ -182,7 +182,8 @@ def _step(block: _Block) -> Step:
             return step
     if seen := block.start.observed:
         error = y - clip.apply(x)
-        zigzag = np.count_nonzero(np.diff(np.diff(error[0]) > 0)) > 64
+        # Rounding errs up and down all along. A smooth curve that is near a clip does not.
+        zigzag = (np.abs(np.diff(error[0])) > np.abs(error).max() / 8).sum() > 64
         if zigzag and np.abs(error).max() <= _FINE_STEPS * 2 * seen.peaks.max():
             return clip
     return _curve(function, x, y)

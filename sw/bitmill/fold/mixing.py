@@ -20,7 +20,7 @@ _LARGEST_WEIGHT = signed(8).high
 def multiply(rounder: Rounder, a: Value, b: Value, node: Node) -> Value:
     """The product, exactly if it fits 16 bits."""
     store, wanted = rounder.store, Demand(zero_point=False) if rounder.calibrated else None
-    a, b = (store.commit(_without_bias(rounder, rounder.straighten(x, wanted))) for x in (a, b))
+    a, b = (store.commit(_without_bias(rounder, _held(rounder, x, wanted))) for x in (a, b))
     assert a.straight and b.straight
     scale = a.straight[0] * b.straight[0]
     ends = [x * y for x in a.bounds for y in b.bounds]
@@ -31,6 +31,7 @@ def multiply(rounder: Rounder, a: Value, b: Value, node: Node) -> Value:
     shift = math.ceil(math.log2(max(1, largest / WIDE.high)))
     require_exact(rounder.calibrated or not shift, "the product of its two tensors passes 16 bits")
     op = Multiply(other=b.layer.source, shift=shift)
+    store.claims.reads(op, a)
     low, high = ((np.array([min(ends), max(ends)]) + op.half) >> shift).clip(WIDE.low, WIDE.high)
     product = store.join(a, [b], node.name, op, (int(low), int(high)))
     return store.claims.gives(product.meaning(node, scale * 2**shift), rounded=shift > 0)
@@ -49,7 +50,7 @@ def blend(rounder: Rounder, x: Value, node: Node, demand: Demand | None) -> Valu
         # Rounding the running sums keeps each window's total, and so a flat image flat.
         unit = 1 / math.floor((_LARGEST_WEIGHT - 1) / peak)
         weights = np.diff(np.rint(np.cumsum(op.matrix / unit, axis=1)), axis=1, prepend=0)
-    x = rounder.straighten(x, None if x.straight and can_hold(x) else demand)
+    x = _held(rounder, x, demand)
     x = store.hold(x) if np.allclose(op.matrix.sum(axis=1), 1) else _without_bias(rounder, x)
     assert x.straight is not None
     used, size = weights != 0, weights.shape[1]
@@ -58,10 +59,16 @@ def blend(rounder: Rounder, x: Value, node: Node, demand: Demand | None) -> Valu
     starts = np.minimum(firsts, size - width)
     taps = np.take_along_axis(weights, starts[:, None] + np.arange(width), axis=1)
     resample = Resample(axis="y" if op.axis == 1 else "x", starts=starts, weights=taps)
+    store.claims.reads(resample, x)
     sums = resample.result(replace(x.type, low=x.bounds[0], high=x.bounds[1]))
     y = store.append(x, node.name, (sums.low, sums.high), gather=resample)
     rounded = not np.allclose(weights * unit, op.matrix, rtol=0, atol=1e-5)
     return store.claims.gives(y.meaning(node, x.straight[0] * unit, x.straight[1]), rounded)
+
+
+def _held(rounder: Rounder, x: Value, demand: Demand | None) -> Value:
+    """Integers that already fit 16 bits are not rounded again."""
+    return rounder.straighten(x, None if x.straight and can_hold(x) else demand)
 
 
 def _without_bias(rounder: Rounder, x: Value) -> Value:

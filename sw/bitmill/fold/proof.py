@@ -17,16 +17,17 @@ from bitmill import golden
 from bitmill.errors import MismatchError
 from bitmill.fold.claims import Claim
 from bitmill.fold.folder import Folded
-from bitmill.fold.graph import Graph, Move, Node, Pick
+from bitmill.fold.graph import Blend, Graph, Move, Node, Pick
 from bitmill.fold.moves import element_sources
 from bitmill.fold.observation import Run, run_by_node
 from bitmill.fold.steps import Floats
-from bitmill.model import FILL, INPUT, Conv, Layer, Lookup, Multiply, TensorType
+from bitmill.model import FILL, INPUT, Conv, Encoding, Layer, Lookup, Multiply
 
 _STAGES = ("gather", "affine", "add", "quantize", "pool")
 _FLOAT32_ERROR = 2e-6
 """Of a sum, as a share of the lengths of its weights times its window."""
 _WHOLE = 1e-3
+_SWAMPED = 1e-5
 _LARGEST = 2**30
 _STRAYS = 0.01
 """The share of a channel that may fall outside its bounds, which a step that turns can cause."""
@@ -70,13 +71,16 @@ def prove(graph: Graph, folded: Folded, run: Run, batch: Floats) -> None:
 
 
 def _add_moved(graph: Graph, theirs: dict[object, Floats]) -> None:
-    """The values of the nodes that only hold other nodes' elements in another arrangement."""
+    """The values of the nodes that only rearrange or blend what the source does compute."""
     for node in graph.nodes:
         operands = [theirs[x.key] for x in node.inputs if x.key in theirs]
         if node.key in theirs:
             continue
         if node.twin and node.twin.origin.key in theirs:
             theirs[node.key] = node.twin.pull(theirs[node.twin.origin.key])
+        elif isinstance(node.op, Blend) and operands:
+            matrix = node.op.matrix.astype(np.float32)
+            theirs[node.key] = matrix @ operands[0] if node.op.axis == 1 else operands[0] @ matrix.T
         elif isinstance(node.op, Move) and len(operands) == len(node.inputs):
             joined, sources = np.concatenate(operands, axis=1), element_sources(node)
             fill = node.op.fill[:, :, None] if isinstance(node.op, Pick) else 0
@@ -96,9 +100,11 @@ class _Proof:
             x = self.settle(layer.source, x, self.claims.operands.get(id(op)))
             if isinstance(op, Conv):
                 x = self._convolve(op, x)
+            elif isinstance(op, Lookup):
+                x = _look_up(op, x, kind.encoding)
             else:
                 alone = Layer(name=layer.name, source=layer.name).model_copy(update={stage: op})
-                x = _run_versions(alone, stored | {layer.name: x}, kind)
+                x = _run_versions(alone, stored | {layer.name: x})
             x = self.settle(layer.name, x, self.claims.results.get(id(op)))
         return x
 
@@ -132,9 +138,12 @@ class _Proof:
                 f"{counts.sum()} of {totals.sum()} values are off by more than rounding explains, "
                 f"as in channel {at[1]}, which gives {ours:.4g} for {theirs[at]:.4g}",
             )
-        ends = np.floor(exact + _WHOLE), np.ceil(exact - _WHOLE)
-        versions = ends[0][None] if np.array_equal(*ends) else np.stack([np.rint(exact), *ends])
-        return _Tensor(versions.astype(np.int32), exact.astype(np.float32))
+        ends = np.rint(exact), np.floor(exact + _WHOLE), np.ceil(exact - _WHOLE)
+        # A channel that its bias swamps says nothing of the integers, which others may read too.
+        told = np.abs(scale) > _SWAMPED * np.abs(bias)
+        versions = np.where(told, ends, (x.versions[0], low, high)).astype(np.int32)
+        whole = np.array_equal(versions[1], versions[2])
+        return _Tensor(versions[1:2] if whole else versions, exact.astype(np.float32))
 
     def refusal(self, name: str, finding: str) -> MismatchError:
         return MismatchError(
@@ -158,8 +167,16 @@ class _Proof:
         return _Tensor(versions.astype(np.int32))
 
 
-def _run_versions(layer: Layer, stored: dict[str, _Tensor], kind: TensorType) -> _Tensor:
-    """A layer of one op, whose source is of the type `kind`."""
+def _look_up(op: Lookup, x: _Tensor, encoding: Encoding) -> _Tensor:
+    """A table may turn, so an operand at either end of it leaves the result open."""
+    codes = ((x.versions - encoding.low) // encoding.step).clip(0, encoding.count - 1)
+    y = op.table[codes].astype(np.int32)
+    saturated = (codes[0] == 0) | (codes[0] == encoding.count - 1)
+    low, high = (np.where(saturated, end(op.table), end(y, axis=0)) for end in (np.min, np.max))
+    return _Tensor(np.stack([y[0], low, high]))
+
+
+def _run_versions(layer: Layer, stored: dict[str, _Tensor]) -> _Tensor:
     operands = {name: stored[name].versions for name in layer.reads}
     if len(operands) > 1:  # Lows must meet lows.
         operands = {name: np.stack([v[0], v.min(0), v.max(0)]) for name, v in operands.items()}
@@ -169,12 +186,8 @@ def _run_versions(layer: Layer, stored: dict[str, _Tensor], kind: TensorType) ->
             name: v[[0, 1, 2, *((2, 1) if name == other else (1, 2))]]
             for name, v in operands.items()
         }
-    if isinstance(layer.quantize, Lookup):
-        operands = {
-            name: v.clip(kind.encoding.low, kind.encoding.high) for name, v in operands.items()
-        }
     batches = {name: np.concatenate(versions) for name, versions in operands.items()}
-    y = golden.run_layer(layer, batches, {layer.source: kind})
+    y = golden.run_layer(layer, batches)
     return _Tensor(y.reshape(len(operands[layer.source]), -1, *y.shape[1:]))
 
 

@@ -6,18 +6,34 @@ from typing import Any
 
 import numpy as np
 
-from bitmill.fold.graph import Blend, Convolution, Features, Graph, Move, Node, Observed, Pick, Twin
+from bitmill.fold.curves import GATE_REACH, Gate
+from bitmill.fold.graph import (
+    Blend,
+    Convolution,
+    Features,
+    Graph,
+    Move,
+    Node,
+    Observed,
+    Pick,
+    Product,
+    Twin,
+)
 from bitmill.fold.moves import channel_sources, element_sources
-from bitmill.fold.steps import Curve, Quantizer, Step, column
+from bitmill.fold.steps import Curve, Floats, Quantizer, Step, column
 from bitmill.model import FILL
 
-_PROBE = np.linspace(-12, 12, 49, dtype=np.float32)
+_PROBE = np.linspace(-GATE_REACH, GATE_REACH, 49, dtype=np.float32)
+_UNEVEN = 3
+"""A table serves channels of which the largest is at most this many times the median."""
 
 
 def rewrite(graph: Graph) -> None:
     _leave_sigmoids_to_the_host(graph)
     _hoist_steps(graph)
     _merge_zero_padding(graph)
+    derive_observations(graph)
+    _gate_uneven_curves(graph)
     graph.prune()
     graph.rewritten = True
 
@@ -75,6 +91,39 @@ def _swap(node: Node, move: Node) -> list[Node]:
         )
     node.name, node.op, node.inputs = move.name, op, tuple(parts)
     return parts
+
+
+def _gate_uneven_curves(graph: Graph) -> None:
+    """Compute a curve such as SiLU as x times a gate, where one table would be too coarse.
+
+    A table has one scale for all channels. Trained networks may have a few that dwarf the rest,
+    but a gate runs from 0 to 1 in every one.
+    """
+    quantized: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Quantizer) or (isinstance(node.op, Step) and node in quantized):
+            quantized.update(node.inputs)
+    nodes = []
+    for node in graph.nodes:
+        if isinstance(node.op, Curve) and node.observed and node not in quantized:
+            peaks, (x,) = node.observed.peaks, node.inputs
+            if peaks.max() > _UNEVEN * np.median(peaks) and (gate := _gate(node.op, len(peaks))):
+                nodes.append(Node(f"{node.name}.gate", gate, (x,), node.shape))
+                node.op, node.inputs = Product(), (x, nodes[-1])
+        nodes.append(node)
+    graph.nodes = nodes
+
+
+def _gate(curve: Curve, channels: int) -> Curve | None:
+    """The curve over x, if that rises from 0 to 1."""
+
+    def gate(x: Floats) -> Floats:
+        x = np.where(x == 0, np.float32(1e-4), x)
+        return curve.apply(x) / x
+
+    y = gate(np.tile(_PROBE, (channels, 1)))
+    rises = np.diff(y).min() > -1e-4 and np.allclose(y[:, [0, -1]], [0, 1], rtol=0, atol=1e-3)
+    return Gate(gate) if rises else None
 
 
 def _merge_zero_padding(graph: Graph) -> None:

@@ -1,5 +1,6 @@
 """The ways to turn pending float steps into integers: thresholds, an affine or a table."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,13 +10,25 @@ from bitmill.fold.claims import KNEE_ERROR
 from bitmill.fold.demands import Demand
 from bitmill.fold.graph import Node, Observed, require_exact
 from bitmill.fold.steps import Column, Curve, Floats, Linear, Quantizer, Step, column
-from bitmill.fold.store import Store, can_hold, whole_affine
+from bitmill.fold.store import Store, can_hold
+from bitmill.fold.stretching import stretch
 from bitmill.fold.value import Value, moved_pool
-from bitmill.model import WIDE, Affine, Encoding, Input, Lookup, Threshold, signed, unsigned
+from bitmill.model import (
+    WIDE,
+    Affine,
+    Encoding,
+    Input,
+    Lookup,
+    Multiply,
+    Threshold,
+    signed,
+    unsigned,
+)
 from bitmill.record import require
 
 HEADROOM = 2
 """How many times the largest calibrated value a 16-bit tensor can hold."""
+_DIP_MARGIN = 1.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +107,13 @@ class Rounder:
         scale = eight_bit_scale(value.observed, encoding, demand.per_channel, bound)
         if _curve_at(value) is not None:
             return self._round_by_thresholds(value, uniform(scale, encoding))
+        if encoding.low and demand.zero_point and isinstance(value.layer.gather, Multiply):
+            # A gated activation dips a little below 0, which is not worth half of the codes.
+            dip = (-_DIP_MARGIN * value.observed.low / (scale * encoding.high)).max()
+            if dip < 0.5 and not demand.signed:
+                zero = math.ceil(255 * max(dip, 0) / (1 + dip))
+                step = scale * encoding.high / (255 - zero)
+                return self.store.claims.gives(self._from_origin(value, -zero * step, step), True)
         if _one_affine(value, scale, encoding) is None:
             shared = eight_bit_scale(value.observed, encoding, False, bound)
             scale = shared if _one_affine(value, shared, encoding) else scale
@@ -128,30 +148,31 @@ class Rounder:
                 scale = wide_scale(np.abs(table).max() / HEADROOM)
                 value = self._look_up(head.then(node), table, WIDE, scale, 0).then(*rest)
                 continue
-            low, high = curves.operand_range(node.op, head.observed, head.then(node).observed)
+            low, high = curves.operand_range(node.op, head.observed, node.observed)
             if not curves.alike(
                 node.op.apply(
                     np.linspace([low] * value.type.channels, high, 256, axis=1, dtype=np.float32)
                 )
             ):
                 break
-            # The operand is moved to start at 0, rounded, and moved back.
-            seen = head.observed
-            seen = replace(seen, low=seen.low - low, high=seen.high - low)
-            moved = replace(head.node, op=Linear.of(bias=-low), observed=seen, key=object())
-            step = column(high - low) / curves.OPERAND.high
-            codes = self._affine(self._pool_can_wait(head.then(moved)), step, curves.OPERAND)
-            value = codes.meaning(head.node, step, low).then(node, *rest)
+            step = column(high - low) / unsigned(8).high
+            value = self._from_origin(head, column(low), step).then(node, *rest)
         return self._pool_can_wait(value)
+
+    def _from_origin(self, value: Value, origin: Column, step: Column) -> Value:
+        """Round to unsigned 8-bit integers, of which 0 stands for `origin`."""
+        seen = value.observed
+        seen = replace(seen, low=seen.low - origin, high=seen.high - origin)
+        moved = replace(value.node, op=Linear.of(bias=-origin), observed=seen, key=object())
+        codes = self._affine(self._pool_can_wait(value.then(moved)), step, unsigned(8))
+        return codes.meaning(value.node, step, origin)
 
     def _look_up(
         self, value: Value, table: Floats, encoding: Encoding, scale: float, bias: float
     ) -> Value:
-        results = np.rint((table - bias) / scale).clip(encoding.low, encoding.high)
-        op, bounds = (
-            Lookup(table=results, encoding=encoding),
-            (int(results.min()), int(results.max())),
-        )
+        results = ((table - bias) / scale).clip(encoding.low, encoding.high)
+        op = Lookup(table=np.rint(results), encoding=encoding)
+        bounds = math.floor(results.min()), math.ceil(results.max())
         value = self._pool(self.store.append(value, value.node.name, bounds, quantize=op))
         return self.store.claims.gives(value.meaning(value.node, scale, bias), rounded=True)
 
@@ -163,8 +184,8 @@ class Rounder:
 
     def _affine(self, value: Value, scale: Column, encoding: Encoding) -> Value:
         op = _one_affine(value, scale, encoding)
-        if op and (factors := _too_steep(op, value.bounds)) is not None:
-            return self._affine(self._stretch(value, op, factors), scale, encoding)
+        if op and (stretched := stretch(self.store, value, op)):
+            return self._affine(stretched, scale, encoding)
         if op:
             low, high = (bound / scale for bound in value.extremes)
             cut = [encoding.low] * bool(low.min() < encoding.low - 1)
@@ -181,16 +202,6 @@ class Rounder:
                 break
         rest = self._affine(head, unit, WIDE).then(*value.pending[count:])
         return self._affine(rest, scale, encoding)
-
-    def _stretch(self, value: Value, op: Affine, factors: Column) -> Value:
-        """Multiply the steep channels of `op`'s operand by whole factors, in a layer before it."""
-        stretch = whole_affine(value, factors, column(0), WIDE, WIDE.low, WIDE.high)
-        stretch = stretch.model_copy(update={"offset": op.offset, "pre_shift": op.pre_shift})
-        step = 2.0 ** column(op.pre_shift)
-        back = Linear.of(step / factors, step // 2 - column(op.offset))
-        first = replace(value.pending[0], op=back, observed=None, key=object())
-        stretched = self.store.append(value, value.node.name, affine=stretch)
-        return replace(stretched, pending=(first, *value.pending))
 
     def _pool_can_wait(self, value: Value) -> Value:
         """Do a pending pool now, if the steps after it turn."""
@@ -224,20 +235,9 @@ def _table(value: Value) -> Floats | None:
     return table[0] if curves.alike(table) else None
 
 
-def _too_steep(op: Affine, bounds: tuple[int, int]) -> Column | None:
-    """What to divide each slope by, if the steepest leaves the others too few bits.
-
-    A batch norm is that steep in a channel that training left constant.
-    """
-    slopes = np.abs([op.positive, op.negative], dtype=float).max(axis=0) / 2**op.shift
-    span = op.high - op.low + 1
-    reach = min(max(-bounds[0], bounds[1]), WIDE.high, span / max(slopes.min(), 1e-9))
-    factors = np.ceil(slopes * 512 / span).clip(1, WIDE.high)
-    return column(factors) if reach / 2**op.shift > span / 128 and factors.max() > 2 else None
-
-
 def _one_affine(value: Value, scale: Column, encoding: Encoding) -> Affine | None:
-    fine = value.type.encoding == WIDE
+    # Small exact sums are wide too, but a second layer could put their knee more precisely.
+    fine = value.type.encoding == WIDE and np.ptp(value.bounds) > WIDE.high // 8
     slack = np.inf if fine else KNEE_ERROR * value.observed.peaks.max()
     line = value.line
     return None if line is None else line.affine(scale, encoding, *value.bounds, slack)

@@ -140,7 +140,8 @@ def test_padding_with_ones_costs_no_layer():
 def test_a_curve_is_one_table(curve):
     net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), curve, nn.Conv2d(8, 4, 3, padding=1))
     x = pixels(3, 8, 8)
-    model, error = difference(settle(net, x), x)
+    torch.optim.swa_utils.update_bn([x], net)
+    model, error = difference(net, x)
     assert len(model.layers) == 2 and isinstance(model.layers[0].quantize, Lookup) and error < 0.02
 
 
@@ -173,3 +174,11 @@ def test_the_input_can_be_sliced_and_joined():
     model = bitmill.convert(net, x)
     assert np.array_equal(model.input.quantize(x.numpy()), (x * 255).round())
     assert difference(net, x)[1] < 0.01
+
+
+@pytest.mark.parametrize("curve", [nn.Hardswish(), nn.SiLU()])
+def test_one_large_channel_does_not_coarsen_a_curve_in_the_others(curve):
+    net = nn.Sequential(nn.Conv2d(3, 8, 3), curve, nn.Conv2d(8, 4, 3, padding=1))
+    net[0].weight.data[0] *= 300
+    net[2].weight.data[:, 0] /= 300
+    assert difference(net, torch.randn(32, 3, 8, 8))[1] < 0.04
