@@ -51,14 +51,15 @@ API = {
         bitmill.inputs.read""",
     "Training": """
         bitmill.data.load bitmill.data.Dataset bitmill.data.Split.read bitmill.data.Split.batches
-        bitmill.train.fit bitmill.train.Result bitmill.train.DetectorResult
+        bitmill.train.fit bitmill.train.Result bitmill.train.RegressionResult
+        bitmill.train.DetectorResult
         bitmill.train.load_network bitmill.train.presets bitmill.zoo.build""",
     "Quantized layers": """
         bitmill.nn.quantize bitmill.nn.Method bitmill.nn.QuantConv1d
         bitmill.nn.QuantConv2d bitmill.nn.QuantLinear
         bitmill.nn.SignInput bitmill.nn.BiRealInput bitmill.nn.TernaryInput bitmill.nn.DoReFaInput
         bitmill.nn.BinaryWeights bitmill.nn.TernaryWeights bitmill.nn.DoReFaWeights
-        bitmill.nn.DoReFaGradient""",
+        bitmill.nn.DoReFaGradient bitmill.nn.LsqInput bitmill.nn.LsqWeights""",
     "Converting, importing and exporting": """
         bitmill.convert bitmill.tracing.convert_with_report bitmill.tracing.Report
         bitmill.tracing.check bitmill.qonnx.load bitmill.qonnx.load_with_report

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill import batches, inputs
+from bitmill import batches, inputs, plugins
 from bitmill.arguments import checked
 from bitmill.classes import class_numbers
 from bitmill.data import Dataset, Source, Split, folders, load_framed
@@ -66,11 +66,14 @@ def evaluate(
     """Score `engine` on one split of `data`, or on both if `split` is None, a batch at a time.
 
     `data` is anything that `bitmill.data.load` takes or gives. `samples` scores a fixed random
-    choice of that many. Float targets give a `RegressionEvaluation`.
+    choice of that many. Float targets give a `RegressionEvaluation`, and a detector what
+    `bitmill.detection.evaluate` gives.
     """
     model = engine.model
     if model.detector:
-        raise BitmillError("the model is a detector. Score it with bitmill.detection.evaluate.")
+        return plugins.detection("evaluate")(
+            engine, data, split=split, samples=samples, progress=progress
+        )
     data = load_framed(data, inputs.framing(model), rules_of(model))
     splits, notes = choose_splits(model, data, split)
     if not _fits_as_saved(model, splits[0]) and splits[0].stored_shape:

@@ -4,22 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-import bitmill.detection
-from bitmill import files
+from bitmill import files, plugins
 from bitmill.arguments import checked
-from bitmill.data import images
 from bitmill.engine import Engine, Result
 from bitmill.errors import BitmillError
 from bitmill.inputs import Inputs, Paths
 from bitmill.model import Model
-
-if TYPE_CHECKING:
-    from bitmill.detection import Detections
 
 MIN_SCORE = 0.5
 
@@ -41,6 +35,10 @@ class Prediction:
     """Left, top, right and bottom, in the pixels of the upright photo."""
 
 
+Reader = Callable[[int, Sequence[NDArray[np.float32]]], list[Prediction]]
+"""From the number of a batch's first sample, and the model's outputs for the batch."""
+
+
 @dataclass(frozen=True)
 class Results:
     """What `predict` found."""
@@ -49,6 +47,11 @@ class Results:
     """One array for each of the model's outputs, with a row for each sample, if they were kept."""
     predictions: list[Prediction]
     """A classifier's for each sample, or a detector's for each box; otherwise empty."""
+
+    @property
+    def values(self) -> NDArray[np.float32]:
+        """The first output, with a row for each sample: a regression's estimates."""
+        return self.outputs[0].reshape(len(self.outputs[0]), -1)
 
     @checked
     def save(self, path: str | Path) -> None:
@@ -101,7 +104,11 @@ def predict(
     """
     model = engine.model
     inputs = paths if isinstance(paths, Inputs) else Inputs(model, paths)
-    decoder = bitmill.detection.Decoder(model, min_score) if model.detector else None
+    read = (
+        plugins.detection("read_boxes")(inputs, min_score)
+        if model.detector
+        else _class_reader(inputs)
+    )
     kept = model.outputs if keep_outputs else ()
     outputs = tuple(np.empty((len(inputs), *o.source_shape), np.float32) for o in kept)
     predictions: list[Prediction] = []
@@ -110,28 +117,22 @@ def predict(
         parts = each_output(engine(batch))
         for whole, part in zip(outputs, parts, strict=False):
             whole[done : done + len(batch)] = part
-        if decoder:
-            for sample, found in enumerate(decoder(parts), done):
-                predictions += _boxes(inputs, sample, found)
-        elif class_count(model):
-            predictions += _classes(model, inputs.names[done : done + len(batch)], parts[0])
+        predictions += read(done, parts)
         done += len(batch)
         if progress:
             progress(done, len(inputs))
     return Results(outputs, predictions)
 
 
-def _classes(model: Model, names: Sequence[str], output: NDArray[np.float32]) -> list[Prediction]:
-    scores = output.reshape(len(names), -1)
-    labels = dict(enumerate(model.classes or ()))
-    best = zip(names, scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True)
-    return [Prediction(name, i, labels.get(i, str(i)), score) for name, i, score in best]
+def _class_reader(inputs: Inputs) -> Reader:
+    labels = dict(enumerate(inputs.model.classes or ()))
 
+    def read(first: int, outputs: Sequence[NDArray[np.float32]]) -> list[Prediction]:
+        if not class_count(inputs.model):
+            return []
+        scores = outputs[0].reshape(len(outputs[0]), -1)
+        names = inputs.names[first : first + len(scores)]
+        best = zip(names, scores.argmax(1).tolist(), scores.max(1).tolist(), strict=True)
+        return [Prediction(name, i, labels.get(i, str(i)), score) for name, i, score in best]
 
-def _boxes(inputs: Inputs, sample: int, found: "Detections") -> list[Prediction]:
-    if photo := inputs.files[sample]:
-        found = found.stretched(inputs.model.input.shape[1:], images.size(photo))
-    name, labels = inputs.names[sample], inputs.model.classes or ()
-    corners = found.corners.astype(float).round(2).tolist()
-    rows = zip(found.labels.tolist(), found.scores.tolist(), corners, strict=True)
-    return [Prediction(name, i, labels[i], score, tuple(box)) for i, score, box in rows]
+    return read

@@ -51,16 +51,17 @@ def evaluate(
     JSON: accuracy, top5, samples, notes. In place of the first two, a regression has rmse and mae,
     and a detector map and average_precision.
     """
-    from bitmill import detection, evaluation, load
+    from bitmill import evaluation, load
 
     model = load(model_path)
     part: Any = None if split is Split.ALL else split.value
-    measure = detection.evaluate if model.detector else evaluation.evaluate
     with (
         progress_bar("Scoring") as progress,
         open_engine(model, on, design, port, threads) as engine,
     ):
-        result: Any = measure(engine, data, split=part, samples=samples, progress=progress)
+        result: Any = evaluation.evaluate(
+            engine, data, split=part, samples=samples, progress=progress
+        )
     if as_json:
         print_json(asdict(result))
         return

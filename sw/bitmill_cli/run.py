@@ -48,7 +48,7 @@ def run(
     """Run a model on images or arrays.
 
     JSON: predictions, shapes, output. A prediction has input, class, label and score. A detector
-    adds box to each, and with --draw lists its pictures.
+    adds box to each, and with --draw lists its pictures. A regression has values instead.
     """
     from bitmill import files, load, prediction
     from bitmill.detection import drawing
@@ -68,7 +68,11 @@ def run(
         open_engine(model, on, design, port, threads) as engine,
     ):
         results = prediction.predict(
-            engine, samples, progress, min_score=min_score, keep_outputs=bool(output)
+            engine,
+            samples,
+            progress,
+            min_score=min_score,
+            keep_outputs=bool(output or model.regression),
         )
     if output:
         results.save(output)
@@ -82,8 +86,15 @@ def run(
             for p in results.predictions
         ]
         drawn = {"pictures": list(pictures.values())} if draw else {}
-        print_json({"predictions": rows, "shapes": shapes, "output": output} | drawn)
+        values = {"values": results.values.tolist()} if model.regression else {}
+        print_json({"predictions": rows, "shapes": shapes, "output": output} | drawn | values)
         return
+    if model.regression:
+        headings = [f">target {number}" for number in range(results.values.shape[1])]
+        pairs = zip(samples.names[:_ROWS_SHOWN], results.values, strict=False)
+        print_table(
+            ("input", *headings), ((name, *(f"{x:.6g}" for x in row)) for name, row in pairs)
+        )
     if shown := results.predictions[:_ROWS_SHOWN]:
         sides = (">left", ">top", ">right", ">bottom") if model.detector else ()
         print_table(
@@ -93,7 +104,7 @@ def run(
                 for p in shown
             ),
         )
-    if hidden := len(results.predictions) - len(shown):
+    if (hidden := len(samples if model.regression else results.predictions) - _ROWS_SHOWN) > 0:
         print(f"… and {hidden:,} more, which --json lists.")
     if model.detector and not shown:
         print(f"No box scores above {min_score:g}. --min-score sets that limit.")
@@ -102,5 +113,5 @@ def run(
     described = " and ".join(map(str, shapes))
     if output:
         print(f"Wrote outputs of shape {described} to {output}.")
-    elif not (shown or model.detector):
+    elif not (shown or model.detector or model.regression):
         print(f"The outputs have shape {described}, and are not class scores. Save them with -o.")

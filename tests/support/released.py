@@ -33,5 +33,10 @@ def own_network():
 
 
 def layout_digest(network):
-    shapes = sorted((name, tuple(x.shape)) for name, x in network.state_dict().items())
+    """Of the tensors that a stored run must have. A real layer's rounding loads without any."""
+    shapes = sorted(
+        (name, tuple(x.shape))
+        for name, x in network.state_dict().items()
+        if ".rounding." not in name
+    )
     return hashlib.sha256(repr(shapes).encode()).hexdigest()[:12]

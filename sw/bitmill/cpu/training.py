@@ -33,6 +33,7 @@ def bit_kernels(network: nn.Module) -> Iterator[list[str]]:
         name: layer
         for name, layer in network.named_modules()
         if isinstance(layer, QuantLayer)
+        and not isinstance(layer, nn.Conv1d)
         and isinstance(layer.input_quantizer, DoReFaInput)
         and isinstance(layer.weight_quantizer, DoReFaWeights)
         and layer.gradient_quantizer
@@ -44,28 +45,28 @@ def bit_kernels(network: nn.Module) -> Iterator[list[str]]:
             "DoReFa's quantizers, of at most 8 bits. Build it with bits=(1, 2, 6)."
         )
     for layer in layers.values():
-        vars(layer)["forward"] = partial(_forward, layer)
+        vars(layer)["product"] = partial(_layer_product, layer)
     try:
         yield list(layers)
     finally:
         for layer in layers.values():
-            vars(layer).pop("forward", None)
+            vars(layer).pop("product", None)
 
 
-def _forward(layer: Any, x: Tensor) -> Tensor:
-    if layer.relaxed or not layer.training:
-        return type(layer).forward(layer, x)
+def _layer_product(layer: Any, x: Tensor, latent: Tensor, bias: Tensor | None) -> Tensor:
+    if not layer.training:
+        return type(layer).product(layer, x, latent, bias)
     if x.device.type != "cpu":
         raise BitmillError(f"bit kernels run on the CPU, and the input is on {x.device}.")
     x = layer.input_quantizer(x.to(layer.weight.dtype))
-    weight = layer.weight_quantizer(layer.weight)
+    weight = layer.weight_quantizer(latent)
     if isinstance(layer, nn.Linear):
         columns = x.reshape(len(x), -1, 1, x.shape[-1]).movedim(3, 1)
-        y = _Convolution.apply(columns, weight[..., None, None], layer.bias, layer)
+        y = _Convolution.apply(columns, weight[..., None, None], bias, layer, latent)
         return y.movedim(1, 3).reshape(*x.shape[:-1], -1)
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     x = functional.pad(x, layer._reversed_padding_repeated_twice, mode)
-    return _Convolution.apply(x, weight, layer.bias, layer)
+    return _Convolution.apply(x, weight, bias, layer, latent)
 
 
 def _product(a: Tensor, b: Tensor, a_encoding: Encoding, b_encoding: Encoding) -> Tensor:
@@ -110,9 +111,11 @@ class _Convolution(torch.autograd.Function):
     """An unpadded convolution of quantized operands, with the layer's gradient quantizer."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Any) -> Tensor:
+    def forward(
+        context: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Any, latent: Tensor
+    ) -> Tensor:
         inputs, weights = layer.input_quantizer, layer.weight_quantizer
-        integers, scale = weights.integers(layer.weight)
+        integers, scale = weights.integers(latent)
         filters = integers.sub(weights.encoding.low).div_(2).to(torch.uint8).view(weight.shape)
         codes = (x / inputs.unit).round_().to(torch.uint8).movedim(1, 3).contiguous()
         windows = _windows(codes, layer)
@@ -154,4 +157,4 @@ class _Convolution(torch.autograd.Function):
         ]
         to_weight = torch.cat(parts).mul_(inputs.unit).view(-1, *windows.shape[4:]).movedim(3, 1)
         to_bias = values.sum((0, 2, 3)) if context.needs_input_grad[2] else None
-        return to_x.movedim(3, 1), to_weight, to_bias, None
+        return to_x.movedim(3, 1), to_weight, to_bias, None, None

@@ -129,6 +129,8 @@ def build(name: str, method: Method, shape: Shape, classes: int, backbone: str) 
         raise unknown("backbone", backbone, BACKBONES)
     if method.quantize_last:
         raise BitmillError("a detector's last layers stay at 8 bits. Leave quantize_last out.")
+    if method.width != 1:
+        raise BitmillError("a detector has no width. Choose a smaller --backbone.")
     kind = {"ssd300": SSD, "faster-rcnn": FasterRCNN}[name]
     return kind(BACKBONES[backbone], method, shape, classes)
 

@@ -139,7 +139,7 @@ def _multiplier(op: Quantizer, levels: Floats) -> Floats | None:
     assert op.encoding is not None
     if op.encoding.step != 1 or not (op.scale > 0).all():
         return None
-    scale = op.scale * np.ones((len(levels), 1))
+    scale = (op.scale if op.spacing is None else op.spacing) * np.ones((len(levels), 1))
     rounded = staircase.float_levels(uniform(scale, op.encoding).apply, op.encoding, len(levels))
     return np.float32(1 / scale).ravel() if np.array_equal(rounded, levels) else None
 

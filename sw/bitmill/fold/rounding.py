@@ -70,6 +70,9 @@ class Rounder:
         op = node.op
         assert isinstance(op, Quantizer)
         value = self._pool_can_wait(value)
+        if op.spacing is not None and op.encoding and value.line is not None:
+            # One affine costs far less than 255 thresholds, and misses only values near a tie.
+            return self._affine(value, op.spacing, op.encoding).meaning(node, op.scale, op.bias)
         steps, x = [*value.steps, op], value.type
         encoding = op.encoding
         if encoding is None:

@@ -152,6 +152,8 @@ class Quantizer(Step):
     """None if the source states no range: it is then the narrowest that holds every result."""
     scale: Column
     bias: Column
+    spacing: Column | None = None
+    """Set if it only stands for deployment's own rounding, to the nearest multiple of this."""
 
     def extremes(self, channels: int, low: float, high: float) -> Floats:
         return (super().extremes(channels, low, high) * self.scale + self.bias).astype(np.float32)

@@ -1,14 +1,19 @@
 """Quantized layers for PyTorch networks, and the quantizers of each method."""
 
-from bitmill.nn.conversion import quantize
+from bitmill import lazy
 from bitmill.nn.gradients import DoReFaGradient
 from bitmill.nn.inputs import BiRealInput, DoReFaInput, InputQuantizer, SignInput, TernaryInput
 from bitmill.nn.layers import QuantConv1d, QuantConv2d, QuantLayer, QuantLinear
+from bitmill.nn.lsq import LsqInput, LsqWeights
 from bitmill.nn.methods import Method
 from bitmill.nn.weights import BinaryWeights, DoReFaWeights, TernaryWeights, WeightQuantizer
 
 __all__ = [
     "BiRealInput", "BinaryWeights", "DoReFaGradient", "DoReFaInput", "DoReFaWeights",
-    "InputQuantizer", "Method", "QuantConv1d", "QuantConv2d", "QuantLayer", "QuantLinear",
-    "SignInput", "TernaryInput", "TernaryWeights", "WeightQuantizer", "quantize",
+    "InputQuantizer", "LsqInput", "LsqWeights", "Method", "QuantConv1d", "QuantConv2d",
+    "QuantLayer", "QuantLinear", "SignInput", "TernaryInput", "TernaryWeights", "WeightQuantizer",
+    "quantize",
 ]  # fmt: skip
+
+# It tries a conversion, which builds on this package, so it lives above both.
+__getattr__ = lazy.attributes(__name__, {"quantize": "bitmill.quantization"})

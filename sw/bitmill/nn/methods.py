@@ -6,14 +6,15 @@ from pydantic import Field, model_validator
 
 from bitmill.nn.gradients import DoReFaGradient
 from bitmill.nn.inputs import BiRealInput, DoReFaInput, InputQuantizer, SignInput, TernaryInput
+from bitmill.nn.lsq import LsqInput, LsqWeights
 from bitmill.nn.weights import BinaryWeights, DoReFaWeights, TernaryWeights, WeightQuantizer
 from bitmill.record import Record, require
 from bitmill.settings import parse
 
-MethodName = Literal["bireal", "tbn", "dorefa", "float", "bnn", "xnor", "bwn", "twn"]
+MethodName = Literal["bireal", "tbn", "dorefa", "lsq", "float", "bnn", "xnor", "bwn", "twn"]
 
 _APPLIES_TO: dict[str, tuple[MethodName, ...]] = {
-    "bits": ("dorefa",),
+    "bits": ("dorefa", "lsq"),
     "gradient_noise": ("dorefa",),
     "delta": ("tbn",),
     "delta_ratio": ("tbn",),
@@ -26,7 +27,7 @@ class Method(Record):
 
     name: MethodName
     bits: tuple[int, ...] = Field(default=(1, 2), min_length=2, max_length=3)
-    """DoReFa's weights, activations and, if given and not 32, gradients. 32 means real."""
+    """Of weights and activations; (4, 4) for LSQ. DoReFa may add gradients, and 32 means real."""
     gradient_noise: bool = True
     delta: Literal["frozen", "sample"] = "frozen"
     """Whether TBN's inference uses the running mean of Δ, or each sample's own."""
@@ -40,6 +41,13 @@ class Method(Record):
     """Trains the first layer's weights at this width, and leaves its input as it is."""
     shortcut_spacing: Literal[1, 2] = 1
     """The convolutions that one shortcut of a ResNet spans."""
+    width: float = Field(default=1, gt=0, le=16)
+    """Multiplies the number of filters in each of a classifier's layers."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_bits(cls, settings: Any) -> Any:
+        return {"bits": (4, 4)} | settings if settings.get("name") == "lsq" else settings
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -55,6 +63,11 @@ class Method(Record):
                 for bits, most in zip(self.bits, (8, 8, 16), strict=False)
             ),
             "weights and activations take 1 to 8 bits, gradients 1 to 16, and 32 means real",
+        )
+        require(
+            self.name != "lsq"
+            or (len(self.bits) == 2 and 2 <= min(self.bits) <= max(self.bits) <= 8),
+            "lsq takes 2 to 8 bits for weights, and 2 to 8 for activations",
         )
         require(
             not self.first_weight_bits or not (self.quantize_first or self.name == "float"),
@@ -80,8 +93,11 @@ class Method(Record):
             return Method(name="dorefa", bits=(self.first_weight_bits, 32))
         return self if self.quantize_first else None
 
-    def input_quantizer(self) -> InputQuantizer | None:
+    def input_quantizer(self, signed: bool | None = None) -> InputQuantizer | None:
+        """A new quantizer. `signed` is for LSQ, which otherwise follows its first samples."""
         match self.name:
+            case "lsq":
+                return LsqInput(self.bits[1], signed)
             case "bireal":
                 return BiRealInput()
             case "tbn":
@@ -100,6 +116,8 @@ class Method(Record):
                 return BinaryWeights("none")
             case "dorefa" if self.bits[0] != 32:
                 return DoReFaWeights(self.bits[0])
+            case "lsq":
+                return LsqWeights(self.bits[0])
             case "twn":
                 return TernaryWeights()
         return None
@@ -109,10 +127,10 @@ class Method(Record):
             return None
         return DoReFaGradient(self.bits[2], self.gradient_noise)
 
-    def quantizers(self) -> dict[str, Any]:
+    def quantizers(self, signed: bool | None = None) -> dict[str, Any]:
         """New quantizers, as the keywords of `QuantConv2d` and `QuantLinear`."""
         return {
-            "input_quantizer": self.input_quantizer(),
+            "input_quantizer": self.input_quantizer(signed),
             "weight_quantizer": self.weight_quantizer(),
             "gradient_quantizer": self.gradient_quantizer(),
         }

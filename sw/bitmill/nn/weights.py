@@ -17,6 +17,9 @@ class WeightQuantizer(nn.Module):
     clipped = False
     """Whether the gradient stops where |W| ≥ 1."""
 
+    def bind(self, weight: Tensor) -> None:
+        """Called once with the layer's weights, for a quantizer with parameters of its own."""
+
     def latent(self, weight: Tensor) -> Tensor:
         """What is rounded. The gradient through this step is the true one."""
         return weight

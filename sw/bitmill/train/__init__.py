@@ -2,7 +2,15 @@
 
 from bitmill.train.fitting import fit
 from bitmill.train.recipe import Recipe, presets
-from bitmill.train.result import DetectorResult, Result
-from bitmill.train.weights import load_network
+from bitmill.train.restoring import load_network
+from bitmill.train.result import DetectorResult, RegressionResult, Result
 
-__all__ = ["DetectorResult", "Recipe", "Result", "fit", "load_network", "presets"]
+__all__ = [
+    "DetectorResult",
+    "Recipe",
+    "RegressionResult",
+    "Result",
+    "fit",
+    "load_network",
+    "presets",
+]

@@ -1,10 +1,21 @@
 """What is particular to classifiers: the loss, distillation and the accuracy."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from bitmill.data import Dataset
+from bitmill.errors import BitmillError
+from bitmill.train import shortfall
+from bitmill.train.feed import Batch, Feed, sample
+from bitmill.train.job import Job
+from bitmill.train.loop import Task
+from bitmill.train.plan import Plan
 from bitmill.train.recipe import Recipe
+from bitmill.train.result import Result, Trained, both_outputs
 
 
 def ranks(scores: Tensor, labels: Tensor) -> Tensor:
@@ -39,3 +50,39 @@ class Classification:
         heat = self.recipe.temperature
         student, teacher = ((x / heat).log_softmax(1) for x in (scores, lesson))
         return functional.kl_div(student, teacher, reduction="batchmean", log_target=True) * heat**2
+
+
+class ClassificationJob(Job):
+    def check_data(self, data: Dataset) -> None:
+        if len(data.classes) < 2:
+            raise BitmillError(f"'{data.name}' has one class, and a classifier needs two or more.")
+
+    def skill(self, network: nn.Module, batch: Batch) -> float:
+        samples, labels = batch
+        return float((network.to(samples.device)(samples).argmax(1) == labels).float().mean())
+
+    def chance(self, batch: Batch) -> float:
+        """What naming the commonest class scores, and two standard errors."""
+        share = float(batch[1].bincount().max()) / len(batch[1])
+        return share + 2 * (share * (1 - share) / len(batch[1])) ** 0.5
+
+    def task(self, plan: Plan, network: nn.Module, teacher: nn.Module | None, batch: Batch) -> Task:
+        self._place(plan, network, teacher, batch[0])
+        return Classification(plan.recipe, teacher)
+
+    def result(
+        self, trained: Trained, plan: Plan, test: Feed, advance: Callable[[float], None]
+    ) -> Result:
+        outputs, labels = both_outputs(trained, test, advance), torch.tensor(test.split.labels)
+        ours, theirs = (ranks(torch.from_numpy(y), labels).numpy() for y in outputs)
+        notes = []
+        if shortfall.is_serious(ours == 0, theirs == 0):
+            cause = shortfall.explain(trained, test.images(sample(test.split, 32)))
+            notes.append(f"The integer model falls short of its network. {cause}")
+        return Result(
+            **trained.fields(*notes),
+            accuracy=float(np.mean(ours == 0)),
+            top5=float(np.mean(ours < 5)),
+            torch_accuracy=float(np.mean(theirs == 0)),
+            agreement=float(np.mean(outputs[0].argmax(1) == outputs[1].argmax(1))),
+        )

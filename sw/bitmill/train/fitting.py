@@ -4,31 +4,31 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from bitmill import files, tracing, zoo
+from bitmill import files
 from bitmill.arguments import checked
-from bitmill.batches import as_batch
 from bitmill.data import Dataset, Framing, Source
-from bitmill.data.splits import Rules
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
 from bitmill.nn import Method
-from bitmill.train import devices, folder
+from bitmill.settings import parse
+from bitmill.train import devices, own_networks, runs
 from bitmill.train.feed import Feed, in_batches, sample
-from bitmill.train.folder import Row, RunFolder
 from bitmill.train.identity import digests
-from bitmill.train.job import Job
 from bitmill.train.loop import Trainer
-from bitmill.train.plan import Plan, arranged_for, choose_method, choose_recipe
+from bitmill.train.plan import Plan, choose_method, choose_recipe
+from bitmill.train.preparation import open_job, prepare
 from bitmill.train.progress import Display
-from bitmill.train.recipe import read
-from bitmill.train.result import DetectorResult, Result
-from bitmill.train.weights import restore_weights, start_from
+from bitmill.train.recipe import read, with_rate
+from bitmill.train.restoring import restore_weights
+from bitmill.train.result import DetectorResult, RegressionResult, Result, convert_trained
+from bitmill.train.runs import Row, RunFolder
 
 _MONITORED_SAMPLES = 2000
 _PLOT_SECONDS = 60
@@ -43,6 +43,7 @@ def fit(
     method: str | Method | Mapping[str, Any] | None = None,
     recipe: str | Path | Mapping[str, Any] | None = None,
     epochs: int | None = None,
+    learning_rate: float | None = None,
     seed: int = 0,
     size: tuple[int, int] | None = None,
     grey: bool = False,
@@ -55,17 +56,18 @@ def fit(
     force: bool = False,
     progress: bool = True,
     before_training: Callable[[Model], None] | None = None,
-) -> Result | DetectorResult:
+) -> Result | RegressionResult | DetectorResult:
     """Train a network, convert it, and measure the integer model on the test split.
 
-    `network` is an architecture's name, built with `method` (TBN by default), or one's own module,
-    which is trained in place and left on the CPU in eval mode. `data`, `size` and `grey` are as
-    `bitmill.data.load` takes them. `recipe` is a preset's name, a TOML file or a mapping; `epochs`
-    and `method` override it. `teacher` is a network or a finished run to distil from. `start` is a
-    run, finished or not, whose weights are the starting point wherever their names and shapes fit.
+    `network` is an architecture's name, built with `method`; or ``FILE.py:NAME``, which `method`
+    quantizes if it is given; or one's own module, which is trained in place and left on the CPU in
+    eval mode. `data`, `size` and `grey` are as `bitmill.data.load` takes them. `recipe` is a
+    preset's name, a TOML file or a mapping; `epochs`, `learning_rate` and `method` override it.
+    `teacher` is a network, a finished run or a state dict's file to distil from. `start` is a run
+    or such a file, whose weights are the starting point wherever their names and shapes fit.
 
-    A classifier gives a `Result`. A detector takes a folder in VOC layout and a `backbone`, which
-    is a ResNet's name or its finished run, and gives a `DetectorResult`.
+    A classifier gives a `Result`, and float targets a `RegressionResult`. A detector takes a folder
+    in VOC layout and a `backbone`, a ResNet's name or finished run, and gives a `DetectorResult`.
 
     `output` is the folder for ``model.bml``, the checkpoint and the metrics; without one, nothing
     is written. `before_training` is given the untrained network's integer model, and may raise.
@@ -75,54 +77,49 @@ def fit(
         raise BitmillError("to resume a run, give its folder as the output.")
     if not 0 <= seed < 1 << 63:
         raise BitmillError(f"a seed is from 0 to 2^63 - 1, not {seed}.")
-    settings = read(recipe) | ({} if epochs is None else {"epochs": epochs})
+    settings: dict[str, Any] = read(recipe) | ({} if epochs is None else {"epochs": epochs})
+    if learning_rate is not None:
+        settings = with_rate(settings, learning_rate)
     if start is not None:
         settings.setdefault("pretrain", 0)
-    job = _job(network, backbone)
-    chosen = choose_method(network, method, settings.pop("method", job.method))
-    architecture = network if isinstance(network, str) else None
+    if table := settings.pop("preprocessing", None):
+        preprocessing = preprocessing or parse(Preprocessing, table, "preprocessing")
+    preset = settings.pop("method", None)
+    choose_method(network, method, preset or {})  # A slip is told before the data loads.
+    architecture = (
+        network if isinstance(network, str) and not own_networks.is_file(network) else None
+    )
     with devices.start(device) as worker, devices.within_memory(), ExitStack() as stack:
         run = run if worker.first else None
         if run:
             run.check_free(resume, force)
-        if isinstance(data, Dataset) and (size or grey):
-            raise BitmillError(
-                "the data is already loaded. Give size and grey to bitmill.data.load."
-            )
-        version = worker.share(run.version() if run and resume else folder.VERSION)
-        rules = Rules(ranked=version == 1, first_layout=version == 1)
-        data = job.open(data, Framing(size, 1 if grey else None), rules)
-        if not isinstance(network, str) and version > 1:
-            data = arranged_for(network, data)
+        version = worker.share(run.version() if run and resume else runs.VERSION)
+        if version == 1:
+            settings["round_real"] = False
+        framing = Framing(size, 1 if grey else None)
+        job, data = open_job(network, data, framing, version, backbone, settings)
+        chosen = choose_method(network, method, job.method if preset is None else preset)
+
+        stack.enter_context(torch.random.fork_rng([worker.device] * (worker.device.type == "cuda")))
+        torch.manual_seed(seed)
+        own = network if isinstance(network, nn.Module) else None
+        if own_networks.is_file(network):
+            own = own_networks.from_file(str(network), job.outputs(data), data.train.source_shape)
+        if own is not None and version > 1:
+            data = own_networks.arranged_for(own, data)
         preprocessing = preprocessing or job.preprocessing(data)
         steps = choose_recipe(job.recipe(settings, data), architecture, chosen, data)
-        plan = Plan(architecture, chosen, data, preprocessing, steps, seed, version)
-
-        gpus = [worker.device] if worker.device.type == "cuda" else []
-        stack.enter_context(torch.random.fork_rng(gpus))
-        torch.manual_seed(seed)
-        if isinstance(network, str):
-            network = job.build(plan)
-        if start is not None and worker.first:
-            start_from(start, network)
-        stack.callback(_hand_back, network)
+        outputs = job.outputs(data)
+        plan = Plan(architecture, chosen, data, outputs, preprocessing, steps, seed, version)
         train, test = (job.feed(x, preprocessing, worker.device) for x in (data.train, data.test))
-        teacher = None if teacher is None else job.teacher(plan, teacher)
-        task = job.task(plan, network, teacher, train.images(sample(data.train, 2)))
-        untrained = tracing.check(network, plan.shape)
-        if preprocessing:
-            # Floats that contradict it would otherwise be refused only after the last epoch.
-            as_batch(
-                untrained.replace(preprocessing=preprocessing), train.images(sample(data.train, 16))
-            )
+        ready = prepare(job, plan, own, teacher, start, train, worker, stack)
         if before_training:
-            before_training(untrained)
+            before_training(ready.untrained)
 
-        trainer = Trainer(network, task, steps, worker, seed)
-        identity = plan.settings() | job.identity
-        identity["start"] = start and Path(start).resolve().name
+        trainer = Trainer(ready.network, ready.task, steps, worker, seed)
+        identity = plan.settings() | job.identity | {"start": start and Path(start).resolve().name}
         if run:
-            identity |= digests(data, network, teacher)
+            identity |= digests(data, ready.network, ready.teacher)
             stack.enter_context(run.locked())
             # Another process may have finished a run there while the data loaded.
             run.check_free(resume, force)
@@ -130,40 +127,30 @@ def fit(
                 run.clear()
         saved = worker.share(run.resume(identity) if run and resume else None)
         if saved:
-            restore_weights(network, saved["network"], str(output))
+            restore_weights(ready.network, saved["network"], str(output))
             trainer.restore_optimizers(saved)
-        history: list[Row] = saved["history"] if saved else []
         display = stack.enter_context(Display(steps.epochs, progress and worker.first))
-        _train(trainer, train, test, history, run, identity, display)
+        for note in job.notes:
+            display.note(note)
+        _train(trainer, train, test, saved["history"] if saved else [], run, identity, display)
 
-        result = None
+        result: Any = None
         if worker.first:
             trainer.finish(train)
+            job.finish()
             if run:
-                folder.save(run.network, {"settings": identity, "network": network.state_dict()})
-            path = run.model if run else None
-            result = job.result(plan, network, train, test, path, display.testing)
+                final = {"settings": identity, "network": ready.network.state_dict()}
+                runs.save(run.network, final | ({"layers": ready.layers} if ready.layers else {}))
+            trained = convert_trained(ready.network, plan, train, test, run.model if run else None)
+            result = job.result(trained, plan, test, display.testing)
+            result = replace(result, notes=(*job.notes, *result.notes))
             if run:
                 result.model.save(run.model)
-                report = {"format": folder.FORMAT, **result.summary(), "settings": identity}
+                report = {"format": runs.FORMAT, **result.summary(), "settings": identity}
                 files.write(run.report, json.dumps(report, indent=2) + "\n")
-        result, weights = worker.share((result, network.state_dict()))
-        network.eval().load_state_dict(weights)
-        assert result
+        result, weights = worker.share((result, ready.network.state_dict()))
+        ready.network.eval().load_state_dict(weights)
         return result
-
-
-def _hand_back(network: nn.Module) -> None:
-    network.cpu().to(memory_format=torch.contiguous_format)
-
-
-def _job(network: str | nn.Module, backbone: str | Path | None) -> Job:
-    zoo.check_backbone(network, backbone)
-    if not (isinstance(network, str) and network in zoo.DETECTORS):
-        return Job()
-    from bitmill.detection.training import DetectorJob
-
-    return DetectorJob(network, backbone)
 
 
 def _train(
@@ -190,9 +177,7 @@ def _train(
         history.append(row | {"seconds": time.monotonic() - start})
         display.epoch(history[-1])
         if run:
-            folder.save(
-                run.checkpoint, {"settings": settings, "history": history} | trainer.state()
-            )
+            runs.save(run.checkpoint, {"settings": settings, "history": history} | trainer.state())
             run.write_history(history)
             if time.monotonic() - plotted > _PLOT_SECONDS:
                 run.plot(history)

@@ -9,6 +9,7 @@ from torch import nn
 
 from bitmill.data import Dataset
 from bitmill.nn import InputQuantizer, WeightQuantizer
+from bitmill.nn.int8 import Int8Input
 from bitmill.train.feed import sample
 
 
@@ -18,6 +19,7 @@ def digests(data: Dataset, network: nn.Module, teacher: nn.Module | None) -> dic
         f"{name} {type(module).__name__} {module.encoding.bits}".encode()
         for name, module in network.named_modules()
         if isinstance(module, InputQuantizer | WeightQuantizer)
+        and not isinstance(module, Int8Input)
     )
     return {
         # Runs of version 1 have only these two.

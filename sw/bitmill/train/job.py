@@ -1,5 +1,6 @@
-"""The steps of a run that depend on what the network is for. These are a classifier's."""
+"""The steps of a run that depend on what the network is for. Each purpose has a subclass."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,18 +8,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from bitmill import zoo
-from bitmill.data import Dataset, Framing, Source, load_framed
-from bitmill.data.splits import Rules
+from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
-from bitmill.train.classification import Classification
-from bitmill.train.feed import Feed, default_preprocessing
+from bitmill.train import teachers
+from bitmill.train.feed import Batch, Feed, default_preprocessing
 from bitmill.train.loop import Task
 from bitmill.train.plan import Plan
-from bitmill.train.result import DetectorResult, Result, calibration, deploy
+from bitmill.train.result import Outcome, Trained
 
 
-class Job:
+class Job(ABC):
     feed = Feed
 
     def __init__(self) -> None:
@@ -26,20 +26,16 @@ class Job:
         """The method's settings, if the recipe has none."""
         self.identity: dict[str, Any] = {}
         """What else must not change when the run is resumed."""
+        self.notes: list[str] = []
+        """What the user should be told."""
 
-    def open(self, data: Source | Dataset, framing: Framing, rules: Rules) -> Dataset:
-        data = load_framed(data, framing, rules)
-        if len(data.classes) < 2:
-            raise BitmillError(f"'{data.name}' has one class, and a classifier needs two or more.")
-        train, test = (f"{split.dtype} {split.shape}" for split in (data.train, data.test))
-        if train != test:
-            raise BitmillError(
-                f"the training samples of '{data.name}' are {train}, and its test samples are "
-                f"{test}. Save both in the same way."
-            )
-        if framing != Framing() and data.train.shape != framing.shape((*data.train.shape, 0, 0)):
-            raise BitmillError(f"'{data.name}' gives tensors. Resize them in its own transform.")
-        return data
+    @abstractmethod
+    def check_data(self, data: Dataset) -> None:
+        """Refuse data that does not suit the purpose."""
+
+    def outputs(self, data: Dataset) -> int:
+        """How many classes or targets the network is built for."""
+        return len(data.classes)
 
     def preprocessing(self, data: Dataset) -> Preprocessing | None:
         return default_preprocessing(data)
@@ -50,30 +46,47 @@ class Job:
 
     def build(self, plan: Plan) -> nn.Module:
         assert plan.architecture and plan.method
-        return zoo.build(plan.architecture, plan.method, len(plan.data.classes), plan.shape)
+        return zoo.build(plan.architecture, plan.method, plan.outputs, plan.shape)
 
-    def teacher(self, plan: Plan, source: nn.Module | str | Path) -> nn.Module:
-        return plan.teacher(source)
+    def teacher(
+        self, plan: Plan, source: str | Path, own: nn.Module | None, batch: Batch
+    ) -> nn.Module:
+        """The teacher in a run folder or a state dict. `own` is the user's own student."""
+        if not Path(source).is_file():
+            return teachers.of_run(source, plan, own)
+        network, skill = teachers.of_state_dict(source, plan, own, lambda x: self.skill(x, batch))
+        if not skill > self.chance(batch):
+            raise BitmillError(
+                f"the teacher '{source}' does no better than guessing on '{plan.data.name}'. If it "
+                "was trained on this data, give its scaling of pixels as the recipe's "
+                "[preprocessing]."
+            )
+        self.notes.append(f"The teacher scores {skill:.1%} on {len(batch[0])} training samples.")
+        return network
 
-    def task(
-        self, plan: Plan, network: nn.Module, teacher: nn.Module | None, probe: Tensor
-    ) -> Task:
-        """Move the networks to the device of the images in `probe`, and give the trainer's task."""
-        plan.place(network, probe, "network")
-        if teacher is not None:
-            plan.place(teacher, probe, "teacher")
-        return Classification(plan.recipe, teacher)
+    def skill(self, network: nn.Module, batch: Batch) -> float:
+        """How well a network does on a batch, up to 1."""
+        raise NotImplementedError
 
+    def chance(self, batch: Batch) -> float:
+        """The `skill` that guessing can reach."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def task(self, plan: Plan, network: nn.Module, teacher: nn.Module | None, batch: Batch) -> Task:
+        """Move the networks to the device of a training batch, and give the trainer's task."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Make the last changes to the trained network."""
+
+    @abstractmethod
     def result(
-        self,
-        plan: Plan,
-        network: nn.Module,
-        train: Feed,
-        test: Feed,
-        path: Path | None,
-        advance: Callable[[float], None],
-    ) -> Result | DetectorResult:
-        """Convert the trained network, and measure it."""
-        measured = deploy(network, calibration(train), plan.preprocessing, plan.data, test, advance)
-        measured["model"] = measured["model"].replace(split=plan.split)
-        return Result(**measured, path=path, epochs=plan.recipe.epochs)
+        self, trained: Trained, plan: Plan, test: Feed, advance: Callable[[float], None]
+    ) -> Outcome:
+        """Measure the integer model and its network."""
+
+    @staticmethod
+    def _place(plan: Plan, network: nn.Module, teacher: nn.Module | None, samples: Tensor) -> None:
+        plan.place(network, samples[:2], "network")
+        if teacher is not None:
+            plan.place(teacher, samples[:2], "teacher")

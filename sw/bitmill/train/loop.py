@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bitmill.errors import BitmillError
 from bitmill.nn import BinaryWeights, QuantLayer, TernaryInput
+from bitmill.nn.int8 import Int8Input
 from bitmill.train.devices import Worker
 from bitmill.train.fast import fast_paths
 from bitmill.train.feed import Batch, Feed, in_batches, sample
@@ -75,7 +76,7 @@ class Trainer:
         if not np.isfinite(metrics["loss"]):
             raise BitmillError(
                 f"the loss became {metrics['loss']} in epoch {number + 1}. "
-                "Lower the recipe's learning_rate and other_learning_rate."
+                "Lower --lr, or the recipe's learning_rate and other_learning_rate."
             )
         return metrics
 
@@ -109,7 +110,8 @@ class Trainer:
 
         def count(layer: Any, inputs: tuple[Tensor]) -> None:
             nonlocal zeros, total
-            values = layer.input_quantizer.integers(*inputs)
+            scale = layer.rescaling.input_scale if layer.rescaling else 1
+            values = layer.input_quantizer.integers(inputs[0] / scale)
             zeros, total = zeros + int((values == 0).sum()), total + values.numel()
 
         hooks = [
@@ -135,7 +137,7 @@ class Trainer:
         for layer in self.layers:
             if self.recipe.plain_sign and isinstance(layer.weight_quantizer, BinaryWeights):
                 layer.weight.copy_(layer.weight_quantizer.integers(layer.weight)[0])
-        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, TernaryInput)
+        kinds = (nn.BatchNorm1d, nn.BatchNorm2d, TernaryInput, Int8Input)
         momenta = {m: m.momentum for m in self.network.modules() if isinstance(m, kinds)}
         size = self.recipe.batch_size
         count = min(self.recipe.refresh_batches, len(feed.split) // size)

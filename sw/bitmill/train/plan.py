@@ -1,9 +1,7 @@
 """What a run will do, settled and checked before any training."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,22 +12,22 @@ from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
 from bitmill.nn import Method
-from bitmill.train import recipe
+from bitmill.train import own_networks, recipe
 from bitmill.train.augment import augment
 from bitmill.train.recipe import Recipe
-from bitmill.train.weights import finished, load_network
 
 # Bi-Real Net's three stages, unless the recipe says otherwise.
 _BIREAL = {"pretrain": 0.15, "plain_sign": True}
-_PROBES = 7
 
 
 @dataclass(frozen=True)
 class Plan:
     architecture: str | None
     method: Method | None
-    """Both are None for one's own network."""
+    """One's own network has no architecture, and a method only if the run quantizes it."""
     data: Dataset
+    outputs: int
+    """How many classes or targets the network is built for."""
     preprocessing: Preprocessing | None
     recipe: Recipe
     seed: int
@@ -51,24 +49,12 @@ class Plan:
             "method": self.method and self.method.model_dump(),
             "shape": self.shape,
             "classes": self.data.classes,
+            "outputs": self.outputs,
             "preprocessing": self.preprocessing and self.preprocessing.model_dump(),
             "recipe": self.recipe.model_dump(),
             "seed": self.seed,
             "version": self.version,
         }
-
-    def teacher(self, source: nn.Module | str | Path) -> nn.Module:
-        """A network as given, or a finished run's, which must have seen the same kind of data."""
-        if isinstance(source, nn.Module):
-            return source
-        theirs, ours = finished(source)["settings"], self.settings()
-        for key in ("shape", "classes", "preprocessing"):
-            if theirs[key] != ours[key]:
-                raise BitmillError(
-                    f"the teacher '{source}' was trained with {key} {theirs[key]}, and this run "
-                    f"has {ours[key]}. Train the teacher on the same data."
-                )
-        return load_network(source)
 
     @torch.no_grad()
     def place(self, network: nn.Module, images: Tensor, role: str) -> None:
@@ -85,31 +71,18 @@ class Plan:
                     f"the {role} cannot take {kind} of shape {tuple(batch.shape[1:])}: "
                     f"{str(error).splitlines()[0].rstrip('.')}. {way_out}"
                 ) from None
-            expected = (len(images), len(self.data.classes))
-            if not isinstance(scores, Tensor) or scores.shape != expected:
+            shapes = [(len(images), self.outputs)] + [(len(images),)] * (self.outputs == 1)
+            if not isinstance(scores, Tensor) or scores.shape not in shapes:
+                kind = "target(s)" if self.recipe.loss == "squared-error" else "classes"
                 raise BitmillError(
-                    f"'{self.data.name}' has {expected[1]} classes, so the {role} must give one "
-                    f"tensor of shape (batch, {expected[1]}). Change its last layer."
+                    f"'{self.data.name}' has {self.outputs} {kind}, so the {role} must give one "
+                    f"tensor of shape (batch, {self.outputs}). Change its last layer."
                 )
         try:
             network.to(memory_format=torch.channels_last)(images)
         except RuntimeError:
             # Flattening with `view` needs torch's usual layout.
             network.to(memory_format=torch.contiguous_format)
-
-
-@torch.no_grad()
-def arranged_for(network: nn.Module, data: Dataset) -> Dataset:
-    """The data in the first layout that the network takes. An array's shape may allow two."""
-    device = next(network.parameters(), torch.empty(0)).device
-    for candidate in data, data.arranged(not data.train.pictures):
-        # With so odd a count, no convolution takes the batch for one sample's channels.
-        probe = torch.zeros(_PROBES, *candidate.train.source_shape, device=device)
-        with contextlib.suppress(RuntimeError, ValueError, IndexError):
-            outputs = network.eval()(probe)
-            if isinstance(outputs, Tensor) and outputs.dim() <= 2 and len(outputs) == _PROBES:
-                return candidate
-    return data
 
 
 def choose_method(
@@ -123,11 +96,13 @@ def choose_method(
                 "layers or call bitmill.nn.quantize(network, method) first."
             )
         return None
-    zoo.find(network)
     if isinstance(method, Method):
         method = method.model_dump(exclude_unset=True)
     given = {"name": method} if isinstance(method, str) else dict(method or {})
-    settings = {"name": "tbn"} | dict(preset)
+    if own_networks.is_file(network) and not (given or preset):
+        return None
+    default = "tbn" if own_networks.is_file(network) else zoo.find(network).method
+    settings = {"name": default} | dict(preset)
     if given.get("name", settings["name"]) != settings["name"] and "name" in preset:
         # Another method under the same schedule: the recipe's own settings are not for it.
         settings = {}

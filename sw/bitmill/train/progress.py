@@ -5,7 +5,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import Progress
 
-from bitmill.train.folder import Row
+from bitmill.train.runs import Row
 
 
 class Display:
@@ -36,10 +36,14 @@ class Display:
             for split in ("train", "test")
             if f"{split}_top1" in row
         ]
+        parts += [f"test error {row['test_mae']:.4g}"] if "test_mae" in row else []
         if self._live:
             self._bar.update(self._task, description=", ".join(parts))
         else:
             self._console.print(", ".join(parts), soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
 
     def testing(self, share: float) -> None:
         self._bar.update(

@@ -39,7 +39,7 @@ class Recipe(Record):
     schedule: Literal["linear", "steps"] = "linear"
     milestones: tuple[PositiveInt, ...] = ()
     milestone_factor: PositiveFloat = 0.1
-    loss: Literal["cross-entropy", "hinge"] = "cross-entropy"
+    loss: Literal["cross-entropy", "hinge", "squared-error"] = "cross-entropy"
     label_smoothing: Share = 0.1
     distillation: Share = 0.9
     temperature: PositiveFloat = 2.0
@@ -51,6 +51,7 @@ class Recipe(Record):
     early_scales: tuple[tuple[Share, Annotated[float, Field(gt=0, le=1)]], ...] = ()
     pretrain: float = Field(default=0.0, ge=0, lt=1)
     plain_sign: bool = False
+    round_real: bool = True
     refresh_batches: NonNegativeInt = 50
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
@@ -90,7 +91,7 @@ def presets() -> list[str]:
 
 
 def read(source: str | Path | Mapping[str, Any] | None) -> dict[str, Any]:
-    """The settings of a preset, a TOML file or a mapping. Key ``method`` holds the method's."""
+    """The settings of a preset, a TOML file or a mapping. Two keys hold tables of their own."""
     if source is None or isinstance(source, Mapping):
         settings = dict(source or {})
     elif source in presets():
@@ -101,13 +102,24 @@ def read(source: str | Path | Mapping[str, Any] | None) -> dict[str, Any]:
         raise unknown("recipe file or preset", str(source), presets())
     for key in settings.keys() & Method.model_fields.keys():
         raise BitmillError(f"'{key}' is a setting of the method. Put it below [method].")
-    check_keys(settings, [*Recipe.model_fields, "method"], "recipe")
+    check_keys(settings, [*Recipe.model_fields, "method", "preprocessing"], "recipe")
+    if not isinstance(settings.get("preprocessing", {}), Mapping):
+        raise BitmillError("a recipe's preprocessing is a table: write [preprocessing] above it.")
     method = settings.get("method", {})
     if not isinstance(method, Mapping):
         raise BitmillError('a recipe\'s method is a table: write [method], then name = "…".')
     for key in method.keys() & Recipe.model_fields.keys():
         raise BitmillError(f"'{key}' is a setting of the recipe. Put it above [method].")
     return settings
+
+
+def with_rate(settings: Mapping[str, Any], rate: float) -> dict[str, Any]:
+    """The settings with another `learning_rate`. `other_learning_rate` keeps its proportion."""
+    names = "learning_rate", "other_learning_rate"
+    given = {name: settings[name] for name in names if name in settings}
+    before = parse(Recipe, {"epochs": 1, "batch_size": 2} | given, "recipe")
+    other = rate * before.other_learning_rate / before.learning_rate
+    return {**settings, "learning_rate": rate, "other_learning_rate": other}
 
 
 def complete(settings: Mapping[str, Any], architecture: str | None, data: Dataset) -> Recipe:

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from bitmill import cpu
-from bitmill.data import Dataset
-from bitmill.model import Model, Preprocessing
+from bitmill.data import Split
+from bitmill.model import Model
 from bitmill.tracing import Report, convert_with_report
-from bitmill.train.classification import ranks
 from bitmill.train.feed import Feed, in_batches, sample
+from bitmill.train.plan import Plan
 
 _CALIBRATION_VALUES = 1 << 21
 
@@ -33,13 +35,15 @@ class Outcome(ABC):
     """Layers that were trained in float and deployed at 8 bits."""
     samples: int
     epochs: int
+    notes: tuple[str, ...]
+    """What the run loaded and, if the integer model falls short of torch, why and what to do."""
 
     @abstractmethod
     def headline(self) -> str:
         """The main figures, in a sentence or two."""
 
     def __str__(self) -> str:
-        lines = [self.headline()]
+        lines = [self.headline(), *self.notes]
         if self.plain_layers:
             lines.append(f"Float layers, deployed at 8 bits: {', '.join(self.plain_layers)}.")
         if any(self.saturation.values()):
@@ -74,6 +78,23 @@ class Result(Outcome):
 
 
 @dataclass(frozen=True)
+class RegressionResult(Outcome):
+    """A regression's finished run. Its errors are in the targets' own unit."""
+
+    rmse: float
+    """The integer model's root-mean-square error."""
+    mae: float
+    """Its mean absolute error."""
+    torch_rmse: float
+
+    def headline(self) -> str:
+        return (
+            f"Integer model: RMS error {self.rmse:.4g} on {self.samples} test samples, after "
+            f"{self.epochs} epochs. Torch network: {self.torch_rmse:.4g}."
+        )
+
+
+@dataclass(frozen=True)
 class DetectorResult(Outcome):
     """A detector's finished run."""
 
@@ -89,52 +110,63 @@ class DetectorResult(Outcome):
         )
 
 
+@dataclass(frozen=True)
+class Trained:
+    """A trained network and its integer model, which are yet to be measured."""
+
+    network: nn.Module
+    model: Model
+    report: Report
+    path: Path | None
+    samples: int
+    epochs: int
+
+    def fields(self, *notes: str) -> dict[str, Any]:
+        """Those of an `Outcome`."""
+        return {
+            "model": self.model,
+            "path": self.path,
+            "saturation": dict(self.report.saturation),
+            "plain_layers": tuple(self.report.plain_layers),
+            "samples": self.samples,
+            "epochs": self.epochs,
+            "notes": notes,
+        }
+
+
+def calibration_count(split: Split, most: int = 512) -> int:
+    """How many samples to take scales from: as few as 32, if they are large."""
+    return min(most, max(32, _CALIBRATION_VALUES // math.prod(split.shape)))
+
+
 def calibration(feed: Feed, seed: int = 0) -> Tensor:
-    """Training images to take scales from: 512, or as few as 32 if they are large."""
-    count = min(512, max(32, _CALIBRATION_VALUES // math.prod(feed.split.shape)))
-    return feed.images(sample(feed.split, count, seed)).cpu()
+    return feed.images(sample(feed.split, calibration_count(feed.split), seed)).cpu()
 
 
 def convert_trained(
-    network: nn.Module,
-    images: Tensor,
-    preprocessing: Preprocessing | None,
-    data: Dataset,
-    test: Feed,
-) -> tuple[Model, Report]:
-    """Convert with `images` as calibration. The report is of test images, which can saturate."""
-    held_out = test.images(sample(test.split, len(images) // 4 + 1)).cpu()
-    return convert_with_report(
-        network, images, preprocessing=preprocessing, classes=data.classes, held_out=held_out
+    network: nn.Module, plan: Plan, train: Feed, test: Feed, path: Path | None
+) -> Trained:
+    """Convert on training samples. The report is of test samples, which can saturate."""
+    samples = calibration(train)
+    held_out = test.images(sample(test.split, len(samples) // 4 + 1)).cpu()
+    classes = None if plan.recipe.loss == "squared-error" else plan.data.classes
+    model, report = convert_with_report(
+        network, samples, preprocessing=plan.preprocessing, classes=classes, held_out=held_out
     )
+    model = model.replace(split=plan.split)
+    return Trained(network, model, report, path, len(test.split), plan.recipe.epochs)
 
 
 @torch.no_grad()
-def deploy(
-    network: nn.Module,
-    images: Tensor,
-    preprocessing: Preprocessing | None,
-    data: Dataset,
-    test: Feed,
-    advance: Callable[[float], None] = lambda share: None,
-) -> dict[str, Any]:
-    """Convert with `images` as calibration, and measure: the fields of a `Result` that vary."""
-    model, report = convert_trained(network, images, preprocessing, data, test)
-    samples = len(test.split)
-    counts = torch.zeros(4, dtype=torch.int64)
-    batches = in_batches(sample(test.split, samples), min(128, len(images)))
-    with cpu.Engine(model) as engine:
-        for done, (x, labels) in enumerate(test.batches(batches), 1):
-            source, labels = network.eval()(x).cpu(), labels.cpu()
-            scores = torch.from_numpy(engine(x.cpu().numpy()))
-            rank = ranks(scores, labels)
-            same = scores.argmax(1) == source.argmax(1)
-            counts += torch.stack([rank == 0, rank < 5, ranks(source, labels) == 0, same]).sum(1)
+def both_outputs(
+    trained: Trained, test: Feed, advance: Callable[[float], None]
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The integer model's outputs and torch's, with a row for each test sample."""
+    batches = in_batches(np.arange(len(test.split)), calibration_count(test.split, 128))
+    ours, theirs = [], []
+    with cpu.Engine(trained.model) as engine:
+        for done, (x, _) in enumerate(test.batches(batches), 1):
+            ours.append(np.reshape(engine(x.cpu().numpy()), (len(x), -1)))
+            theirs.append(trained.network.eval()(x).reshape(len(x), -1).cpu().numpy())
             advance(done / len(batches))
-    names = ("accuracy", "top5", "torch_accuracy", "agreement")
-    return {name: count / samples for name, count in zip(names, counts.tolist(), strict=True)} | {
-        "model": model,
-        "saturation": dict(report.saturation),
-        "plain_layers": tuple(report.plain_layers),
-        "samples": samples,
-    }
+    return np.concatenate(ours), np.concatenate(theirs)

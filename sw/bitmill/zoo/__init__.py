@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from bitmill import plugins
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.nn import Method
+from bitmill.nn.rounded import round_real_layers
 from bitmill.settings import unknown
-from bitmill.zoo import parts, plain, resnet
+from bitmill.zoo import parts, plain, resnet, separable
 from bitmill.zoo.parts import Shape
 
 DEFAULT_BACKBONE = "resnet34"
@@ -22,6 +24,8 @@ class Architecture(NamedTuple):
     """From the method, the input's shape and the number of classes."""
     shape: Shape
     """The input that it was published with."""
+    method: str = "tbn"
+    """The default."""
 
 
 ARCHITECTURES = {
@@ -34,15 +38,15 @@ ARCHITECTURES = {
     "resnet18": Architecture(resnet.RESNET18, (3, 224, 224)),
     "resnet20": Architecture(resnet.RESNET20, (3, 32, 32)),
     "resnet34": Architecture(resnet.RESNET34, (3, 224, 224)),
+    "mobilenet": Architecture(separable.MOBILENET, (3, 224, 224), "lsq"),
+    "dscnn": Architecture(separable.DSCNN, (1, 49, 10), "lsq"),
 }
 
 
 def _detector(
     name: str, method: Method, shape: Shape, classes: int, backbone: str = DEFAULT_BACKBONE
 ) -> nn.Module:
-    from bitmill.detection import networks  # It imports torchvision, which takes a second.
-
-    return networks.build(name, method, shape, classes, backbone)
+    return plugins.detection("build")(name, method, shape, classes, backbone)
 
 
 DETECTORS = {
@@ -66,7 +70,7 @@ def check_backbone(name: object, backbone: object) -> None:
 @checked
 def build(
     name: str,
-    method: str | Method = "tbn",
+    method: str | Method | None = None,
     classes: int = 10,
     shape: Sequence[int] | None = None,
     backbone: str | None = None,
@@ -75,7 +79,8 @@ def build(
     """A new network for samples of `shape`. `settings` are `Method`'s.
 
     A picture's shape is (channels, height, width), a signal's (channels, length), and a vector's
-    (features,). Convolutions over a signal or a vector are one-dimensional.
+    (features,). Convolutions over a signal or a vector are one-dimensional. `method` is TBN by
+    default, and LSQ for `mobilenet` and `dscnn`.
     """
     architecture = find(name)
     check_backbone(name, backbone)
@@ -86,9 +91,14 @@ def build(
             f"not {shape} and {classes}."
         )
     make = partial(architecture.make, backbone=backbone) if backbone else architecture.make
-    chosen = Method.of(method, **settings)
+    chosen = Method.of(method or architecture.method, **settings)
     if len(shape) == 3:
-        return make(chosen, shape, classes)
-    entry, shape = parts.signal_entry(shape, dense=name == "mlp")
-    network = make(chosen, shape, classes)
-    return nn.Sequential(OrderedDict([*entry.items(), *network.named_children()]))
+        network = make(chosen, shape, classes)
+    else:
+        entry, shape = parts.signal_entry(shape, dense=name == "mlp")
+        layers = make(chosen, shape, classes).named_children()
+        network = nn.Sequential(OrderedDict([*entry.items(), *layers]))
+    # A detector's host stage is not part of its model.
+    host = set(network.get_submodule("host").modules()) if name in DETECTORS else set()
+    round_real_layers(module for module in network.modules() if module not in host)
+    return network

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bitmill.nn import DoReFaInput, Method, QuantConv1d, QuantConv2d, QuantLinear
+from bitmill.nn.starting import Starting
 
 Shape = tuple[int, ...]
 """Channels, and then a picture's height and width or a signal's length."""
 
+_MOST_DEVIATIONS = 8
 _RANKED: dict[str, tuple[Any, ...]] = {
     "convolution": (nn.Conv1d, nn.Conv2d),
     "quantized": (QuantConv1d, QuantConv2d),
@@ -31,6 +34,31 @@ class ChannelsFirst(nn.Module):
         return x.transpose(1, 2)
 
 
+class Standardize(Starting):
+    """Gives each channel mean 0 and variance 1, as measured on the first samples."""
+
+    mean: Tensor
+    gain: Tensor
+    measures_data = True
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape[0], *[1] * len(shape[1:])))
+        self.register_buffer("gain", torch.ones_like(self.mean))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.due:
+            rows = x.detach().double().transpose(0, 1).flatten(1)
+            # A feature that is seldom set must not claim all of the input quantizer's range.
+            spread = rows.std(1, correction=0).maximum(
+                (rows.amax(1) - rows.amin(1)) / _MOST_DEVIATIONS
+            )
+            self.mean.copy_(rows.mean(1).view_as(self.mean))
+            self.gain.copy_((1 / spread.where(spread > 0, spread.max() or 1)).view_as(self.gain))
+            self.set_state(1)
+        return (x - self.mean) * self.gain
+
+
 def signal_entry(shape: Shape, dense: bool) -> tuple[dict[str, nn.Module], Shape]:
     """What leads from a vector or a signal to the first layer, and the shape that it gives.
 
@@ -42,25 +70,33 @@ def signal_entry(shape: Shape, dense: bool) -> tuple[dict[str, nn.Module], Shape
         modules["channels"], shape = ChannelsFirst(), shape[::-1]
     elif len(shape) == 1 and not dense:
         modules["channels"], shape = nn.Unflatten(1, (1, *shape)), (1, *shape)
-    # The usual epsilon would swamp data in a small unit.
-    return modules | {"standardize": nn.BatchNorm1d(shape[0], eps=1e-20, affine=False)}, shape
+    return modules | {"standardize": Standardize(shape)}, shape
+
+
+def widened(method: Method, filters: int) -> int:
+    return max(1, round(filters * method.width))
 
 
 def convolution(
-    method: Method | None, *arguments: Any, rank: int = 2, **keywords: Any
+    method: Method | None, *arguments: Any, rank: int = 2, signed: bool = False, **keywords: Any
 ) -> nn.Module:
-    """A convolution with no bias, which is real if there is no method."""
+    """A convolution with no bias, which is real if there is no method.
+
+    LSQ's input is unsigned, and so a ReLU too, unless it is `signed`.
+    """
     keywords = {"bias": False} | keywords
     if method is None or method.name == "float":
         return ranked("convolution", rank)(*arguments, **keywords)
-    return ranked("quantized", rank)(*arguments, **keywords, **method.quantizers())
+    return ranked("quantized", rank)(*arguments, **keywords, **method.quantizers(signed))
 
 
-def dense(method: Method | None, features: int, units: int, bias: bool = False) -> nn.Linear:
+def dense(
+    method: Method | None, features: int, units: int, bias: bool = False, signed: bool = False
+) -> nn.Linear:
     """A dense layer, which is real if there is no method."""
     if method is None or method.name == "float":
         return nn.Linear(features, units, bias)
-    return QuantLinear(features, units, bias, **method.quantizers())
+    return QuantLinear(features, units, bias, **method.quantizers(signed))
 
 
 def norm(method: Method, channels: int, rank: int = 2) -> nn.Module:
@@ -85,9 +121,9 @@ def activation(method: Method, channels: int) -> dict[str, nn.Module]:
 
 
 def last_layer(method: Method, features: int, classes: int) -> dict[str, nn.Module]:
-    """The classifier. A quantized one cannot learn the scale of its scores, so it gets a norm."""
-    if not method.quantize_last:
-        return {"scores": dense(None, features, classes, bias=True)}
+    """The classifier. One that cannot learn the scale of its scores gets a norm."""
+    if not method.quantize_last or method.name == "lsq":
+        return {"scores": dense(method if method.quantize_last else None, features, classes, True)}
     return {"scores": dense(method, features, classes), "scores_norm": nn.BatchNorm1d(classes)}
 
 

@@ -42,7 +42,8 @@ class Plain:
     """The widths of the dense layers before the last."""
 
     def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
-        stages = self._fitted(min(shape[1:], default=1))
+        fitted = self._fitted(min(shape[1:], default=1))
+        stages = [replace(stage, filters=parts.widened(method, stage.filters)) for stage in fitted]
         blocks = len(stages) + len(self.hidden)
         channels, *extents = shape
         modules = parts.first_norm(method, shape)
@@ -56,15 +57,20 @@ class Plain:
         for index, stage in enumerate(stages):
             window = stage.window
             layer = parts.convolution(
-                chosen(index), channels, stage.filters, *astuple(window), rank=len(extents)
+                chosen(index),
+                channels,
+                stage.filters,
+                *astuple(window),
+                rank=len(extents),
+                signed=not index,
             )
             modules[f"conv{index + 1}"] = _block(method, layer, stage, chosen(index + 1))
             channels, extents = stage.filters, [_extent(stage, extent) for extent in extents]
         modules["flatten"] = nn.Flatten()
         features = channels * math.prod(extents)
-        for number, units in enumerate(self.hidden, 1):
-            index = len(stages) + number - 1
-            dense = parts.dense(chosen(index), features, units)
+        for number, published in enumerate(self.hidden, 1):
+            index, units = len(stages) + number - 1, parts.widened(method, published)
+            dense = parts.dense(chosen(index), features, units, signed=not index)
             modules[f"dense{number}"] = _block(method, dense, None, chosen(index + 1))
             features = units
         return nn.Sequential(OrderedDict(modules | parts.last_layer(method, features, classes)))

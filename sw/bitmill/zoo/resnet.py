@@ -29,7 +29,7 @@ class ResNet:
     """A 3×3 stem at full resolution, in place of 7×7 with stride 2 and a max pool."""
 
     def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
-        channels, rank = self.stages[-1][0], len(shape) - 1
+        channels, rank = parts.widened(method, self.stages[-1][0]), len(shape) - 1
         modules = self.backbone(method, shape)
         if not method.quantize_last:
             modules |= {"norm": ranked("norm", rank)(channels), "activation": nn.ReLU()}
@@ -40,11 +40,11 @@ class ResNet:
 
     def backbone(self, method: Method, shape: Shape) -> dict[str, nn.Module]:
         """The stem and the stages, in order."""
-        channels = self.stages[0][0]
+        channels = parts.widened(method, self.stages[0][0])
         modules = parts.first_norm(method, shape) | {"stem": self._stem(method, shape)}
         extents = shape[1:] if self.small_stem else _halved(_halved(shape[1:]))
-        for number, (filters, convolutions) in enumerate(self.stages, 1):
-            blocks = []
+        for number, (published, convolutions) in enumerate(self.stages, 1):
+            blocks, filters = [], parts.widened(method, published)
             for _ in range(convolutions // method.shortcut_spacing):
                 blocks.append(_block(method, channels, filters, extents))
                 extents = extents if filters == channels else _halved(extents)
@@ -53,10 +53,12 @@ class ResNet:
         return modules
 
     def _stem(self, method: Method, shape: Shape) -> nn.Module:
-        filters, rank = self.stages[0][0], len(shape) - 1
+        filters, rank = parts.widened(method, self.stages[0][0]), len(shape) - 1
         window = (3, 1, 1) if self.small_stem else (7, 2, 3)
         modules: dict[str, nn.Module] = {
-            "layer": parts.convolution(method.first, shape[0], filters, *window, rank=rank),
+            "layer": parts.convolution(
+                method.first, shape[0], filters, *window, rank=rank, signed=True
+            ),
             "norm": ranked("norm", rank)(filters),
         }
         if not self.small_stem:
@@ -82,7 +84,7 @@ def _block(method: Method, channels: int, filters: int, extents: Shape) -> Resid
         return Residual(branch, nn.Identity())
     # An odd extent is padded, to come out as long as the strided convolution's.
     pool = ranked("average", rank)(2, padding=tuple(extent % 2 for extent in extents))
-    if method.name == "dorefa":
+    if method.name in ("dorefa", "lsq"):
         projection = unit(method, channels, filters, 1, kernel=1, rank=rank)
     else:
         layer = parts.convolution(None, channels, filters, 1, rank=rank)

@@ -117,6 +117,14 @@ def test_no_layer_is_skipped_in_silence():
         quantize(source, "dorefa")
 
 
+def test_what_could_not_be_converted_is_refused_at_once():
+    layers = nn.Conv2d(1, 4, 3), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 3), nn.InstanceNorm2d(4)
+    source = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * 24 * 24, 2))
+    for calibration in None, torch.randn(2, 1, 28, 28):
+        with pytest.raises(BitmillError, match=r"(?s)cannot be deployed.*'1'.*'3'"):
+            quantize(source, "lsq", calibration=calibration)
+
+
 def test_refusals():
     class Moody(Handwritten):
         def forward(self, image):

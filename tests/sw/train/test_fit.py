@@ -18,8 +18,8 @@ from bitmill import BitmillError, golden
 from bitmill.evaluation import evaluate
 from bitmill.nn import QuantLayer, quantize
 from bitmill.train import fit, load_network
-from bitmill.train.folder import RunFolder
 from bitmill.train.loop import Trainer
+from bitmill.train.runs import RunFolder
 
 
 def quick(output=None, network="mlp", **options):

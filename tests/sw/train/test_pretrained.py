@@ -13,6 +13,12 @@ FILES = sorted(PRETRAINED.glob("*.bml"))
 PAGE = Path(__file__).parents[3] / "docs" / "accuracy.md"
 
 
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_they_name_their_classes(path):
+    model = bitmill.load(path)
+    assert model.classes[3] == ("cat" if model.input.shape[0] == 3 else "3")
+
+
 def test_they_fit_in_5_mb():
     assert 0 < sum(path.stat().st_size for path in FILES) <= 5_000_000
 

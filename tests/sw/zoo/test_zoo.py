@@ -3,11 +3,11 @@ import torch
 from torch import nn
 
 from bitmill import BitmillError, tracing, zoo
-from bitmill.model import BIPOLAR, TERNARY, Conv, Ternarize
+from bitmill.model import BIPOLAR, TERNARY, Conv, Ternarize, signed, unsigned
 from bitmill.nn import QuantLayer
 from bitmill.zoo.resnet import Residual
 
-METHODS = ["bireal", "tbn", "dorefa", "float", "bnn", "xnor", "bwn", "twn"]
+METHODS = ["bireal", "tbn", "dorefa", "lsq", "float", "bnn", "xnor", "bwn", "twn"]
 
 
 def step_and_convert(name, method, shape=None, classes=10, **settings):
@@ -53,7 +53,7 @@ def test_each_classifier_steps_and_converts_at_its_real_size(name, method, class
 def test_each_method_at_an_odd_size(name, method):
     layers = convolutions(step_and_convert(name, method, (2, 13, 10), 3))
     assert layers[0].gather.weights.encoding.bits == layers[-1].gather.weights.encoding.bits == 8
-    expected = {"float": 8, "twn": 2}.get(method, 1)
+    expected = {"float": 8, "lsq": 4, "twn": 2}.get(method, 1)
     assert layers[1].gather.weights.encoding.bits == expected
 
 
@@ -102,8 +102,29 @@ def test_shortcut_spacing_keeps_the_convolutions(method):
     step_and_convert("resnet20", method, (3, 8, 8), shortcut_spacing=2)
 
 
+@pytest.mark.parametrize(
+    ("name", "width", "classes", "weights", "last_size"),
+    [("mobilenet", 0.25, 1000, 463_600, (256, 7, 7)), ("dscnn", 1, 12, 22_016, (64, 25, 5))],
+)
+def test_the_depthwise_networks_are_w4a4_after_their_first_layer(
+    name, width, classes, weights, last_size
+):
+    model = step_and_convert(name, None, classes=classes, width=width)
+    layers = convolutions(model)
+    assert sum(torch.Size(layer.gather.weights.shape).numel() for layer in layers) == weights
+    operands = [(x.gather.weights.encoding, model.types[x.source].encoding) for x in layers]
+    assert operands == [(signed(8), signed(8))] + [(signed(4), unsigned(4))] * (len(layers) - 1)
+    assert model.types[layers[-2].name].shape == last_size
+
+
+@pytest.mark.parametrize("method", ["tbn", "dorefa", "float"])
+@pytest.mark.parametrize("shape", [(3, 2, 1), (2, 20)])
+def test_the_depthwise_networks_take_any_method_and_shape(method, shape):
+    step_and_convert("dscnn", method, shape, width=0.1, quantize_last=method == "dorefa")
+
+
 def test_refusals():
     with pytest.raises(BitmillError, match="Did you mean 'resnet18'"):
         zoo.build("resnet-18")
     with pytest.raises(BitmillError, match="channels, height, width"):
-        zoo.build("mlp", shape=(28, 28))
+        zoo.build("mlp", shape=(1, 1, 28, 28))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,35 @@ from bitmill.detection.targets import BoxFeed, Detection
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
 from bitmill.settings import unknown
-from bitmill.train import folder
-from bitmill.train.feed import Feed, default_preprocessing
+from bitmill.train import runs
+from bitmill.train.feed import Batch, Feed, default_preprocessing
 from bitmill.train.job import Job
 from bitmill.train.loop import Task
 from bitmill.train.plan import Plan
-from bitmill.train.result import DetectorResult, calibration, convert_trained
-from bitmill.train.weights import finished
+from bitmill.train.result import DetectorResult, Trained
 
 _FOR_CLASSIFIERS = ("loss", "label_smoothing", "distillation", "temperature", "early_scales")
+_NO_TEACHER = "a detector has no teacher. To start from a run, use --backbone."
 _EPOCHS = 100
 _PIXELS_A_BATCH = 32 * 300 * 300
+
+
+def open_job(
+    architecture: str,
+    backbone: str | Path | None,
+    source: Source | Dataset,
+    framing: Framing,
+    rules: Rules,
+) -> tuple[Job, Dataset]:
+    """How `bitmill.train.fit` trains a detector, and the annotated photos for it."""
+    job = DetectorJob(architecture, backbone)
+    if isinstance(source, str | Path):
+        _, height, width = zoo.find(architecture).shape
+        data = voc.load(source, framing.size or (height, width), framing.channels == 1, rules)
+    else:
+        data = load_framed(source, framing, rules)
+    job.check_data(data)
+    return job, data
 
 
 class DetectorJob(Job):
@@ -45,9 +64,7 @@ class DetectorJob(Job):
         if self.source not in networks.BACKBONES:
             if not Path(self.source).exists():
                 raise unknown("backbone or training run", str(self.source), networks.BACKBONES)
-            # Bi-Real Net's final weights are bare signs, which further training could hardly flip.
-            latent = folder.RunFolder(self.source).checkpoint
-            self.classifier = folder.load(latent) if latent.exists() else finished(self.source)
+            self.classifier = runs.latest(self.source)
             settings = self.classifier["settings"]
             name = settings["architecture"]
             if name not in networks.BACKBONES:
@@ -58,13 +75,7 @@ class DetectorJob(Job):
             self.method = settings["method"] | {"quantize_last": False}
         self.identity = {"backbone": name, "pretrained_backbone": self.classifier is not None}
 
-    def open(self, data: Source | Dataset, framing: Framing, rules: Rules) -> Dataset:
-        if isinstance(data, str | Path):
-            _, height, width = zoo.find(self.architecture).shape
-            size = framing.size or (height, width)
-            data = voc.load(data, size, framing.channels == 1, rules)
-        else:
-            data = load_framed(data, framing, rules)
+    def check_data(self, data: Dataset) -> None:
         for part in "train", "test":
             split = getattr(data, part)
             if not isinstance(split, voc.PhotoSplit):
@@ -74,7 +85,6 @@ class DetectorJob(Job):
                     f"the {part} images of '{data.name}' have no object that is not difficult. "
                     "Annotate more images."
                 )
-        return data
 
     def preprocessing(self, data: Dataset) -> Preprocessing | None:
         theirs = self.classifier and self.classifier["settings"]["preprocessing"]
@@ -112,42 +122,37 @@ class DetectorJob(Job):
                     f"the classifier in '{self.source}' has no '{name}' of shape "
                     f"{tuple(parameter.shape)}. Use its method, and its choice of --grey."
                 )
-        backbone.load_state_dict(weights, strict=False)
+        # The range of the input is the detector's own data's.
+        learned = {name: x for name, x in weights.items() if ".rounding." not in name}
+        backbone.load_state_dict(learned, strict=False)
 
-    def teacher(self, plan: Plan, source: nn.Module | str | Path) -> nn.Module:
-        raise BitmillError("a detector has no teacher. To start from a run, use --backbone.")
+    def teacher(
+        self, plan: Plan, source: str | Path, own: nn.Module | None, batch: Batch
+    ) -> nn.Module:
+        raise BitmillError(_NO_TEACHER)
 
-    def task(self, plan: Plan, network: Any, teacher: nn.Module | None, probe: Tensor) -> Task:
+    def task(self, plan: Plan, network: Any, teacher: nn.Module | None, batch: Batch) -> Task:
+        if teacher is not None:
+            raise BitmillError(_NO_TEACHER)
         if plan.preprocessing and plan.preprocessing.crop:
             raise BitmillError("a detector sees whole photos. Leave the preprocessing's crop out.")
-        network.eval().to(probe.device, memory_format=torch.channels_last)
+        network.eval().to(batch[0].device, memory_format=torch.channels_last)
         return Detection(network.host)
 
     @torch.no_grad()
     def result(
-        self,
-        plan: Plan,
-        network: Any,
-        train: Feed,
-        test: Feed,
-        path: Path | None,
-        advance: Callable[[float], None],
+        self, trained: Trained, plan: Plan, test: Feed, advance: Callable[[float], None]
     ) -> DetectorResult:
-        data = plan.data
-        model, report = convert_trained(network, calibration(train), plan.preprocessing, data, test)
-        model = networks.with_host(model, network).replace(split=plan.split)
+        data, network = plan.data, trained.network
+        assert isinstance(network, Detector)
+        model = networks.with_host(trained.model, network)
         with cpu.Engine(model) as engine:
             integer = scoring.evaluate(engine, data, progress=lambda done, of: advance(done / of))
         assert isinstance(test.split, voc.PhotoSplit)
         found = _detections(network.eval(), test, plan.recipe.batch_size)
         source = scoring.score(found, test.split.photos, network.size, data.classes)
         return DetectorResult(
-            model=model,
-            path=path,
-            saturation=dict(report.saturation),
-            plain_layers=tuple(report.plain_layers),
-            samples=integer.samples,
-            epochs=plan.recipe.epochs,
+            **replace(trained, model=model).fields(),
             map=integer.map,
             torch_map=source.map,
             average_precision=integer.average_precision,

@@ -77,11 +77,7 @@ class RunFolder:
 
     def version(self) -> int:
         """The version whose rules the run began under. A new run has today's."""
-        return (
-            load(self.checkpoint)["settings"].get("version", 1)
-            if self.checkpoint.exists()
-            else VERSION
-        )
+        return version_of(load(self.checkpoint)) if self.checkpoint.exists() else VERSION
 
     def resume(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
         """The checkpoint, if there is one, provided that it was made with these settings."""
@@ -150,6 +146,26 @@ def load(path: Path) -> dict[str, Any]:
             f"'{path}' is damaged, or this version of bitmill did not write it. Train it again."
         )
     return content
+
+
+def finished(run: str | Path) -> dict[str, Any]:
+    """The settings and the final weights of a run."""
+    path = RunFolder(run).network
+    if not path.is_file():
+        raise BitmillError(f"'{run}' is not a finished training run: it has no {path.name}.")
+    return load(path)
+
+
+def latest(run: str | Path) -> dict[str, Any]:
+    """The settings of a run, finished or not, and the weights that further training should use."""
+    # Bi-Real Net's final weights are bare signs, which hardly flip.
+    checkpoint = RunFolder(run).checkpoint
+    return load(checkpoint) if checkpoint.is_file() else finished(run)
+
+
+def version_of(saved: Mapping[str, Any]) -> int:
+    """The version whose rules a run began under."""
+    return saved["settings"].get("version", 1)
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:

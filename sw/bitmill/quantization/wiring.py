@@ -1,7 +1,8 @@
 """Questions about how a network's layers are connected, answered from its torch.fx graph."""
 
-from collections.abc import Iterable
-from typing import Literal
+import math
+from collections.abc import Collection, Iterable
+from typing import Literal, NamedTuple
 
 from torch import fx, nn
 from torch.fx.operator_schemas import normalize_function
@@ -14,6 +15,16 @@ _PRODUCTS = {
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
     "linear", "bilinear", "matmul", "mm", "bmm", "addmm", "einsum", "tensordot",
 }  # fmt: skip
+
+
+_DEVIATIONS = 6
+
+
+class Extent(NamedTuple):
+    """What a tensor is expected to hold, going by the batch norms before it."""
+
+    peak: float = 4.0
+    negative: bool = True
 
 
 class Tracer(fx.Tracer):
@@ -58,6 +69,26 @@ class Wiring:
     def module(self, node: fx.Node) -> nn.Module | None:
         return self.network.get_submodule(str(node.target)) if node.op == "call_module" else None
 
+    def modules(self) -> list[nn.Module]:
+        """Those that the network calls, in order."""
+        return [module for node in self.graph.nodes if (module := self.module(node)) is not None]
+
+    def extents(self) -> dict[str, Extent]:
+        """For each layer, what its input is expected to hold."""
+        found: dict[fx.Node, Extent] = {}
+        for node in self.graph.nodes:
+            module, operands = self.module(node), [found[x] for x in _operands(node)]
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and module.affine:
+                reach = module.bias.detach().relu() + _DEVIATIONS * module.weight.detach().abs()
+                found[node] = Extent(float(reach.quantile(0.9)) or 1.0)
+            elif node in self.layers or not operands:
+                found[node] = Extent()
+            else:
+                peak = math.hypot(*(x.peak for x in operands))
+                negative = not self._is_relu(node) and any(x.negative for x in operands)
+                found[node] = Extent(peak, negative)
+        return {name: found[node.all_input_nodes[0]] for node, name in self.layers.items()}
+
     def first(self) -> set[str]:
         """The layers with no other between them and the input."""
         return self._names(self._reach(self.graph.find_nodes(op="placeholder"), "users"))
@@ -76,18 +107,13 @@ class Wiring:
             and _operation(self._follow(node, "users")) in ("add", "iadd")
         )
 
-    def remove_relus_before(self, names: set[str]) -> bool:
+    def remove_relus_before(self, names: Collection[str]) -> bool:
         """Cut out each ReLU that reaches a named layer without passing another; say if any did."""
         starts = (node for node, name in self.layers.items() if name in names)
         before = self._reach(starts, "all_input_nodes")
         # An in-place ReLU whose result is dropped still changes what the layer reads.
         before |= {user for node in before for user in node.users if not user.users}
-        relus = [
-            node
-            for node in before
-            if isinstance(self.module(node), nn.ReLU | nn.ReLU6)
-            or _operation(node) in ("relu", "relu6")
-        ]
+        relus = list(filter(self._is_relu, before))
         for node in relus:
             node.replace_all_uses_with(node.all_input_nodes[0])
             self.graph.erase_node(node)
@@ -106,6 +132,10 @@ class Wiring:
                 node.op, node.target = "call_module", name
                 node.args, node.kwargs = (call.kwargs["input"],), {}
         return fx.GraphModule(self.network, self.graph, type(self.network).__name__)
+
+    def _is_relu(self, node: fx.Node) -> bool:
+        called = _operation(node) in ("relu", "relu6")
+        return called or isinstance(self.module(node), nn.ReLU | nn.ReLU6)
 
     def _names(self, nodes: Iterable[fx.Node]) -> set[str]:
         return {self.layers[node] for node in nodes if node in self.layers}
@@ -131,6 +161,11 @@ class Wiring:
             if node in self.layers or len(node.users) != 1 or len(node.all_input_nodes) != 1:
                 break
         return node
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose values a node reads. Reading a tensor's shape passes none on."""
+    return [x for x in node.all_input_nodes if _operation(x) not in ("size", "getattr")]
 
 
 def _has_weights(module: nn.Module | None) -> bool:

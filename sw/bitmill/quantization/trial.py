@@ -1,0 +1,52 @@
+"""Trying whether a network could be converted, before any time is spent on training it."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import nn
+
+from bitmill import tracing
+from bitmill.errors import BitmillError
+
+_SIDES = (32, 224, 28, 8, 16, 64, 96, 128, 256, 299)
+_LENGTHS = (128, 1024, 16, 32, 64, 100, 256, 512, 1000, 16000)
+_MOST_TRIALS = 2
+
+
+def require_convertible(network: nn.Module, first: nn.Module, shape: Sequence[int] | None) -> None:
+    """Raise if conversion would. With no `shape`, usual ones that suit the `first` layer stand in.
+
+    A refusal could then be the guess's own fault, so it counts only if the next one is refused too.
+    """
+    refusals = []
+    for each in [shape] if shape else itertools.islice(_shapes(network, first), _MOST_TRIALS):
+        try:
+            tracing.check(network, each)
+        except BitmillError as error:
+            refusals.append(error)
+        else:
+            return
+    if refusals:
+        raise refusals[0]
+
+
+def _shapes(network: nn.Module, first: nn.Module) -> Iterator[tuple[int, ...]]:
+    """The usual shapes that the network can run on."""
+    guesses: list[tuple[int, ...]] = []
+    if isinstance(first, nn.Linear):
+        guesses = [(first.in_features,)]
+    elif isinstance(first, nn.Conv1d):
+        guesses = [(first.in_channels, length) for length in _LENGTHS]
+    elif isinstance(first, nn.Conv2d):
+        guesses = [(first.in_channels, side, side) for side in _SIDES]
+    trial = copy.deepcopy(network).to("meta", torch.float32).eval()
+    for shape in guesses:
+        runs = False
+        with contextlib.suppress(Exception), torch.no_grad():  # A forward may raise anything.
+            trial(torch.empty(2, *shape, device="meta"))
+            runs = True
+        if runs:
+            yield shape

@@ -1,0 +1,70 @@
+"""Explaining an integer model that is less accurate than its torch network."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from bitmill.model import WIDE
+from bitmill.nn.layers import Product, QuantLayer
+from bitmill.train.result import Trained
+
+_TOLERANCE = 0.003
+_SATURATED = 1e-3
+
+
+def is_serious(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> bool:
+    """From which samples each gets right: is the loss above 0.3 points and two standard errors?"""
+    losses = theirs.astype(float) - ours
+    return bool(losses.mean() > max(_TOLERANCE, 2 * losses.std() / math.sqrt(len(losses))))
+
+
+def explain(trained: Trained, samples: Tensor) -> str:
+    """The layer that most likely causes the loss, and what to do about it."""
+    saturation, model = trained.report.saturation, trained.model
+    modules = dict(trained.network.named_modules())
+    if max(saturation.values(), default=0) > _SATURATED:
+        return (
+            f"Test samples take layer '{max(saturation, key=saturation.__getitem__)}' beyond the "
+            "range that training samples gave it. Prepare both in the same way, or train on more."
+        )
+    plain = [name for name, layer in modules.items() if _trained_in_float(layer)]
+    if plain:
+        name = max(plain, key=lambda name: _harm(trained, modules[name], samples))
+        return (
+            f"Layer '{name}' was trained in float, and suffers most at 8 bits. Train with the "
+            "rounding: use --method lsq --bits 8,8 for a float network, and else leave the "
+            "recipe's round_real on."
+        )
+    wide = (layer for layer in model.layers if model.types[layer.name].encoding == WIDE)
+    return (
+        f"Layer '{next(wide, model.layers[-1]).name}' is the first that rounds where training did "
+        "not, and later layers amplify that. Train for longer or with more bits, and with TBN "
+        "use --delta frozen."
+    )
+
+
+def _trained_in_float(layer: nn.Module) -> bool:
+    if isinstance(layer, QuantLayer):
+        return not (layer.weight_quantizer and (layer.input_quantizer or layer.rounding))
+    return isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Linear) and not isinstance(layer, Product)
+
+
+@torch.no_grad()
+def _harm(trained: Trained, layer: Any, samples: Tensor) -> float:
+    """How far the outputs move if one layer's input and weights are rounded to 8 bits."""
+
+    def rounded(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        step = x.abs().amax(axes, keepdim=True).clamp_min(1e-30) / 127
+        return (x / step).round() * step
+
+    network, kept = trained.network.eval(), layer.weight.clone()
+    before = network(samples)
+    layer.weight.copy_(rounded(kept, tuple(range(1, kept.dim()))))
+    with layer.register_forward_pre_hook(lambda _, x: rounded(x[0], tuple(range(x[0].dim())))):
+        after = network(samples)
+    layer.weight.copy_(kept)
+    return float((after - before).norm())

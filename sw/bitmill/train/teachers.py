@@ -1,0 +1,89 @@
+"""The network to distil from: a finished run's, or the one that a state dict belongs to."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from bitmill import zoo
+from bitmill.errors import BitmillError
+from bitmill.nn import Method
+from bitmill.nn.rounded import remove_rounding
+from bitmill.train import state_dicts
+from bitmill.train.plan import Plan
+from bitmill.train.restoring import load_network
+from bitmill.train.runs import finished
+from bitmill.train.state_dicts import Weights
+
+
+def of_run(run: str | Path, plan: Plan, own: nn.Module | None) -> nn.Module:
+    """It must have seen the same kind of data. `own` is the student, if that is the user's own."""
+    theirs, ours = finished(run)["settings"], plan.settings()
+    for key in ("shape", "classes", "preprocessing"):
+        if theirs[key] != ours[key]:
+            raise BitmillError(
+                f"the teacher '{run}' was trained with {key} {theirs[key]}, and this run "
+                f"has {ours[key]}. Train the teacher on the same data."
+            )
+    return load_network(run, None if theirs["architecture"] else copy.deepcopy(own))
+
+
+def of_state_dict(
+    path: str | Path, plan: Plan, own: nn.Module | None, skill: Callable[[nn.Module], float]
+) -> tuple[nn.Module, float]:
+    """Of the networks that the weights fit, the one of most `skill`; and that skill.
+
+    Several may fit, because a state dict does not record its quantizers.
+    """
+    weights = state_dicts.read(path)
+    found = []
+    for build in _builders(weights, plan, own):
+        with torch.device("meta"):
+            shapes = _shapes(build().state_dict())
+        if shapes == _shapes(weights):
+            network = build()
+            if not any(".rounding." in name for name in weights):
+                remove_rounding(network)
+            network.load_state_dict(weights, strict=False)
+            found.append((network, skill(network.eval())))
+    if not found:
+        raise BitmillError(
+            f"the weights in '{path}' fit neither this network, nor an architecture of bitmill's, "
+            f"nor a torchvision ResNet, with {plan.outputs} outputs. From Python, build their "
+            "network and give it to fit as the teacher."
+        )
+    return max(found, key=lambda pair: pair[1])
+
+
+def _shapes(weights: Weights) -> dict[str, torch.Size]:
+    optional = (".rounding.", ".num_batches_tracked")
+    return {name: x.shape for name, x in weights.items() if not any(o in name for o in optional)}
+
+
+def _builders(
+    weights: Weights, plan: Plan, own: nn.Module | None
+) -> Iterator[Callable[[], nn.Module]]:
+    if own is not None:
+        yield lambda: copy.deepcopy(own)
+    if "layer4.0.conv1.weight" in weights and "conv1.weight" in weights:
+        yield lambda: _torchvision_resnet(weights, plan.outputs)
+    methods = {Method(name="float", width=plan.method.width if plan.method else 1), plan.method}
+    for name in zoo.ARCHITECTURES:
+        for method in sorted(filter(None, methods | {Method(name="float")}), key=repr):
+            yield partial(zoo.build, name, method, plan.outputs, plan.shape)
+
+
+def _torchvision_resnet(weights: Weights, outputs: int) -> nn.Module:
+    from torchvision.models import resnet  # It takes a second.
+
+    block = resnet.Bottleneck if "layer1.0.conv3.weight" in weights else resnet.BasicBlock
+    depths = [
+        sum(
+            name.startswith(f"layer{stage}.") and name.endswith(".conv1.weight") for name in weights
+        )
+        for stage in range(1, 5)
+    ]
+    return resnet.ResNet(block, depths, outputs)
