@@ -33,11 +33,12 @@ class Claim:
     """What the tensor was rounded to, if the source does not round it."""
 
     @classmethod
-    def of(cls, value: Value, rounded: bool = False) -> Self:
+    def of(cls, value: Value, rounded: bool = False, codes: int = 0) -> Self:
+        """The claim of a straight value, which may also be off by some whole `codes`."""
         assert value.straight is not None
         scale, bias = value.straight
         peak = value.observed.peaks.max()
-        slack = np.full_like(scale, _FLOAT_ERROR * peak)
+        slack = _FLOAT_ERROR * peak + codes * np.abs(scale)
         if rounded and value.type.encoding.narrow:
             slack += 2 * KNEE_ERROR * peak + np.minimum(np.abs(scale), _COARSEST_STEP * peak)
         elif rounded:
@@ -74,12 +75,14 @@ class Claims:
         self.outputs: list[Claim] = []
         self._ops: list[object] = []  # Kept alive, so that no other op takes the id of one.
 
-    def gives(self, value: Value, rounded: bool = False, edge: object = None) -> Value:
+    def gives(
+        self, value: Value, rounded: bool = False, edge: object = None, codes: int = 0
+    ) -> Value:
         """Note what a value's last op gives or, if its layer has none, what the `edge` does."""
         op = value.layer.ops[-1] if value.layer.ops else edge
         if op is not None and (rounded or id(op) not in self.results) and value.straight:
             self._ops.append(op)
-            self.results[id(op)] = Claim.of(value, rounded)
+            self.results[id(op)] = Claim.of(value, rounded, codes)
         return value
 
     def reads(self, op: object, value: Value | None, error: WeightError | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from bitmill.fold import curves, staircase
 from bitmill.fold.claims import KNEE_ERROR
 from bitmill.fold.demands import Demand
 from bitmill.fold.graph import Node, Observed, require_exact
+from bitmill.fold.many_codes import instead_of_thresholds
 from bitmill.fold.steps import Column, Curve, Floats, Linear, Quantizer, Step, column
 from bitmill.fold.store import Store, can_hold
 from bitmill.fold.stretching import stretch
@@ -66,7 +68,7 @@ class Rounder:
         return self.store.hold(value) if can_hold(value) else self.wide(value)
 
     def quantize(self, value: Value, node: Node, rounded: bool = False) -> Value:
-        """Apply a quantizer by thresholds, which is exact."""
+        """Apply a quantizer by thresholds, which is exact, unless a calibrated graph has better."""
         op = node.op
         assert isinstance(op, Quantizer)
         value = self._pool_can_wait(value)
@@ -80,6 +82,12 @@ class Rounder:
             encoding = staircase.narrowest(low.min(), high.max())
             require(encoding, "it gives more than 8 bits. Quantize to at most 8")
             assert encoding is not None
+        if self.calibrated and (fast := instead_of_thresholds(value, op, encoding)):
+            inexact = isinstance(fast, Affine)
+            stage: dict[str, Any] = {"affine" if inexact else "quantize": fast}
+            value = self._pool(self.store.append(value, node.name, **stage))
+            value = value.meaning(node, op.scale, op.bias)
+            return self.store.claims.gives(value, rounded or inexact, codes=int(inexact))
         threshold = staircase.thresholds(steps, encoding, x.channels, *value.bounds)
         self.decisions.append(
             Decision(threshold, node, op.scale, op.bias, value.pool_at is not None)

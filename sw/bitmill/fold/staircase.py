@@ -85,6 +85,11 @@ def thresholds(
 def float_levels(function: Callable[[Floats], Floats], encoding: Encoding, channels: int) -> Floats:
     """``[channel, k]``: the least float32 at which a rising function reaches each next value."""
     targets = encoding.low + encoding.step * np.arange(1, encoding.count)
+    return first_floats(function, targets, channels)
+
+
+def first_floats(function: Callable[[Floats], Floats], targets: Integers, channels: int) -> Floats:
+    """``[channel, k]``: the least float32 at which a rising function reaches each target."""
     end = np.full((channels, len(targets)), _LARGEST_INPUT, np.int64)
     found = _first(lambda rank: function(_float(rank)) >= targets, -end, end)
     return np.where(np.abs(found) == end, np.copysign(np.inf, found), _float(found)).astype("f4")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import bitmill
 from bitmill import BitmillError
 from bitmill import nn as bnn
-from bitmill.model import Conv
+from bitmill.model import Conv, Lookup
 from bitmill.tracing import check
 from support.conversions import Net, difference, pixels, settle
 
@@ -153,7 +153,8 @@ def test_hand_written_quantizers_keep_their_widths(activations, weights, encodin
     )
     x = torch.randn(16, 8, 6, 6)
     model, error = difference(settle(net, x), x)
-    assert widths(model) == [encodings] * 2 and len(model.layers) == 2 and error < 1e-5
+    assert widths(model) == [encodings] * 2 and len(model.layers) == 2
+    assert error < (3e-3 if encodings[1] == "signed8" else 1e-5)
 
 
 def test_a_sign_that_often_meets_zero_stays_ternary():
@@ -233,3 +234,22 @@ def test_one_refusal_lists_everything():
     assert head == "4 layers of 'Sequential' cannot be deployed:"
     assert [line.split(":")[0] for line in lines] == ["- '1', '3.1'", "- '2'", "- '4.cumsum'"]
     assert "batch norm in its place" in lines[0]
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.1), nn.MaxPool2d(2)])
+def test_an_eight_bit_quantizer_is_an_affine_that_seldom_differs(activation):
+    quantizer = Net(lambda n, x: ((x / 0.03).round() + 9).clamp(-128, 127))
+    conv = bnn.QuantConv2d(
+        3, 8, 3, input_quantizer=bnn.DoReFaInput(8), weight_quantizer=bnn.DoReFaWeights(8)
+    )
+    net, x = nn.Sequential(conv, nn.BatchNorm2d(8), activation, quantizer), pixels(3, 8, 8)
+    model = bitmill.convert(settle(net, x), x)
+    (layer,) = model.layers
+    codes = (torch.from_numpy(bitmill.golden.Engine(model)(x)) - net(x)).abs().round()
+    assert layer.affine and not layer.quantize and codes.max() <= 1 and codes.mean() < 0.03
+
+
+def test_an_eight_bit_quantizer_of_another_is_an_exact_table():
+    net, x = nn.Sequential(bnn.DoReFaInput(6), nn.Tanh(), bnn.DoReFaInput(8)), pixels(3, 8, 8)
+    model, error = difference(net, x)
+    assert [type(op) for op in model.layers[0].ops] == [Lookup] and error < 1e-6
