@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from PIL import Image
 from torch import nn
@@ -62,6 +63,14 @@ def write(folder, scale):
     for network in deep, wide:
         model = bitmill.convert(network(scale), calibration(), preprocessing=PIXELS)
         model.save(folder / f"{network.__name__}.bml")
+        # Without its metadata, an export is imported node by node, as anyone else's file is.
+        bitmill.qonnx.export(model, path := folder / f"bare_{network.__name__}.onnx")
+        (proto := onnx.load(path)).ClearField("metadata_props")
+        onnx.save(proto, path)
+    blocks = [x for _ in range(count(20, scale)) for x in (nn.Conv2d(16, 16, 3, 1, 1), nn.ReLU())]
+    plain = nn.Sequential(nn.Conv2d(1, 16, 1), *blocks)
+    torch.onnx.export(plain, (calibration(1),), folder / "float.onnx", dynamo=False)
+    np.save(folder / "calibration.npy", calibration(256))
     x = pixels(count(10_000, scale, 20), 28, 28)
     y = np.arange(len(x)) % 10
     np.save(folder / "digits.npy", x)

@@ -156,12 +156,11 @@ def _softmax(context: Context, node: NodeProto, x: View) -> View:
 
 
 def _cast(context: Context, node: NodeProto, x: View) -> View:
-    to_floats = context.tensors[node.output[0]].dtype in (np.float32, np.float64)
-    require(
-        to_floats or context.tensors[node.output[0]].dtype.kind in "biu",
-        "tensors must stay float32",
-    )
-    return x if to_floats else _formula(context, node, x)
+    before, after = (context.tensors[name].dtype for name in (node.input[0], node.output[0]))
+    if np.can_cast(before, after) or after == np.float32:
+        return x
+    require(after.kind in "biu", f"it rounds to {after.name}. Export the network in float32")
+    return _formula(context, node, x)
 
 
 HANDLERS: Handlers = {
