@@ -37,7 +37,7 @@ def import_(
         list[str] | None,
         typer.Option(
             metavar="INPUT",
-            help="Round whatever cannot be exact, on the ranges of these real inputs: images, a "
+            help="Round what cannot be exact and fast, on these real inputs: images, a "
             "folder, an .npy or a data set. Without it, the model is exact or the file is refused.",
         ),
     ] = None,

@@ -86,8 +86,7 @@ class Executor:
         runs = [ChainMap({file.input: part}, self.tensors) for part in whole]
         last_reader = {name: node for node in self.varying for name in node.input}
         for node in self.varying:
-            for tensors in runs:
-                self._execute(node, tensors)
+            self._execute(node, *runs)
             for name in filter(None, node.output):
                 ys = [tensors[name] for tensors in runs]
                 batched = ys[0].shape[:1] == (file.batch,)
@@ -131,10 +130,11 @@ class Executor:
             inner.name = f"{node.name}/{inner.op_type}_{number}"
             self._add(inner)
 
-    def _execute(self, node: NodeProto, tensors: MutableMapping[str, NDArray[Any]]) -> None:
+    def _execute(self, node: NodeProto, *runs: MutableMapping[str, NDArray[Any]]) -> None:
         with self._blame(node):
-            operands = {name: tensors[name] for name in node.input if name}
-            tensors.update(self._kernels[node.name](operands))
+            for tensors in runs:
+                operands = {name: tensors[name] for name in node.input if name}
+                tensors.update(self._kernels[node.name](operands))
 
     @contextmanager
     def _blame(self, node: NodeProto) -> Iterator[None]:

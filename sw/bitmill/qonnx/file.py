@@ -146,7 +146,8 @@ def _the_input(graph: onnx.GraphProto, path: str | Path) -> onnx.ValueInfoProto:
     if len(inputs) != 1 or inputs[0].type.tensor_type.elem_type not in _INPUT_TYPES:
         given = ", ".join(helper.printable_value_info(tensor)[1:] for tensor in inputs) or "none"
         raise BitmillError(
-            f"a network takes one input, of float32 or 8-bit integers, and '{path}' takes: {given}."
+            f"a network takes one input, of float32 or 8-bit integers, and '{path}' takes: "
+            f"{given}. Export it in float32, with any other inputs joined or made constants."
         )
     return inputs[0]
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from bitmill.arguments import checked
 from bitmill.batches import Batch, Layout, as_batch, from_images
 from bitmill.errors import BitmillError
-from bitmill.fold import Graph, NeedsCalibration, blame, build, fold, fold_calibrated
+from bitmill.fold import Folded, Graph, NeedsCalibration, blame, build, fold, fold_calibrated
 from bitmill.fold.entry import pixel_grid
 from bitmill.fold.samples import check_samples
 from bitmill.model import Model, Preprocessing
@@ -66,8 +66,8 @@ def load(
     """The integer model of an ONNX or QONNX file. It takes the same array as the file does.
 
     With `preprocessing`, which says how pixels become that array, it takes images too. Without
-    `calibration` the model is exact, or the file is refused. With it, whatever cannot be exact is
-    rounded. It is a batch of real inputs, or paths as `bitmill import --calibration` takes them.
+    `calibration` the model is exact, or the file is refused. With it, whatever cannot be both exact
+    and fast is rounded. It is a batch of real inputs, or what `bitmill import --calibration` takes.
     `size` fixes the input's free axes, other than the batch.
     """
     return load_with_report(path, preprocessing=preprocessing, calibration=calibration, size=size)[
@@ -100,7 +100,9 @@ def load_with_report(
         batch = calibration_batch(calibration, graph, preprocessing)
         check_samples(reader.context.builder.input, batch, preprocessing)
     try:
-        return _exact(reader, graph, preprocessing, samples)
+        folded = _fold_exactly(reader, graph, preprocessing)
+        if batch is None or not _is_slow(reader, folded):
+            return _verified(reader, graph, folded, preprocessing, samples)
     except NeedsCalibration as refusal:
         if batch is None:
             raise NeedsCalibration(
@@ -121,14 +123,27 @@ def _exported(file: File, model: Model, samples: ArrayLike | None) -> tuple[Mode
     return model, Report(len(batch), verify_outputs(Executor(file), model, batch), notes=(note,))
 
 
-def _exact(
-    reader: Reader, graph: Graph, preprocessing: Preprocessing | None, samples: ArrayLike | None
-) -> tuple[Model, Report]:
+def _fold_exactly(reader: Reader, graph: Graph, preprocessing: Preprocessing | None) -> Folded:
     reader.require_integer_weights()
     if preprocessing is not None:
         graph.pixels = pixel_grid(preprocessing, reader.context.builder.input)
-    folded, notes = fold(graph), _notes(reader)
-    model = _with_pixels(folded.model, preprocessing)
+    return fold(graph)
+
+
+def _is_slow(reader: Reader, folded: Folded) -> bool:
+    """Whether being exact takes long tables of thresholds, where rounding takes an affine."""
+    sites = (reader.site(d.node) for d in folded.decisions if d.op is not folded.model.input)
+    return any(site and site.fine for site in sites)
+
+
+def _verified(
+    reader: Reader,
+    graph: Graph,
+    folded: Folded,
+    preprocessing: Preprocessing | None,
+    samples: ArrayLike | None,
+) -> tuple[Model, Report]:
+    model, notes = _finished(folded, preprocessing), _notes(reader)
     batch = noise(model) if samples is None else as_batch(model, samples)
     entry = next(d for d in folded.decisions if d.op is folded.model.input)
     if reader.site(entry.node) is None:
@@ -137,6 +152,8 @@ def _exact(
             "The file has no input quantizer: the model rounds its input to the nearest "
             f"{'pixel' if entry.node.key is graph.nodes[0].key else kind} value.",
         )
+    if _is_slow(reader, folded):
+        notes += ("With --calibration, its 8-bit layers would be rounded, and run much faster.",)
     tally = verify(reader, graph, folded, batch)
     return model, Report(len(batch), tally.codes, tally.differing, notes)
 
@@ -152,7 +169,7 @@ def _rounded(
     notes = _notes(reader)
     if found.constant:
         notes += ("The model gave every sample the same output: is the network trained?",)
-    return _with_pixels(folded.model, preprocessing), Report(
+    return _finished(folded, preprocessing), Report(
         found.samples,
         notes=notes,
         rounded_weights=found.plain_layers,
@@ -166,6 +183,11 @@ def _rounded(
 def _notes(reader: Reader) -> tuple[str, ...]:
     note = "The closing TopK or ArgMax is left out: the model gives the scores."
     return (note,) if reader.dropped else ()
+
+
+def _finished(folded: Folded, preprocessing: Preprocessing | None) -> Model:
+    # As for a converted network, `eval` then holds out what `bitmill.data.load` does.
+    return _with_pixels(folded.model.replace(split="held-out"), preprocessing)
 
 
 def _with_pixels(model: Model, preprocessing: Preprocessing | None) -> Model:

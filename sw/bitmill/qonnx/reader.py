@@ -57,13 +57,15 @@ class Reader:
         self.dropped: dict[str, str] = {}
         """The outputs of a closing TopK or ArgMax, and the scores that stand in for each."""
         problems: Problems = []
+        unknowable: set[str] = set()
         for node in self.executor.varying:
             builder.name = node.name
             try:
                 self._read(node)
             except ValueError as error:
-                problems.append((node.name, cause_of(error)))
-                self._stand_in(node)
+                if node.op_type not in _HANDLERS or unknowable.isdisjoint(node.input):
+                    problems.append((node.name, cause_of(error)))
+                unknowable |= self._stand_in(node)
         if problems:
             raise BitmillError(_listing(problems))
         self.outputs = list(dict.fromkeys(self.dropped.get(y, y) for y in self.file.outputs))
@@ -171,8 +173,11 @@ class Reader:
         require(options.get("largest", 1), "it picks the smallest scores. Negate them instead")
         self.dropped |= dict.fromkeys(node.output, node.input[0])
 
-    def _stand_in(self, node: NodeProto) -> None:
-        """Give a refused node results of the right shape, so that the rest can still be read."""
+    def _stand_in(self, node: NodeProto) -> set[str]:
+        """Give a refused node results of the right shape, so that the rest can still be read.
+
+        Returns those that have no batch axis: what goes wrong in reading them is only an echo.
+        """
         given = [self.views[name] for name in node.input if name in self.views]
         for name in filter(None, node.output):
             shape = self.context.tensors[name].shape[1:] or (1,)
@@ -181,6 +186,12 @@ class Reader:
                 planar = shape if len(shape) <= 3 else (math.prod(shape),)
                 alike = self.context.builder.unknown(planar)
             self.views[name] = View(alike.node, alike.index.reshape(shape))
+        tensors, batch = self.context.tensors, (self.file.batch,)
+        return {
+            name
+            for name in filter(None, node.output)
+            if tensors[name].shape[:1] != batch or tensors[name].ndim < 2
+        }
 
 
 def _unknown(node: NodeProto) -> str:

@@ -1,9 +1,11 @@
 """QuantizeLinear and DequantizeLinear, against ONNX Runtime's run of the whole file."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from ml_dtypes import int4, uint4
+from onnx import TensorProto
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 from torch import nn
@@ -133,6 +135,38 @@ def network():
 def test_files_from_the_quantizer_of_onnxruntime(path, network, options):
     model = imported(quantized(path, *network, **options), network[1])
     assert "QDQKeepRemovableActivations" in str(options) or len(model.layers) == 3
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])
+def test_calibration_turns_8_bit_thresholds_into_affines(path, network, ending):
+    net, x = network
+    quantized(path, nn.Sequential(net[:4], net[5:], ending), x)
+    assert "much faster" in qonnx.load_with_report(path)[1].notes[0]
+    model, report = qonnx.load_with_report(path, calibration=x)
+    assert not any(layer.quantize for layer in model.layers) and len(model.layers) == 3
+    ours, theirs = golden.Engine(model)(x), in_onnxruntime(path, x)
+    step = np.diff(np.unique(theirs)).min()
+    assert not report.exact and np.abs(ours - theirs).max() < 1.01 * step
+    assert np.isclose(ours, theirs, atol=1e-6).mean() > 0.8
+
+
+def test_a_dynamically_quantized_file_is_refused_for_that_alone(path, network):
+    quantized(path, *network)
+    quantization.quantize_dynamic(path.with_name("float.onnx"), path)
+    with pytest.raises(BitmillError, match="operator form") as refusal:
+        qonnx.load(path)
+    assert len(str(refusal.value).splitlines()) == 2
+
+
+def test_integers_in_and_out_and_the_casts_of_torchs_quantized_export(path):
+    g = Graph(5)
+    x = g("DequantizeLinear", g("Cast", "x", to=TensorProto.UINT8), 0.1, Typed(3, np.uint8))
+    g("QuantizeLinear", g("MatMul", x, g.random.integers(-3, 4, (5, 4))), 0.71, Typed(9, np.int8))
+    proto = onnx.load(g.save(path))
+    proto.graph.input[0].type.tensor_type.elem_type = TensorProto.UINT8
+    proto.graph.output[0].type.tensor_type.elem_type = TensorProto.INT8
+    onnx.save(proto, path)
+    imported(path, g.random.integers(256, size=(12, 5), dtype=np.uint8))
 
 
 def test_the_operator_form_is_refused_with_a_way_out(path, network):
