@@ -100,6 +100,7 @@ class Arranger:
         if x.whole:
             return x
         require(not x.ended, AFTER_THE_END)
+        require(x.index.size, "it reads an empty tensor")
         shape = x.index.shape
         for last in (False, True) if len(shape) <= 3 else ():
             turned = np.moveaxis(x.index, -1, 0) if last else x.index

@@ -11,16 +11,19 @@ from bitmill.fold.steps import Column, Floats, Quantizer, column
 from bitmill.model import Encoding, odd
 
 _MOST_DIVISIONS = 255
-_WEIGHT_ERROR = 4e-6
-"""Of a filter's largest weight: what a few float32 operations leave."""
+_WEIGHT_ERRORS = 4e-6, 2e-4
+"""What float32 leaves, of a filter's largest weight; and what ``w + (q - w)`` does, of a step."""
 _GLIMPSE = 24
 
 
-def divisions(rows: NDArray[np.floating], error: float) -> Integers | None:
-    """For each row of numbers from -1 to 1, the least m up to 255 that makes them all whole."""
+def divisions(rows: NDArray[np.floating], error: float, slack: float = 0) -> Integers | None:
+    """For each row of numbers from -1 to 1, the least m up to 255 that makes them all whole.
+
+    Each number may be off by `error`, and each product by `slack` besides.
+    """
 
     def whole(numbers: NDArray[np.floating], m: Integers | int) -> NDArray[np.bool_]:
-        return (np.abs(numbers * m - np.rint(numbers * m)) <= error * m).all(axis=-1)
+        return (np.abs(numbers * m - np.rint(numbers * m)) <= error * m + slack).all(axis=-1)
 
     glimpse = rows[:, :: max(1, rows.shape[1] // _GLIMPSE)].astype(np.float64)
     candidates = np.arange(1, _MOST_DIVISIONS + 1)
@@ -46,11 +49,11 @@ def convolution(weights: Floats, declared: Encoding | None = None) -> Convolutio
     first = np.flatnonzero(live)[:4]
     if not np.isfinite(peaks).all() or not (live.any() or declared):
         return Convolution(weights)
-    if live.any() and divisions(rows[first] / peaks[first], _WEIGHT_ERROR) is None:
+    if live.any() and divisions(rows[first] / peaks[first], *_WEIGHT_ERRORS) is None:
         return Convolution(weights)
     # A pruned filter is all ones times 0, which every encoding but signed1 can hold.
     shares = np.divide(rows, peaks, out=np.ones_like(rows), where=peaks > 0)
-    if (counts := divisions(shares, _WEIGHT_ERROR)) is None:
+    if (counts := divisions(shares, *_WEIGHT_ERRORS)) is None:
         return Convolution(weights)
     integers = np.rint(shares * counts[:, None].astype(np.float32))
     low, high = int(integers.min()), int(integers.max())

@@ -52,7 +52,6 @@ class View:
     def arranged(self, index: Index) -> "View":
         """What reshaping, transposing, slicing or repeating `index` does to the tensor."""
         require(not self.ended, AFTER_THE_END)
-        require(index.size, "it gives an empty tensor")
         return View(self.node, index)
 
     def ordered(self, channels_last: bool = False) -> bool:

@@ -10,8 +10,9 @@ from bitmill.fold import Builder, View
 from bitmill.record import require
 from bitmill.tracing import elementwise, layers, layout
 from bitmill.tracing.layout import BATCH, REARRANGING
+from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import is_layer
-from bitmill.tracing.recording import ESCAPES, Call, Slot
+from bitmill.tracing.recording import ESCAPES, Call
 
 __all__ = ["BATCH", "KNOWN", "REARRANGING", "describe", "require_supported"]
 
@@ -39,6 +40,10 @@ def require_supported(call: Call) -> None:
     require(
         call.kind not in ("dropout", "bernoulli"),
         "it drops values in eval mode too. Pass training=self.training",
+    )
+    require(
+        not isinstance(call.module, torch.nn.RNNBase | torch.nn.MultiheadAttention),
+        f"bitmill has no integer form of {type(call.module).__name__}. Use 1-D convolutions",
     )
     known = call.kind in KNOWN or call.kind == "quantizer" or _pointwise(call.kind)
     library = is_layer(call.module) and type(call.module).forward.__module__.startswith("torch.")

@@ -14,8 +14,9 @@ from bitmill.fold.steps import Clip, Column, Floats, Linear, Quantizer, Rectifie
 from bitmill.nn import InputQuantizer, TernaryInput
 from bitmill.nn.int8 import Int8Input
 from bitmill.record import require
+from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import tensors_of
-from bitmill.tracing.recording import Call, Slot
+from bitmill.tracing.recording import Call
 
 KNOWN = {
     "_prelu_kernel", "_to_copy", "fake_quantize_per_tensor_affine", "floor_divide", "hardswish",

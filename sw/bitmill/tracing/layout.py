@@ -7,8 +7,9 @@ import torch
 
 from bitmill.fold import Builder, View
 from bitmill.record import require
+from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import tensors_of
-from bitmill.tracing.recording import Call, Slot
+from bitmill.tracing.recording import Call
 
 BATCH = 2
 """The samples in the recorded run: enough that no reshape can be mistaken about the batch axis."""
@@ -51,7 +52,7 @@ def _join(builder: Builder, call: Call, views: Mapping[int, View]) -> View:
     given, axis = call.arguments
     axis %= len(call.results[0].shape)
     require(axis, "it joins tensors along the batch axis. Join them along another")
-    given = [x for x in given if isinstance(x, Slot) or x.numel()]
+    given = [x for x in given if all(x.shape)]
     parts = [views[x.number] for x in given if isinstance(x, Slot)]
     if call.kind == "stack":
         parts = [x.arranged(np.expand_dims(x.index, axis - 1)) for x in parts]

@@ -4,11 +4,11 @@ Hooks, parametrizations, subclasses and autograd functions need no care: they ru
 Whatever does not depend on the input, such as quantizing weights, is simply computed.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -16,21 +16,13 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bitmill.nn import InputQuantizer
-from bitmill.record import require
+from bitmill.tracing.memory import Memory, Slot
 from bitmill.tracing.network import Scope, tensors_of
 
 ESCAPES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose", "resolve_conj"}
 """Ops that hand values to Python. The last is the first thing that `numpy` and `tolist` call."""
 _COPIES = {"alias", "clone", "contiguous", "detach", "resolve_neg", "to", "_to_copy", "copy"}
-
-
-@dataclass(frozen=True)
-class Slot:
-    """A tensor that depends on the input."""
-
-    number: int
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+_OVERLOADED = {torch.ops.aten.max.other: "maximum", torch.ops.aten.min.other: "minimum"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +64,7 @@ class Recorder(TorchDispatchMode):
 
     def record(self, batch: Tensor, listen: Listener) -> tuple[list[Any], list[Slot | None]]:
         """Run a batch, which is slot 0. Give the outputs, and the slot of each."""
-        # By memory, not by Python object, because `x.data = y` and in-place ops change a tensor.
-        self._slots: WeakKeyDictionary[Any, dict[Any, Slot]] = WeakKeyDictionary()
+        self._memory = Memory()
         self._listen, self._count, self._paused = listen, 0, False
         self.scope.reset()
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):
@@ -81,49 +72,67 @@ class Recorder(TorchDispatchMode):
             self._note("input", (), {}, [x])
             with self:
                 outputs = tensors_of(self.network(x))
-        return outputs, [self._slot(y) for y in outputs]
+        return outputs, [self._memory.slot(y) for y in outputs]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        kind = op.overloadpacket.__name__
-        kind = kind if kind.endswith("__") else kind.removesuffix("_")
+        kwargs, kind = kwargs or {}, _kind(op)
         if self._paused or kind.endswith("_like") or kind.startswith("new_"):
             return op(*args, **kwargs)
         given = {key: value for key, value in kwargs.items() if key != "out"}
         read = {"to": args[:1], "copy": args[1:2], "zero": (), "fill": args[1:]}.get(kind)
         sources = tensors_of([args, given] if read is None else read)
-        slots = [slot for x in sources if (slot := self._slot(x))]
-        writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
-        if not slots:
-            result = op(*args, **kwargs)
-            if writes and isinstance(result, Tensor):
-                self._forget(result)
-            return result
-        if op is torch.ops.aten.max.other:
-            kind = "maximum"
-        if not (kind in self._known or kind in _COPIES or kind in ESCAPES) and op._can_decompose():
+        slots = [slot for x in sources if (slot := self._memory.slot(x))]
+        known = kind in self._known or kind in _COPIES or kind in ESCAPES
+        if slots and not known and op._can_decompose():
             with self.scope.within(kind), self:
                 return op.decompose(*args, **kwargs)
-        arguments, keywords = map_aggregate(_complete(op, args, given), self._stand_in)
+        complete = map_aggregate(_complete(op, args, given), self._stand_in) if slots else None
         result = op(*args, **kwargs)
-        tensors = [y for y in tensors_of(result) if isinstance(y, Tensor)]
-        if writes:
-            self._forget(tensors[0])
-        if kind == "dropout" and not (arguments[1] and arguments[2]):
-            kind = "alias"
-        if kind not in _COPIES:
-            self._note(kind, arguments, keywords, tensors)
-        elif slots[0].shape != result.shape:
-            self._note("expand", (slots[0], list(result.shape)), {}, tensors)
-        elif slots[0].dtype == result.dtype or result.is_floating_point():
-            self._remember(result, Slot(slots[0].number, slots[0].shape, result.dtype))
-        else:
-            self._note("_to_copy", (slots[0],), {"dtype": result.dtype}, tensors)
+        if kind == "slice":
+            self._memory.note_slice(result, args[0], args[1] if len(args) > 1 else 0)
+        writes = op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
+        with self._writing(result) if writes and isinstance(result, Tensor) else nullcontext():
+            if complete:
+                self._note_op(kind, complete[0], complete[1], slots[0], result)
         return result
+
+    def _note_op(self, kind: str, arguments: Any, keywords: Any, first: Slot, result: Any) -> None:
+        tensors = [y for y in tensors_of(result) if isinstance(y, Tensor)]
+        idle = kind == "dropout" and not (arguments[1] and arguments[2])
+        if kind not in _COPIES and not idle:
+            self._note(kind, arguments, keywords, tensors)
+        elif first.shape != result.shape:
+            self._note("expand", (first, list(result.shape)), {}, tensors)
+        elif first.dtype == result.dtype or result.is_floating_point():
+            self._memory.remember(result, Slot(first.number, first.shape, result.dtype))
+        else:
+            self._note("_to_copy", (first,), {"dtype": result.dtype}, tensors)
+
+    @contextmanager
+    def _writing(self, part: Tensor) -> Iterator[None]:
+        """An assignment to a slice is noted as a concatenation of it with what lies around it."""
+        around, inner = [], part
+        while found := self._memory.whole_of(inner):
+            whole, axis, start = found
+            end = start + inner.shape[axis]
+            with self:
+                sides = whole.split([start, end - start, whole.shape[axis] - end], axis)[::2]
+                around.append((whole, axis, [side.clone() for side in sides]))
+            inner = whole
+        self._memory.forget(part)
+        yield
+        joined = part.clone() if around else part
+        if around and (slot := self._memory.written(part)):
+            self._memory.remember(joined, slot)
+        for whole, axis, (before, after) in around:
+            with self:
+                joined = torch.cat([x for x in (before, joined, after) if x.numel()], axis)
+            if slot := self._memory.slot(joined):
+                self._memory.remember(whole, slot)
 
     def _quantize(self, module: InputQuantizer, integers: Any, x: Tensor) -> Tensor:
         """One of bitmill's quantizers is one call, which states its own encoding."""
-        if self._paused or (slot := self._slot(x)) is None:
+        if self._paused or (slot := self._memory.slot(x)) is None:
             return integers(x)
         self._paused = True
         y = integers(x)
@@ -136,37 +145,20 @@ class Recorder(TorchDispatchMode):
         slots = [Slot(self._count + k, tuple(y.shape), y.dtype) for k, y in enumerate(tensors)]
         self._count += len(slots)
         for y, slot in zip(tensors, slots, strict=True):
-            self._remember(y, slot)
+            self._memory.remember(y, slot)
         name, module = self.scope.place(kind)
         self._listen(Call(name, module, kind, arguments, dict(keywords), tuple(slots)), tensors)
 
     def _stand_in(self, x: Any) -> Any:
         # A constant is copied, because the forward may yet change it in place.
-        return (self._slot(x) or x.detach().clone()) if isinstance(x, Tensor) else x
-
-    def _slot(self, x: Any) -> Slot | None:
-        views = self._slots.get(x.untyped_storage()) if isinstance(x, Tensor) else None
-        require(
-            views is None or _geometry(x) in views,
-            "it reads a tensor that was changed in place through a slice or another view. Use "
-            "torch.cat, or an op that is not in place",
-        )
-        return None if views is None else views[_geometry(x)]
-
-    def _remember(self, x: Tensor, slot: Slot) -> None:
-        self._slots.setdefault(x.untyped_storage(), {})[_geometry(x)] = slot
-
-    def _forget(self, x: Tensor) -> None:
-        """What was known of a tensor's memory no longer holds, once it has been written to."""
-        storage = x.untyped_storage()
-        if x.numel() * x.element_size() == storage.nbytes():
-            self._slots.pop(storage, None)
-        elif storage in self._slots:
-            self._slots[storage].clear()
+        return (self._memory.slot(x) or x.detach().clone()) if isinstance(x, Tensor) else x
 
 
-def _geometry(x: Tensor) -> tuple[Any, ...]:
-    return x.storage_offset(), x.shape, x.stride(), x.dtype
+def _kind(op: Any) -> str:
+    if op in _OVERLOADED:
+        return _OVERLOADED[op]
+    name = op.overloadpacket.__name__
+    return name if name.endswith("__") else name.removesuffix("_")
 
 
 def _complete(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -14,8 +14,9 @@ from bitmill.fold.graph import cause_of
 from bitmill.fold.steps import Floats
 from bitmill.record import require
 from bitmill.tracing import calls
+from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import private_copy, tensors_of
-from bitmill.tracing.recording import ESCAPES, Call, Listener, Recorder, Slot
+from bitmill.tracing.recording import ESCAPES, Call, Listener, Recorder
 
 _LATER_BATCH = calls.BATCH + 1
 """The fewest samples in a later run, so that each shows whether the batch's size matters."""

@@ -253,3 +253,55 @@ def test_an_eight_bit_quantizer_of_another_is_an_exact_table():
     net, x = nn.Sequential(bnn.DoReFaInput(6), nn.Tanh(), bnn.DoReFaInput(8)), pixels(3, 8, 8)
     model, error = difference(net, x)
     assert [type(op) for op in model.layers[0].ops] == [Lookup] and error < 1e-6
+
+
+def adds_to_a_slice(y):
+    y[:, -2:] += y[:, :2].relu()
+    return y
+
+
+def fills_zeros(y):
+    wider = y.new_zeros(len(y), 7, 6, 6)
+    wider[:, 1:5] = y
+    wider[:, 5:] = -y[:, :2]
+    return wider
+
+
+def blanks_a_corner(y):
+    y[:, :1, :2] = 0
+    y[..., 4:].sigmoid_()
+    return y
+
+
+@pytest.mark.parametrize("assign", [adds_to_a_slice, fills_zeros, blanks_a_corner])
+def test_assignments_to_slices(assign):
+    net = Net(lambda n, x: assign(n.conv(x)), conv=nn.Conv2d(3, 4, 3))
+    assert difference(net, torch.randn(16, 3, 8, 8))[1] < 0.02
+
+
+def test_a_view_that_went_stale_is_refused():
+    def forward(n, x):
+        flat = x.flatten(1)
+        x.relu_()
+        return flat
+
+    with pytest.raises(BitmillError, match="changed in place through another view"):
+        check(Net(forward), (3, 4, 4))
+
+
+class BinaryNetConv(nn.Conv2d):
+    """As in Hubara's BinaryNet code, which assigns to `data`."""
+
+    def forward(self, x):
+        x.data = x.data.sign()
+        if not hasattr(self.weight, "org"):
+            self.weight.org = self.weight.data.clone()
+        self.weight.data = self.weight.org.sign()
+        return F.conv2d(x, self.weight)
+
+
+def test_weights_that_the_forward_replaces():
+    net = nn.Sequential(BinaryNetConv(3, 8, 3), nn.BatchNorm2d(8), BinaryNetConv(8, 4, 1))
+    x = torch.randn(16, 3, 8, 8)
+    model, error = difference(settle(net, x.clone()), x)
+    assert widths(model) == [("bipolar", "bipolar")] * 2 and error < 1e-6
