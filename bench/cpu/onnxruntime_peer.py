@@ -1,6 +1,7 @@
-"""A model's int8 twin in ONNX Runtime: the same convolutions, pools and adds, on random weights.
+"""A model's int8 twin in ONNX Runtime: the same graph, on random weights.
 
-Batch norms and activations are left out, as if all were folded away, which favours the twin.
+Batch norms and ReLUs are left out, as if all were folded away, and a curve is a single look-up.
+That favours the twin.
 """
 
 import os
@@ -9,7 +10,17 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bitmill.model import INPUT, Conv, Flatten, SumPool
+from bitmill.model import (
+    INPUT,
+    DepthToSpace,
+    Flatten,
+    Lookup,
+    Multiply,
+    Resample,
+    Select,
+    SpaceToDepth,
+    SumPool,
+)
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -23,7 +34,9 @@ def _graph(model):
     grid = ("scale", "zero")
 
     def node(op, *inputs, **attributes):
-        domain = "com.microsoft" if op.endswith(("Add", "AveragePool")) else ""
+        domain = (
+            "com.microsoft" if op.endswith(("Add", "AveragePool", "LinearMul", "Sigmoid")) else ""
+        )
         nodes.append(helper.make_node(op, inputs, [f"t{len(nodes)}"], domain=domain, **attributes))
         return nodes[-1].output[0]
 
@@ -34,7 +47,40 @@ def _graph(model):
     def window(op):
         return {"kernel_shape": op.kernel, "strides": op.stride, "pads": op.padding}
 
+    def resized(x, shape, sizes, mode):
+        scales = np.float32([1, 1, *np.divide(sizes, shape[1:])])
+        if mode == "linear":  # the size is rounded down
+            scales[2:] = np.add(sizes, 0.01) / shape[1:]
+        return node("Resize", x, "", constant(scales), mode=mode)
+
+    def select(op, x, shape):
+        if op.others:
+            x = node("Concat", x, *(names[name] for name in op.others), axis=1)
+        axes = {1: op.channels, 2: op.rows, 3: op.columns}
+        if op.rows is not None and np.array_equal(op.rows, np.arange(shape[1]).repeat(2)):
+            x, axes = (
+                resized(x, shape, (len(op.rows), len(op.columns)), "nearest"),
+                {1: op.channels},
+            )
+        for axis, indices in axes.items():
+            if indices is not None and (np.diff(indices) == 1).all() and indices[0] >= 0:
+                x = node(
+                    "Slice", x, *(constant([int(k)]) for k in (indices[0], indices[-1] + 1, axis))
+                )
+            elif indices is not None:
+                x = node("Gather", x, constant(indices.clip(0)), axis=axis)
+        return x
+
     def gather(op, x, shape):
+        if isinstance(op, Select):
+            return select(op, x, shape)
+        if isinstance(op, DepthToSpace | SpaceToDepth):
+            return node(type(op).__name__, x, blocksize=op.block[0])
+        if isinstance(op, Resample):
+            sizes = (len(op.starts), shape[2]) if op.axis == "y" else (shape[1], len(op.starts))
+            return resized(x, shape, sizes, "linear")
+        if isinstance(op, Multiply):
+            return node("QLinearMul", x, *grid, names[op.other], *grid, *grid)
         if isinstance(op, Flatten):
             return node("Reshape", x, constant([0, -1, 1, 1]))
         if isinstance(op, SumPool):
@@ -52,10 +98,12 @@ def _graph(model):
     names[INPUT] = node("QuantizeLinear", "x", *grid)
     for layer in model.layers:
         x = names[layer.source]
-        if isinstance(layer.gather, Conv | SumPool | Flatten):
+        if layer.gather:
             x = gather(layer.gather, x, model.types[layer.source].shape)
         if layer.add:
             x = node("QLinearAdd", x, *grid, names[layer.add.other], *grid, *grid)
+        if isinstance(layer.quantize, Lookup):
+            x = node("QLinearSigmoid", x, *grid, *grid)
         names[layer.name] = node("MaxPool", x, **window(layer.pool)) if layer.pool else x
     outputs = [node("DequantizeLinear", names[output.layer], *grid) for output in model.outputs]
     return helper.make_graph(
