@@ -16,7 +16,7 @@ from bitmill import Model, golden
 from bitmill.cpu import plan
 from bitmill.cpu.codegen import memory, program
 from bitmill.cpu.codegen.isa import INSTRUCTION_SETS
-from bitmill.cpu.kernels import choice
+from bitmill.cpu.kernels import choice, planes
 from bitmill.cpu.runtime import native
 from support import devices
 
@@ -159,6 +159,7 @@ def _generate(trial, isa):
         return dict(zip(buffers, regions["constants"].offsets, strict=True)), None
 
     with ExitStack() as stack:
+        stack.enter_context(patch.object(planes, "_FEW_WORDS", rng.choice([0, 1 << 30])))
         stack.enter_context(patch.object(choice, "choose", choose))
         stack.enter_context(patch.object(memory, "place", place_apart))
         stack.enter_context(patch.object(program, "_gather", gather_apart))

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from bitmill.batches import as_batch
 from bitmill.cpu import plan
 from bitmill.cpu.codegen.memory import address
 from bitmill.cpu.runtime import native
+from bitmill.cpu.runtime.helpers import Helpers
 from bitmill.cpu.workload import CYCLES_WORTH_A_THREAD, Workload
 from bitmill.errors import BitmillError
 from bitmill.model import Input, Model
@@ -63,7 +63,7 @@ class Engine(engine.Engine):
         self.instruction_set = self._isa.name
         self._executables: dict[tuple[tuple[str, ...] | None, int], native.Executable] = {}
         self._lock = threading.Lock()
-        self._pool: ThreadPoolExecutor | None = None
+        self._helpers = Helpers(self.threads - 1)
         self._shape = model.input.source_shape
         self._check_scale = ScaleCheck(model).check
         self._output_shapes = [output.source_shape for output in model.outputs]
@@ -107,10 +107,7 @@ class Engine(engine.Engine):
         return tensors
 
     def close(self) -> None:
-        with self._lock:
-            pool, self._pool = self._pool, None
-        if pool:
-            pool.shutdown()
+        self._helpers.close()
 
     def _executable(self, names: tuple[str, ...] | None, samples: int) -> native.Executable:
         """The program that gives the named layers' integers, or else the model's outputs."""
@@ -134,7 +131,7 @@ class Engine(engine.Engine):
         arrays = [batch if flags.c_contiguous and flags.aligned else batch.copy(), *results]
         count = len(batch)
         if count == 1 and self._team > 1:
-            return self._executable(names, 1).run_together(self._helpers(), arrays)
+            return self._executable(names, 1).run_together(self._helpers, arrays)
         if count == 1:
             return self._executable(names, 1).run(1, *map(address, arrays))
 
@@ -163,15 +160,9 @@ class Engine(engine.Engine):
                     return finite
                 finite &= executable.run(length, *addresses)
 
-        helpers = [self._helpers().submit(work) for _ in range(min(self.threads, shares) - 1)]
+        helpers = self._helpers.ask([work] * (min(self.threads, shares) - 1))
         try:
             finite = work()
         finally:
             calls.clear()
         return all([finite, *(helper.result() for helper in helpers if not helper.cancel())])
-
-    def _helpers(self) -> ThreadPoolExecutor:
-        with self._lock:
-            if self._pool is None:
-                self._pool = ThreadPoolExecutor(self.threads - 1, "bitmill-cpu")
-            return self._pool

@@ -65,7 +65,6 @@ def header(model: Model, program: Program, name: str, target: str) -> str:
         constants="\n".join(lines),
         underscore="_" * ("apple" in triple),
         team_words=team.block_bytes(threads) // 4,
-        status_word=team.STATUS // 4,
         output_fields=", ".join(f"*{output}" for output in outputs),
         job_outputs=", ".join(f"job->{output}" for output in outputs),
         images=images,

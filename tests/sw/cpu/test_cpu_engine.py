@@ -168,20 +168,22 @@ def test_aligned_concatenations_and_slices_are_not_copied():
     assert not moves & set(kernels)
 
 
-@pytest.mark.parametrize("helper", ["prompt", "absent"])
+@pytest.mark.parametrize("helper", ["prompt", "absent", "refused"])
 def test_one_large_sample_is_shared_among_threads(helper, monkeypatch):
     model = kernel_cases.chain((64, 60, 60), signed(8), (64, (3, 3), signed(8), None, {})).model()
     x = np.random.default_rng(0).integers(-128, 128, (1, 64, 60, 60)).astype(np.float32)
     asked, submit = [], ThreadPoolExecutor.submit
 
-    def record(pool, work, thread):
-        asked.append(thread)
-        return submit(pool, work, thread) if helper == "prompt" else Future()
+    def record(pool, task):
+        asked.append(task)
+        if helper == "refused":
+            raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+        return submit(pool, task) if helper == "prompt" else Future()
 
     monkeypatch.setattr(ThreadPoolExecutor, "submit", record)
     with cpu.Engine(model, threads=3) as engine:
         np.testing.assert_array_equal(engine(x), golden.Engine(model)(x))
-        assert asked == [1, 2]
+        assert len(asked) == (1 if helper == "refused" else 2)
         x[0, -1, -1, -1] = np.nan
         with pytest.raises(BitmillError, match="NaN"):
             engine(x)

@@ -56,7 +56,7 @@ class Buffer:
     size: int
     content: NDArray[Any] | None = None
     private: bool = False
-    """Whether each thread has its own. Then it holds nothing from one kernel to the next."""
+    """Whether each thread has its own. It then lasts for one kernel and its preludes."""
 
     def __post_init__(self) -> None:
         require_addressable(self.size)

@@ -1,8 +1,10 @@
 """Linking kernels into one LLVM module with one entry point, a block of constants and an arena."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen import memory, team
 from bitmill.cpu.codegen.ir import PART, WHOLE, Function
 from bitmill.cpu.codegen.isa import InstructionSet
-from bitmill.cpu.codegen.memory import Buffer
+from bitmill.cpu.codegen.memory import Buffer, Pointer
 from bitmill.cpu.codegen.values import I32, Type
 
 ENTRY = "run"
@@ -37,20 +39,31 @@ class Program:
     kernels: tuple[str, ...]
 
 
+class _Call(NamedTuple):
+    name: str
+    symbol: str
+    buffers: list[Buffer]
+    prelude: bool
+
+
 class Linker:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
         self.status = Buffer(0)
-        self._calls: list[tuple[str, str, list[Buffer]]] = []
+        self._calls: list[_Call] = []
         self._bodies: dict[str, str] = {}
         self._declarations: set[str] = set()
 
     @contextmanager
-    def kernel(self, name: str) -> Iterator[Function]:
-        """Add a kernel, which runs after those before it. Its name stays out of the module."""
+    def kernel(self, name: str, prelude: bool = False) -> Iterator[Function]:
+        """Add a kernel, which runs after those before it. Its name stays out of the module.
+
+        A `prelude` fills private buffers for the next kernel that is not one. Each thread that
+        takes a part of that kernel first runs the whole prelude, and so need not wait for it.
+        """
         code = Function(self.isa.pointer_bits)
         yield code
-        self._calls.append((name, self._define(code), list(code.arguments)))
+        self._calls.append(_Call(name, self._define(code), list(code.arguments), prelude))
 
     def _define(self, code: Function) -> str:
         """The function's symbol. Layers of one shape share their code."""
@@ -62,7 +75,13 @@ class Linker:
         clock = Buffer(0)
         arguments = [*arguments, clock] if timed else arguments
         given = {PART, self.status, *arguments}
-        uses = [[b for b in buffers if b not in given] for _, _, buffers in self._calls]
+        ends = [k + 1 for k, call in enumerate(self._calls) if not call.prelude]
+        steps = [range(start, end) for start, end in pairwise([0, *ends])]
+        uses = [
+            [b for k in step for b in self._calls[k].buffers if b not in given] for step in steps
+        ]
+        whole = Buffer.holding(np.array([0, WHOLE], np.int32))
+        uses[0].append(whole)
         (shared, arena_bytes), (private, thread_bytes) = (
             memory.place(
                 [[b for b in used if b.content is None and b.private == own] for used in uses]
@@ -79,10 +98,11 @@ class Linker:
             pointers = {buffer: buffer.at(number * buffer.size) for buffer in given}
             for home, offsets in (block, fixed), (arena, shared), (scratch, private):
                 pointers |= {buffer: home.at(offset) for buffer, offset in offsets.items()}
-            for k, (_, symbol, buffers) in enumerate(self._calls):
-                with _timing(entry, clock.at(8 * k) if timed else None):
-                    with entry.repeat("call i32 @next_part(ptr %a0)"):
-                        _call(entry, symbol, [pointers[buffer] for buffer in buffers])
+            for step in steps:
+                with entry.repeat("call i32 @next_part(ptr %a0)"):
+                    for k in step:
+                        with _timing(entry, clock.at(8 * k) if timed else None):
+                            _call(entry, self._calls[k], pointers, pointers[whole])
         symbol = self._define(entry)
 
         text = "\n".join([
@@ -92,16 +112,22 @@ class Linker:
             _entry_points(symbol, entry.word, len(arguments), arena_bytes, thread_bytes),
             'attributes #0 = { noinline nounwind "no-builtins" }',
         ])  # fmt: skip
-        names = tuple(name for name, _, _ in self._calls)
+        names = tuple(call.name for call in self._calls)
         return Program(text, self.isa, constants, arena_bytes, thread_bytes, len(arguments), names)
 
 
-def _call(code: Function, symbol: str, pointers: Sequence[memory.Pointer]) -> None:
-    """A kernel that does not divide its work runs whole, as its first part."""
-    divides = any(pointer.buffer is PART for pointer in pointers)
-    with nullcontext() if divides else code.when(code.load(I32, PART.at()).compare("eq", 0)):
-        operands = ", ".join(f"ptr {code.address(pointer)}" for pointer in pointers)
-        code.write(f"call void {symbol}({operands})")
+def _call(code: Function, call: _Call, pointers: Mapping[Buffer, Pointer], whole: Pointer) -> None:
+    """A prelude runs with a thread's first part; an undivided kernel, with the very first."""
+    condition = None
+    if call.prelude:
+        condition = code.load(I32, PART.at(team.PARTS_RUN)).compare("eq", 1)
+    elif PART not in call.buffers:
+        condition = code.load(I32, PART.at()).compare("eq", 0)
+    with code.when(condition) if condition else nullcontext():
+        places = (whole if call.prelude and b is PART else pointers[b] for b in call.buffers)
+        code.write(
+            f"call void {call.symbol}({', '.join(f'ptr {code.address(p)}' for p in places)})"
+        )
 
 
 def _gather(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], NDArray[np.uint8]]:
@@ -118,7 +144,7 @@ def _gather(buffers: Sequence[Buffer]) -> tuple[dict[Buffer, int], NDArray[np.ui
 
 
 @contextmanager
-def _timing(code: Function, total: memory.Pointer | None) -> Iterator[None]:
+def _timing(code: Function, total: Pointer | None) -> Iterator[None]:
     if total is None:
         yield
         return
@@ -145,16 +171,14 @@ store {team.MEMBER} %whole, ptr %member
 store {word} %count, ptr %passes
 %after = getelementptr i8, ptr %arena, {word} {arena_bytes}
 %scratch = getelementptr [{thread_bytes} x i8], ptr %after, i32 %own
-%status = getelementptr i8, ptr %team, i32 {team.STATUS}
 call void {symbol}(ptr %member, ptr %constants, ptr %arena, ptr %scratch, ptr %passes,
-  ptr %status{rest})
-%result = load i32, ptr %status
+  ptr %team{rest})
+%result = load i32, ptr %team
 ret i32 %result
 }}
 define i32 @{ENTRY}({common}{rest}) #0 {{
-%team = alloca [{team.STATUS + 4} x i8], align 4
-%status = getelementptr i8, ptr %team, i32 {team.STATUS}
-store i32 0, ptr %status
+%team = alloca i32
+store i32 0, ptr %team
 %result = call i32 @{TEAM_ENTRY}({common}, ptr %team, i32 0, i32 1, ptr null{rest})
 ret i32 %result
 }}"""

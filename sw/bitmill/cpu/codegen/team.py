@@ -10,17 +10,20 @@ from bitmill.cpu.codegen.ir import WHOLE
 from bitmill.cpu.codegen.memory import ALIGNMENT
 
 _PARTS_EACH = 4
-_SPINS_BEFORE_YIELDING = 200_000
-
-STATUS = ALIGNMENT
-"""The offset of the run's status in the team's block. The count of finished parts comes first."""
+_SPINS_BEFORE_YIELDING = 50_000
 
 
 def block_bytes(threads: int) -> int:
-    """The size of the block that the threads share, which must hold zeros when they start."""
-    return (2 + threads) * ALIGNMENT
+    """The size of the block that the threads share, which must hold zeros when they start.
+
+    Its first cache line has the run's status. Each thread's has two counts, over the whole run: of
+    its own parts that have been begun, and of the parts that it has finished.
+    """
+    return (1 + threads) * ALIGNMENT
 
 
+PARTS_RUN = 12
+"""The offset in `MEMBER` of the parts that the thread has taken of the present kernel."""
 MEMBER = "{i32, i32, i32, i32, i32, i32, ptr, ptr}"
 """A thread's own state: the start and end of its part, the kernels that it has left behind, the
 parts that it ran of this one, its number, the team's size, the team's block, and a function that
@@ -52,7 +55,7 @@ together:
   br label %visit
 visit:
   %owner = phi i32 [%own, %together], [%neighbour, %exhausted]
-  %line = add i32 %owner, 2
+  %line = add i32 %owner, 1
   %counter = getelementptr [{ALIGNMENT} x i8], ptr %team, i32 %line
   br label %look
 look:
@@ -87,7 +90,11 @@ exhausted:
   %round = icmp eq i32 %neighbour, %own
   br i1 %round, label %report, label %visit
 report:
-  %unused = atomicrmw add ptr %team, i32 %ran release
+  %own_line = add i32 %own, 1
+  %own_count = getelementptr [{ALIGNMENT} x i8], ptr %team, i32 %own_line, i32 4
+  %so_far = load atomic i32, ptr %own_count monotonic, align 4
+  %now = add i32 %so_far, %ran
+  store atomic i32 %now, ptr %own_count release, align 4
   %passed = add i32 %kernels, 1
   %due = mul i32 %passed, %parts
   %yield = load ptr, ptr %yield_at
@@ -95,8 +102,17 @@ report:
   br label %wait
 wait:
   %spins = phi i32 [0, %report], [%spun, %spin], [%spins, %rest]
-  %finished = load atomic i32, ptr %team acquire, align 4
-  %missing = sub i32 %due, %finished
+  br label %tally
+tally:
+  %other = phi i32 [0, %wait], [%other_line, %tally]
+  %wanted = phi i32 [%due, %wait], [%missing, %tally]
+  %other_line = add i32 %other, 1
+  %other_count = getelementptr [{ALIGNMENT} x i8], ptr %team, i32 %other_line, i32 4
+  %finished = load atomic i32, ptr %other_count acquire, align 4
+  %missing = sub i32 %wanted, %finished
+  %last = icmp eq i32 %other_line, %threads
+  br i1 %last, label %decide, label %tally
+decide:
   %busy = icmp sgt i32 %missing, 0
   br i1 %busy, label %spin, label %leave
 spin:

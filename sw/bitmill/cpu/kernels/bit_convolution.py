@@ -61,6 +61,7 @@ class BitConvolution(RegisterTile):
         self._halves = self._seeded and op.weights.encoding.step == 2
         set_bytes = self.kinds * 4 * self.lanes if self._halves else 0
         self._pairs = pairs = PairedActivations(op, tensor, isa, set_bytes)
+        self.prepares_privately = pairs.terms.private
         self._find_borders()
         taps = pairing.first_columns[:: self._unrolled]
         self._tap_bytes = op.dilation[1] * pairs.pixel_bytes

@@ -80,7 +80,7 @@ class PairedActivations:
         self.pixel_bytes = 8 * self._copies
         self.slab_bytes = self.terms.positions * self.pixel_bytes
         self._group_bytes = len(pairing.exponents) * pairing.pairs * self.slab_bytes
-        self._buffer = Buffer(op.groups * self._group_bytes)
+        self._buffer = Buffer(op.groups * self._group_bytes, private=self.terms.private)
         self._straddles = op.groups > 1 and pairing.channels % 32 > 0
         beyond = self._straddles * tensor.slab_bytes + 4 * pairing.taps * op.dilation[1]
         tensor.allow_overrun(beyond + ALIGNMENT)

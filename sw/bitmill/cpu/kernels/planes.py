@@ -13,6 +13,8 @@ from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
 from bitmill.cpu.kernels.windows import origin
 from bitmill.model import TERNARY, Conv, Encoding, Weights
 
+_FEW_WORDS = 8192
+
 
 def weight_words(weights: Weights) -> NDArray[np.uint32]:
     """Bit planes as ``[filter, plane, y, x, word of 32 channels]``."""
@@ -61,8 +63,12 @@ class Terms:
         self.type = Type(32, min(isa.lanes, 1 << (positions - 1).bit_length()))
         self.positions = round_up(positions, self.type.lanes)
         self._bytes = 4 * self.positions + ALIGNMENT
-        self._maps = Buffer(op.groups * len(columns) * self._bytes)
-        self._sums, self._odds = (Buffer(op.groups * self._bytes) for _ in range(2))
+        self.private = positions * tensor.slabs * len(tensor.exponents) <= _FEW_WORDS
+        """Whether a thread prepares the tensor sooner than it could fetch another's results."""
+        self._maps, self._sums, self._odds = (
+            Buffer(op.groups * count * self._bytes, private=self.private)
+            for count in (len(columns), 1, 1)
+        )
 
     def map_at(self, group: Offset, number: int, position: Offset) -> Pointer:
         return self._maps.at((group * len(self._columns) + number) * self._bytes + position * 4)

@@ -34,6 +34,8 @@ class Source(ABC):
     """The most pixels that it takes at once."""
     stripe: int = 1
     """The blocks that it computes together."""
+    prepares_privately = False
+    """Whether each thread runs the preparations for itself, into private buffers."""
 
     def absorb(self, gain: NDArray[Any], offset: NDArray[Any]) -> bool:
         """Give ``gain * value + offset`` for each channel from now on, if that costs less here."""
@@ -97,7 +99,7 @@ def write_layer(
 ) -> None:
     """Write a layer's kernels."""
     for step, write in source.preparations():
-        with linker.kernel(f"{name} ({step})") as code:
+        with linker.kernel(f"{name} ({step})", source.prepares_privately) as code:
             write(code)
     with linker.kernel(name) as code:
         sweep(code, source, result, pool, samples)

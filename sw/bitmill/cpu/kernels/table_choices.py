@@ -34,7 +34,8 @@ class TableChoices:
         self.nibbles = -(-tensor.type.channels // 4)
         self.digits = -(-len(tensor.exponents) // 2)
         self.pixel_bytes = 2 * self.nibbles
-        self._buffer = Buffer(self.digits * self.terms.positions * self.pixel_bytes)
+        size = self.digits * self.terms.positions * self.pixel_bytes
+        self._buffer = Buffer(size, private=self.terms.private)
         tensor.allow_overrun(4 * op.stride[1] + ALIGNMENT)
 
     def at(self, digit: Offset, position: Offset) -> Pointer:

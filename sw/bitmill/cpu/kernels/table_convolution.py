@@ -89,6 +89,7 @@ class TableConvolution(Convolution):
         super().__init__(op, tensor, isa)
         self._plan = plan = _Schedule.of(op, tensor.type, isa)
         self._choices = TableChoices(op, tensor, isa)
+        self.prepares_privately = self._choices.terms.private
         self._tables = Buffer.holding(tables(tensor.type.encoding))
         self._bytes, self._shorts = Type(8, 2 * self.lanes), Type(16, self.lanes)
         self.stripe, self.tile, self.unit = 2 * plan.registers, 2, tensor.type.encoding.step

@@ -6,9 +6,8 @@ import os
 import threading
 import uuid
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from bitmill import files
 from bitmill.cpu.codegen import memory, team
 from bitmill.cpu.codegen.isa import INSTRUCTION_SETS, InstructionSet
 from bitmill.cpu.codegen.program import ENTRY, TEAM_ENTRY, Program
+from bitmill.cpu.runtime.helpers import Helpers
 from bitmill.errors import BitmillError
 
 _compiling = threading.Lock()
@@ -149,7 +149,7 @@ class Executable:
         self._idle_arenas.append(arena)
         return not status
 
-    def run_together(self, helpers: Executor, arrays: Sequence[NDArray[Any]]) -> bool:
+    def run_together(self, helpers: Helpers, arrays: Sequence[NDArray[Any]]) -> bool:
         """One pass, shared with those of `helpers` that come in time."""
         arena, block = self._arena(), self._team_block()
         start = (
@@ -165,7 +165,7 @@ class Executable:
         def work(thread: int, held: object = (arena, block, arrays)) -> int:
             return self._together(*start, thread, *end)
 
-        asked = [helpers.submit(work, thread) for thread in range(1, self._threads)]
+        asked = helpers.ask(partial(work, thread) for thread in range(1, self._threads))
         status = work(0)
         for helper in asked:
             helper.cancel()
