@@ -11,7 +11,7 @@ from torch import nn
 
 import bitmill
 from bitmill.nn import TernaryInput
-from bitmill.nn.steps import ternary
+from bitmill.nn.step_functions import ternary
 
 
 class FrozenAfterwards(TernaryInput):

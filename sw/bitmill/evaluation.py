@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bitmill import batches, inputs, plugins
 from bitmill.arguments import checked
 from bitmill.classes import class_numbers
-from bitmill.data import Dataset, Source, Split, folders, load_framed
+from bitmill.data import Dataset, Source, Split, image_folders, load_framed
 from bitmill.data.splits import Labels, Part, Rules
 from bitmill.engine import Engine
 from bitmill.errors import BitmillError
@@ -163,7 +163,7 @@ def choose_splits(model: Model, data: Dataset, split: Part | None) -> tuple[list
     if not (data.held_out and split == "test"):
         return data.splits(split), []
     path, lacking = Path(data.name), f"'{data.name}' has no test split"
-    if model.split != "held-out" and path.is_dir() and folders.is_training_part(path):
+    if model.split != "held-out" and path.is_dir() and image_folders.is_training_part(path):
         parent = path.resolve().parent
         note = f"These are training images. For the test images, give '{parent}'."
         return data.splits(None), [note]

@@ -7,13 +7,14 @@ that has none never loads torchvision.
 import pkgutil
 from typing import Any, Literal
 
-Part = Literal["build", "open_job", "evaluate", "read_boxes"]
+Part = Literal["build", "open_job", "evaluate", "read_boxes", "plan_pictures"]
 
 _DETECTION: dict[Part, str] = {
     "build": "bitmill.detection.networks:build",
     "open_job": "bitmill.detection.detector_job:open_job",
     "evaluate": "bitmill.detection.scoring:evaluate",
     "read_boxes": "bitmill.detection.photos:box_reader",
+    "plan_pictures": "bitmill.detection.drawing:Pictures",
 }
 
 

@@ -58,7 +58,7 @@ class Results:
         """Write an ``.npy``, or an ``.npz`` of ``arr_0``, ``arr_1``, … if `path` ends so."""
         if not self.outputs:
             raise BitmillError("the outputs were not kept. Predict with keep_outputs=True.")
-        check_output(Path(path), len(self.outputs))
+        _check_output(Path(path), len(self.outputs))
         with files.atomic(path) as scratch, scratch.open("wb") as file:
             if scratch.suffix.lower() == ".npz":
                 np.savez(file, *self.outputs)
@@ -66,7 +66,7 @@ class Results:
                 np.save(file, self.outputs[0])
 
 
-def check_output(path: Path, outputs: int) -> None:
+def _check_output(path: Path, outputs: int) -> None:
     """Refuse a path that cannot hold a model's outputs."""
     files.check_place(path)
     if path.suffix.lower() not in (".npy", ".npz"):
@@ -122,6 +122,43 @@ def predict(
         if progress:
             progress(done, len(inputs))
     return Results(outputs, predictions)
+
+
+class Request:
+    """A call of `predict`, and the files to write from it.
+
+    Making it checks all of them, which should come before an engine that is slow to start.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        paths: Paths,
+        output: Path | None = None,
+        draw: Path | None = None,
+        min_score: float | None = None,
+        force: bool = False,
+    ) -> None:
+        if not model.detector and (draw or min_score is not None):
+            raise BitmillError("the model is not a detector. Leave --draw and --min-score out.")
+        if output:
+            _check_output(output, len(model.outputs))
+            files.refuse_overwrite(output, force=force)
+        self.inputs, self.output = Inputs(model, paths), output
+        self.min_score = MIN_SCORE if min_score is None else min_score
+        self.shapes = [(len(self.inputs), *edge.source_shape) for edge in model.outputs]
+        self.pictures = draw and plugins.detection("plan_pictures")(self.inputs, draw, force)
+
+    def run(self, engine: Engine, progress: Progress | None = None) -> Results:
+        keep = bool(self.output or engine.model.regression)
+        results = predict(
+            engine, self.inputs, progress, min_score=self.min_score, keep_outputs=keep
+        )
+        if self.output:
+            results.save(self.output)
+        if self.pictures:
+            self.pictures.save(results.predictions)
+        return results
 
 
 def _class_reader(inputs: Inputs) -> Reader:

@@ -1,11 +1,10 @@
 """`bitmill run`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from bitmill.errors import BitmillError
 from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json, print_table
 from bitmill_cli.engines import (
     BackEnd,
@@ -16,6 +15,9 @@ from bitmill_cli.engines import (
     open_engine,
 )
 from bitmill_cli.progress import progress_bar
+
+if TYPE_CHECKING:
+    from bitmill.prediction import Request, Results
 
 _ROWS_SHOWN = 1000
 
@@ -50,68 +52,60 @@ def run(
     JSON: predictions, shapes, output. A prediction has input, class, label and score. A detector
     adds box to each, and with --draw lists its pictures. A regression has values instead.
     """
-    from bitmill import files, load, prediction
-    from bitmill.detection import drawing
-    from bitmill.inputs import Inputs
+    from bitmill import load, prediction
 
     model = load(model_path)
-    if not model.detector and (draw or min_score is not None):
-        raise BitmillError(f"'{model_path}' is not a detector. Leave --draw and --min-score out.")
-    min_score = prediction.MIN_SCORE if min_score is None else min_score
-    if output:
-        prediction.check_output(output, len(model.outputs))
-        files.refuse_overwrite(output, force=force)
-    samples = Inputs(model, inputs)
-    pictures = drawing.destinations(samples, draw, force) if draw else {}
+    request = prediction.Request(model, inputs, output, draw, min_score, force)
     with (
         progress_bar("Running") as progress,
         open_engine(model, on, design, port, threads) as engine,
     ):
-        results = prediction.predict(
-            engine,
-            samples,
-            progress,
-            min_score=min_score,
-            keep_outputs=bool(output or model.regression),
-        )
-    if output:
-        results.save(output)
-    drawing.save(results.predictions, pictures)
-
-    shapes = [(len(samples), *edge.source_shape) for edge in model.outputs]
+        results = request.run(engine, progress)
     if as_json:
-        rows = [
-            {"input": p.input, "class": p.index, "label": p.label, "score": p.score}
-            | ({"box": p.box} if p.box else {})
-            for p in results.predictions
-        ]
-        drawn = {"pictures": list(pictures.values())} if draw else {}
-        values = {"values": results.values.tolist()} if model.regression else {}
-        print_json({"predictions": rows, "shapes": shapes, "output": output} | drawn | values)
+        print_json(_report(request, results))
         return
-    if model.regression:
-        headings = [f">target {number}" for number in range(results.values.shape[1])]
-        pairs = zip(samples.names[:_ROWS_SHOWN], results.values, strict=False)
-        print_table(
-            ("input", *headings), ((name, *(f"{x:.6g}" for x in row)) for name, row in pairs)
-        )
-    if shown := results.predictions[:_ROWS_SHOWN]:
-        sides = (">left", ">top", ">right", ">bottom") if model.detector else ()
-        print_table(
-            ("input", ">class", "label", ">score", *sides),
-            (
-                (p.input, p.index, p.label, f"{p.score:.4g}", *map(round, p.box or ()))
-                for p in shown
-            ),
-        )
-    if (hidden := len(samples if model.regression else results.predictions) - _ROWS_SHOWN) > 0:
-        print(f"… and {hidden:,} more, which --json lists.")
-    if model.detector and not shown:
-        print(f"No box scores above {min_score:g}. --min-score sets that limit.")
+    rows = _print_values(request, results) if model.regression else _print_predictions(results)
+    if rows > _ROWS_SHOWN:
+        print(f"… and {rows - _ROWS_SHOWN:,} more, which --json lists.")
+    if model.detector and not rows:
+        print(f"No box scores above {request.min_score:g}. --min-score sets that limit.")
     if draw:
         print(f"Drew the boxes in {draw}.")
-    described = " and ".join(map(str, shapes))
+    shapes = " and ".join(map(str, request.shapes))
     if output:
-        print(f"Wrote outputs of shape {described} to {output}.")
-    elif not (shown or model.detector or model.regression):
-        print(f"The outputs have shape {described}, and are not class scores. Save them with -o.")
+        print(f"Wrote outputs of shape {shapes} to {output}.")
+    elif not (rows or model.detector):
+        print(f"The outputs have shape {shapes}, and are not class scores. Save them with -o.")
+
+
+def _report(request: "Request", results: "Results") -> dict[str, Any]:
+    rows = [
+        {"input": p.input, "class": p.index, "label": p.label, "score": p.score}
+        | ({"box": p.box} if p.box else {})
+        for p in results.predictions
+    ]
+    report = {"predictions": rows, "shapes": request.shapes, "output": request.output}
+    if request.pictures:
+        report["pictures"] = list(request.pictures.paths.values())
+    if request.inputs.model.regression:
+        report["values"] = results.values.tolist()
+    return report
+
+
+def _print_values(request: "Request", results: "Results") -> int:
+    """Print the first rows, and give how many there are."""
+    headings = [f">target {number}" for number in range(results.values.shape[1])]
+    pairs = zip(request.inputs.names[:_ROWS_SHOWN], results.values, strict=False)
+    print_table(("input", *headings), ((name, *(f"{x:.6g}" for x in row)) for name, row in pairs))
+    return len(results.values)
+
+
+def _print_predictions(results: "Results") -> int:
+    """Print the first rows, and give how many there are."""
+    if shown := results.predictions[:_ROWS_SHOWN]:
+        sides = (">left", ">top", ">right", ">bottom") if shown[0].box else ()
+        rows = (
+            (p.input, p.index, p.label, f"{p.score:.4g}", *map(round, p.box or ())) for p in shown
+        )
+        print_table(("input", ">class", "label", ">score", *sides), rows)
+    return len(results.predictions)

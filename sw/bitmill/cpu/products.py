@@ -20,7 +20,7 @@ from bitmill.cpu.kernels.sweep import Result, Source, write_layer
 from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Encoding, TensorType, Weights
-from bitmill.tensors import as_array
+from bitmill.torch_arrays import as_array
 
 Codes = NDArray[np.uint8]
 

@@ -6,7 +6,7 @@ from bitmill import lazy
 
 if TYPE_CHECKING:
     from bitmill.data.images import Framing
-    from bitmill.data.sources import NAMES, Source, load, load_framed
+    from bitmill.data.loading import NAMES, Source, load, load_framed
     from bitmill.data.splits import Dataset, Split
 
 __all__ = ["NAMES", "Dataset", "Framing", "Source", "Split", "load", "load_framed"]
@@ -14,5 +14,5 @@ __all__ = ["NAMES", "Dataset", "Framing", "Source", "Split", "load", "load_frame
 __getattr__ = lazy.attributes(
     __name__,
     {"Dataset": ".splits", "Framing": ".images", "Split": ".splits"}
-    | dict.fromkeys(("NAMES", "Source", "load", "load_framed"), ".sources"),
+    | dict.fromkeys(("NAMES", "Source", "load", "load_framed"), ".loading"),
 )

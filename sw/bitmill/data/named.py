@@ -14,8 +14,8 @@ import numpy as np
 
 from bitmill import files
 from bitmill.data import holdout
-from bitmill.data.arrays import ArraySplit
-from bitmill.data.folders import PHOTO_SIZE
+from bitmill.data.array_sets import ArraySplit
+from bitmill.data.image_folders import PHOTO_SIZE
 from bitmill.data.images import Framing
 from bitmill.data.splits import Dataset, FileSplit, Part, Split
 from bitmill.errors import BitmillError

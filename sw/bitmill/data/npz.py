@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import files
-from bitmill.data import arrays
+from bitmill.data import array_sets
 from bitmill.data.images import Framing
 from bitmill.data.splits import Dataset, Rules
 from bitmill.errors import BitmillError
@@ -56,7 +56,7 @@ def load(path: Path, framing: Framing, rules: Rules) -> Dataset:
             _array(path, "classes")
         except BitmillError:
             keys.remove("classes")
-    return arrays.load(str(path), keys, functools.partial(_array, path), framing, rules)
+    return array_sets.load(str(path), keys, functools.partial(_array, path), framing, rules)
 
 
 def _array(path: Path, key: str) -> NDArray[Any]:

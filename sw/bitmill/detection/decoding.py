@@ -7,11 +7,11 @@ import torch
 
 from bitmill.arguments import checked
 from bitmill.detection.boxes import Detections
-from bitmill.detection.stages import SingleShot, TwoStage
+from bitmill.detection.host import SingleShot, TwoStage
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill.model.detector import DefaultBoxes
-from bitmill.tensors import as_array
+from bitmill.torch_arrays import as_array
 
 SCORED_FROM = 0.01
 """The score above which a box counts towards average precision."""

@@ -21,10 +21,10 @@ from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
 from bitmill.settings import unknown
 from bitmill.train import runs
+from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed, default_preprocessing
 from bitmill.train.job import Job
 from bitmill.train.loop import Task
-from bitmill.train.plan import Plan
 from bitmill.train.result import DetectorResult, Trained
 
 _FOR_CLASSIFIERS = ("loss", "label_smoothing", "distillation", "temperature", "early_scales")

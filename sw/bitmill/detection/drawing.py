@@ -17,7 +17,23 @@ _SUFFIXES = (".png", ".jpg", ".jpeg")
 _GOLDEN_ANGLE = 137.5
 
 
-def destinations(inputs: Inputs, target: str | Path, force: bool = False) -> dict[str, Path]:
+class Pictures:
+    """The files that will show each photo's boxes. Making it refuses any that cannot be written."""
+
+    def __init__(self, inputs: Inputs, target: str | Path, force: bool = False) -> None:
+        self.paths = _destinations(inputs, target, force)
+        """By photo."""
+
+    def save(self, predictions: Iterable[Prediction]) -> None:
+        by_input = defaultdict(list)
+        for prediction in predictions:
+            by_input[prediction.input].append(prediction)
+        for photo, path in self.paths.items():
+            with files.atomic(path) as scratch:
+                draw(photo, by_input[images.readable(photo)]).save(scratch, quality=92)
+
+
+def _destinations(inputs: Inputs, target: str | Path, force: bool) -> dict[str, Path]:
     """Where each photo's picture goes: `target` if it is a PNG or JPEG's name, else below it."""
     if None in inputs.files:
         raise BitmillError("boxes are drawn on image files, not on an .npy. Leave --draw out.")
@@ -39,16 +55,6 @@ def destinations(inputs: Inputs, target: str | Path, force: bool = False) -> dic
             raise BitmillError(f"'{path}' is one of the inputs. Draw somewhere else.")
     files.refuse_overwrite(*paths, force=force)
     return dict(zip(photos, paths, strict=True))
-
-
-def save(predictions: Iterable[Prediction], pictures: dict[str, Path]) -> None:
-    """Draw each photo's boxes, and write it where `destinations` said."""
-    by_input = defaultdict(list)
-    for prediction in predictions:
-        by_input[prediction.input].append(prediction)
-    for photo, path in pictures.items():
-        with files.atomic(path) as scratch:
-            draw(photo, by_input[images.readable(photo)]).save(scratch, quality=92)
 
 
 def draw(photo: str | Path, predictions: Sequence[Prediction]) -> Image.Image:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from bitmill.detection.stages import SingleShot, TwoStage
+from bitmill.detection.host import SingleShot, TwoStage
 from bitmill.train.augment import warp
 from bitmill.train.feed import Batch, Feed
 from bitmill.train.recipe import Recipe

@@ -1,12 +1,23 @@
 """Quantized layers for PyTorch networks, and the quantizers of each method."""
 
 from bitmill import lazy
-from bitmill.nn.gradients import DoReFaGradient
-from bitmill.nn.inputs import BiRealInput, DoReFaInput, InputQuantizer, SignInput, TernaryInput
+from bitmill.nn.gradient_quantizer import DoReFaGradient
+from bitmill.nn.input_quantizers import (
+    BiRealInput,
+    DoReFaInput,
+    InputQuantizer,
+    SignInput,
+    TernaryInput,
+)
 from bitmill.nn.layers import QuantConv1d, QuantConv2d, QuantLayer, QuantLinear
 from bitmill.nn.lsq import LsqInput, LsqWeights
 from bitmill.nn.methods import Method
-from bitmill.nn.weights import BinaryWeights, DoReFaWeights, TernaryWeights, WeightQuantizer
+from bitmill.nn.weight_quantizers import (
+    BinaryWeights,
+    DoReFaWeights,
+    TernaryWeights,
+    WeightQuantizer,
+)
 
 __all__ = [
     "BiRealInput", "BinaryWeights", "DoReFaGradient", "DoReFaInput", "DoReFaWeights",

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from bitmill.model import signed, unsigned
-from bitmill.nn.inputs import InputQuantizer
+from bitmill.nn.input_quantizers import InputQuantizer
 from bitmill.nn.starting import Starting
-from bitmill.nn.steps import inside
-from bitmill.nn.weights import WeightQuantizer
+from bitmill.nn.step_functions import inside
+from bitmill.nn.weight_quantizers import WeightQuantizer
 
 _UNSIGNED, _SIGNED, _FIXED = 1, 2, 4
 _FAINT = 16

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Encoding, signed, unsigned
-from bitmill.nn.inputs import InputQuantizer
+from bitmill.nn.input_quantizers import InputQuantizer
 from bitmill.nn.starting import Starting, best_steps
-from bitmill.nn.steps import inside
-from bitmill.nn.weights import WeightQuantizer
+from bitmill.nn.step_functions import inside
+from bitmill.nn.weight_quantizers import WeightQuantizer
 
 
 class _Round(torch.autograd.Function):

@@ -4,10 +4,21 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from bitmill.nn.gradients import DoReFaGradient
-from bitmill.nn.inputs import BiRealInput, DoReFaInput, InputQuantizer, SignInput, TernaryInput
+from bitmill.nn.gradient_quantizer import DoReFaGradient
+from bitmill.nn.input_quantizers import (
+    BiRealInput,
+    DoReFaInput,
+    InputQuantizer,
+    SignInput,
+    TernaryInput,
+)
 from bitmill.nn.lsq import LsqInput, LsqWeights
-from bitmill.nn.weights import BinaryWeights, DoReFaWeights, TernaryWeights, WeightQuantizer
+from bitmill.nn.weight_quantizers import (
+    BinaryWeights,
+    DoReFaWeights,
+    TernaryWeights,
+    WeightQuantizer,
+)
 from bitmill.record import Record, require
 from bitmill.settings import parse
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bitmill.nn.inputs import DoReFaInput, InputQuantizer, TernaryInput
+from bitmill.nn.input_quantizers import DoReFaInput, InputQuantizer, TernaryInput
 from bitmill.nn.lsq import LsqInput
 from bitmill.nn.starting import Starting, best_steps
-from bitmill.nn.weights import DoReFaWeights, WeightQuantizer
+from bitmill.nn.weight_quantizers import DoReFaWeights, WeightQuantizer
 
 _SQUASHES = (0.1, 1, 2, 4, 8)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bitmill.nn.inputs import InputQuantizer
+from bitmill.nn.input_quantizers import InputQuantizer
 from bitmill.nn.int8 import Int8Input, Int8Weights
 from bitmill.nn.layers import Product, QuantLayer
 

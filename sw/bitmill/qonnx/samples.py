@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from bitmill import data, inputs
 from bitmill.batches import Batch, as_batch, from_images
-from bitmill.data.sources import load_framed
+from bitmill.data.loading import load_framed
 from bitmill.fold import Graph
 from bitmill.fold.graph import Source
 from bitmill.fold.rounding import Decision

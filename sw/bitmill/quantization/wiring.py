@@ -8,7 +8,7 @@ from torch import fx, nn
 from torch.fx.operator_schemas import normalize_function
 
 from bitmill.errors import BitmillError
-from bitmill.nn.inputs import InputQuantizer
+from bitmill.nn.input_quantizers import InputQuantizer
 
 _DROPOUTS = {"dropout": nn.Dropout, "dropout1d": nn.Dropout1d, "dropout2d": nn.Dropout2d}
 _PRODUCTS = {

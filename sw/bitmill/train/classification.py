@@ -10,10 +10,10 @@ from torch.nn import functional
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.train import shortfall
+from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed, sample
 from bitmill.train.job import Job
 from bitmill.train.loop import Task
-from bitmill.train.plan import Plan
 from bitmill.train.recipe import Recipe
 from bitmill.train.result import Result, Trained, both_outputs
 

@@ -19,12 +19,12 @@ from bitmill.model import Model, Preprocessing
 from bitmill.nn import Method
 from bitmill.settings import parse
 from bitmill.train import devices, own_networks, runs
+from bitmill.train.choices import Plan, choose_method, choose_recipe
+from bitmill.train.digests import digests
+from bitmill.train.display import Display
 from bitmill.train.feed import Feed, in_batches, sample
-from bitmill.train.identity import digests
 from bitmill.train.loop import Trainer
-from bitmill.train.plan import Plan, choose_method, choose_recipe
 from bitmill.train.preparation import open_job, prepare
-from bitmill.train.progress import Display
 from bitmill.train.recipe import read, with_rate
 from bitmill.train.restoring import restore_weights
 from bitmill.train.result import DetectorResult, RegressionResult, Result, convert_trained

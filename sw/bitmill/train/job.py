@@ -12,9 +12,9 @@ from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
 from bitmill.train import teachers
+from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed, default_preprocessing
 from bitmill.train.loop import Task
-from bitmill.train.plan import Plan
 from bitmill.train.result import Outcome, Trained
 
 

@@ -2,15 +2,15 @@
 
 import ctypes
 import math
-import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
 from torch import Tensor
+
+from bitmill.cpu.runtime import native
 
 LANES = 16
 _PIXELS_IN_A_ROW = 16
@@ -20,8 +20,6 @@ _INDEX = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
-
-_compiling = threading.Lock()
 
 
 class Value:
@@ -98,17 +96,9 @@ def _lanes(value: Value | float) -> ir.Value:
 def _compile(formula: Formula, tensors: int, constants: int) -> tuple[Any, bool, int, Any]:
     """The function, whether it writes a result, its number of sums, and what keeps it loaded."""
     module, writes, terms = _module(formula, tensors, constants)
-    with _compiling:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=2, jit=True
-        )
-        # llvmlite's memory manager keeps code and constants within reach of each other.
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(module)), machine, use_lmm=True)
-        address = engine.get_function_address("kernel")
+    library = native.load(str(module.get_global("kernel")), native.instruction_set(None), "kernel")
     arguments = [ctypes.c_int64] * 2 + [ctypes.c_void_p] * (2 + tensors)
-    return ctypes.CFUNCTYPE(None, *arguments)(address), writes, terms, engine
+    return ctypes.CFUNCTYPE(None, *arguments)(library["kernel"]), writes, terms, library
 
 
 def _module(formula: Formula, tensors: int, constants: int) -> tuple[ir.Module, bool, int]:

@@ -19,12 +19,12 @@ from bitmill.nn import starting
 from bitmill.nn.rounded import remove_rounding, round_real_layers, stored
 from bitmill.quantization import quantize
 from bitmill.train import own_networks, state_dicts
+from bitmill.train.choices import Plan
 from bitmill.train.classification import ClassificationJob
 from bitmill.train.devices import Worker
 from bitmill.train.feed import Feed, sample
 from bitmill.train.job import Job
 from bitmill.train.loop import Task
-from bitmill.train.plan import Plan
 from bitmill.train.regression import RegressionJob
 from bitmill.train.result import calibration_count
 

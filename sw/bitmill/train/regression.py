@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.train import own_networks
+from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed
 from bitmill.train.job import Job
 from bitmill.train.loop import Task
-from bitmill.train.plan import Plan
 from bitmill.train.result import RegressionResult, Trained, both_outputs
 
 _FOR_CLASSIFIERS = ("label_smoothing", "temperature")

@@ -16,8 +16,8 @@ from bitmill import cpu
 from bitmill.data import Split
 from bitmill.model import Model
 from bitmill.tracing import Report, convert_with_report
+from bitmill.train.choices import Plan
 from bitmill.train.feed import Feed, in_batches, sample
-from bitmill.train.plan import Plan
 
 _CALIBRATION_VALUES = 1 << 21
 

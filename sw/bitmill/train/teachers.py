@@ -13,7 +13,7 @@ from bitmill.errors import BitmillError
 from bitmill.nn import Method
 from bitmill.nn.rounded import remove_rounding
 from bitmill.train import state_dicts
-from bitmill.train.plan import Plan
+from bitmill.train.choices import Plan
 from bitmill.train.restoring import load_network
 from bitmill.train.runs import finished
 from bitmill.train.state_dicts import Weights

@@ -13,8 +13,8 @@ from bitmill.errors import BitmillError
 from bitmill.nn import Method
 from bitmill.nn.rounded import round_real_layers
 from bitmill.settings import unknown
-from bitmill.zoo import parts, plain, resnet, separable
-from bitmill.zoo.parts import Shape
+from bitmill.zoo import blocks, resnet, separable, sequential
+from bitmill.zoo.blocks import Shape
 
 DEFAULT_BACKBONE = "resnet34"
 
@@ -29,12 +29,12 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    "mlp": Architecture(plain.MLP, (1, 28, 28)),
-    "lenet5": Architecture(plain.LENET5, (1, 28, 28)),
-    "simplenet": Architecture(plain.SIMPLENET, (3, 32, 32)),
-    "cnv": Architecture(plain.CNV, (3, 32, 32)),
-    "vgg7": Architecture(plain.VGG7, (3, 32, 32)),
-    "alexnet": Architecture(plain.ALEXNET, (3, 224, 224)),
+    "mlp": Architecture(sequential.MLP, (1, 28, 28)),
+    "lenet5": Architecture(sequential.LENET5, (1, 28, 28)),
+    "simplenet": Architecture(sequential.SIMPLENET, (3, 32, 32)),
+    "cnv": Architecture(sequential.CNV, (3, 32, 32)),
+    "vgg7": Architecture(sequential.VGG7, (3, 32, 32)),
+    "alexnet": Architecture(sequential.ALEXNET, (3, 224, 224)),
     "resnet18": Architecture(resnet.RESNET18, (3, 224, 224)),
     "resnet20": Architecture(resnet.RESNET20, (3, 32, 32)),
     "resnet34": Architecture(resnet.RESNET34, (3, 224, 224)),
@@ -95,7 +95,7 @@ def build(
     if len(shape) == 3:
         network = make(chosen, shape, classes)
     else:
-        entry, shape = parts.signal_entry(shape, dense=name == "mlp")
+        entry, shape = blocks.signal_entry(shape, dense=name == "mlp")
         layers = make(chosen, shape, classes).named_children()
         network = nn.Sequential(OrderedDict([*entry.items(), *layers]))
     # A detector's host stage is not part of its model.

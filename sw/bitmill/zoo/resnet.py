@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from bitmill.nn import Method
-from bitmill.zoo import parts
-from bitmill.zoo.parts import Shape, ranked
+from bitmill.zoo import blocks
+from bitmill.zoo.blocks import Shape, ranked
 
 
 class Residual(nn.Module):
@@ -29,34 +29,34 @@ class ResNet:
     """A 3×3 stem at full resolution, in place of 7×7 with stride 2 and a max pool."""
 
     def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
-        channels, rank = parts.widened(method, self.stages[-1][0]), len(shape) - 1
+        channels, rank = blocks.widened(method, self.stages[-1][0]), len(shape) - 1
         modules = self.backbone(method, shape)
         if not method.quantize_last:
             modules |= {"norm": ranked("norm", rank)(channels), "activation": nn.ReLU()}
         modules |= {"pool": ranked("global", rank)(1), "flatten": nn.Flatten()}
         if method.quantize_last:
-            modules["norm"] = parts.norm(method, channels, rank=0)
-        return nn.Sequential(OrderedDict(modules | parts.last_layer(method, channels, classes)))
+            modules["norm"] = blocks.norm(method, channels, rank=0)
+        return nn.Sequential(OrderedDict(modules | blocks.last_layer(method, channels, classes)))
 
     def backbone(self, method: Method, shape: Shape) -> dict[str, nn.Module]:
         """The stem and the stages, in order."""
-        channels = parts.widened(method, self.stages[0][0])
-        modules = parts.first_norm(method, shape) | {"stem": self._stem(method, shape)}
+        channels = blocks.widened(method, self.stages[0][0])
+        modules = blocks.first_norm(method, shape) | {"stem": self._stem(method, shape)}
         extents = shape[1:] if self.small_stem else _halved(_halved(shape[1:]))
         for number, (published, convolutions) in enumerate(self.stages, 1):
-            blocks, filters = [], parts.widened(method, published)
+            residuals, filters = [], blocks.widened(method, published)
             for _ in range(convolutions // method.shortcut_spacing):
-                blocks.append(_block(method, channels, filters, extents))
+                residuals.append(_block(method, channels, filters, extents))
                 extents = extents if filters == channels else _halved(extents)
                 channels = filters
-            modules[f"stage{number}"] = nn.Sequential(*blocks)
+            modules[f"stage{number}"] = nn.Sequential(*residuals)
         return modules
 
     def _stem(self, method: Method, shape: Shape) -> nn.Module:
-        filters, rank = parts.widened(method, self.stages[0][0]), len(shape) - 1
+        filters, rank = blocks.widened(method, self.stages[0][0]), len(shape) - 1
         window = (3, 1, 1) if self.small_stem else (7, 2, 3)
         modules: dict[str, nn.Module] = {
-            "layer": parts.convolution(
+            "layer": blocks.convolution(
                 method.first, shape[0], filters, *window, rank=rank, signed=True
             ),
             "norm": ranked("norm", rank)(filters),
@@ -87,7 +87,7 @@ def _block(method: Method, channels: int, filters: int, extents: Shape) -> Resid
     if method.name in ("dorefa", "lsq"):
         projection = unit(method, channels, filters, 1, kernel=1, rank=rank)
     else:
-        layer = parts.convolution(None, channels, filters, 1, rank=rank)
+        layer = blocks.convolution(None, channels, filters, 1, rank=rank)
         projection = nn.Sequential(OrderedDict(layer=layer, norm=ranked("norm", rank)(filters)))
     return Residual(branch, nn.Sequential(OrderedDict(pool=pool, projection=projection)))
 
@@ -98,14 +98,14 @@ def unit(
     """One convolution, from a real-valued tensor to another."""
     modules: dict[str, nn.Module] = {}
     if method.name not in ("bireal", "bnn"):
-        modules["input_norm"] = parts.norm(method, channels, rank)
+        modules["input_norm"] = blocks.norm(method, channels, rank)
     if method.input_quantizer() is None:
         modules["input_activation"] = nn.ReLU()
-    modules["layer"] = parts.convolution(
+    modules["layer"] = blocks.convolution(
         method, channels, filters, kernel, stride, kernel // 2, rank=rank
     )
     if method.normalizes_input:
-        modules |= parts.activation(method, filters)
+        modules |= blocks.activation(method, filters)
     modules["norm"] = ranked("norm", rank)(filters)
     return nn.Sequential(OrderedDict(modules))
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from bitmill.nn import LsqInput, Method
-from bitmill.zoo import parts
-from bitmill.zoo.parts import Shape
+from bitmill.zoo import blocks
+from bitmill.zoo.blocks import Shape
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class Separable:
     """Each block's filters and stride."""
 
     def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
-        rank, channels = len(shape) - 1, parts.widened(method, self.filters)
+        rank, channels = len(shape) - 1, blocks.widened(method, self.filters)
 
         def unit(layer: nn.Module, filters: int, last: bool = False) -> nn.Module:
-            modules = OrderedDict(layer=layer, norm=parts.norm(method, filters, rank))
+            modules = OrderedDict(layer=layer, norm=blocks.norm(method, filters, rank))
             # An unsigned quantizer is the next layer's ReLU, and a signed one must have none.
             if last and method.name == "lsq":
                 modules["activation"] = LsqInput(method.bits[1], signed=False)
@@ -33,16 +33,16 @@ class Separable:
             return nn.Sequential(modules)
 
         def convolution(*arguments: Any, **keywords: Any) -> nn.Module:
-            return parts.convolution(*arguments, rank=rank, **keywords)
+            return blocks.convolution(*arguments, rank=rank, **keywords)
 
         # A sample that is narrower than the kernel gets more padding.
         sizes = zip(shape[1:], self.kernel, self.padding, strict=False)
         padding = tuple(max(own, (kernel - extent + 1) // 2) for extent, kernel, own in sizes)
         window = self.kernel[:rank], 2, padding
         stem = convolution(method.first, shape[0], channels, *window, signed=True)
-        modules = parts.first_norm(method, shape) | {"stem": unit(stem, channels)}
+        modules = blocks.first_norm(method, shape) | {"stem": unit(stem, channels)}
         for number, (published, stride) in enumerate(self.blocks, 1):
-            filters = parts.widened(method, published)
+            filters = blocks.widened(method, published)
             depthwise = convolution(method, channels, channels, 3, stride, 1, groups=channels)
             pointwise = convolution(method, channels, filters, 1)
             block = OrderedDict(
@@ -50,12 +50,12 @@ class Separable:
                 pointwise=unit(pointwise, filters, last=number == len(self.blocks)),
             )
             modules[f"block{number}"], channels = nn.Sequential(block), filters
-        modules |= {"pool": parts.ranked("global", rank)(1), "flatten": nn.Flatten()}
+        modules |= {"pool": blocks.ranked("global", rank)(1), "flatten": nn.Flatten()}
         if method.name == "lsq":
-            modules["scores"] = parts.dense(method, channels, classes, bias=True)
+            modules["scores"] = blocks.dense(method, channels, classes, bias=True)
         else:
-            modules |= {"norm": parts.norm(method, channels, 0)} if method.quantize_last else {}
-            modules |= parts.last_layer(method, channels, classes)
+            modules |= {"norm": blocks.norm(method, channels, 0)} if method.quantize_last else {}
+            modules |= blocks.last_layer(method, channels, classes)
         return nn.Sequential(OrderedDict(modules))
 
 

@@ -101,17 +101,26 @@ def _compiler() -> str:
     return f"{llvmlite.__version__} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
 
 
-def _cached_object(program: Program) -> bytes:
+def _cached_object(text: str, isa: InstructionSet) -> bytes:
     """The key is the whole module, so an entry is never stale. A damaged one is made again."""
-    triple, isa = llvm.get_process_triple(), program.isa
-    key = hashlib.sha256(f"{_compiler()} {triple} {isa.features} {program.text}".encode()).digest()
+    triple = llvm.get_process_triple()
+    key = hashlib.sha256(f"{_compiler()} {triple} {isa.features} {text}".encode()).digest()
     with suppress(OSError):
         if (stored := files.recall(files.cache_folder("cpu") / key.hex())) is not None:
             return stored
-    code = compile_module(program.text, isa, triple)
+    code = compile_module(text, isa, triple)
     with suppress(OSError, BitmillError):
         files.keep(files.cache_folder("cpu") / key.hex(), code)
     return code
+
+
+def load(text: str, isa: InstructionSet, *symbols: str) -> Any:
+    """Put a module's code in memory while the result lives. That maps `symbols` to addresses."""
+    library = llvm.JITLibraryBuilder().add_object_img(_cached_object(text, isa))
+    for symbol in symbols:
+        library = library.export_symbol(symbol)
+    with _compiling:
+        return library.link(_linker(), uuid.uuid4().hex)
 
 
 class Executable:
@@ -121,11 +130,7 @@ class Executable:
         """`threads` is how many share a run in `run_together`."""
         self.program, self._threads = program, threads
         self._team_block = ctypes.c_char * (team.block_bytes(threads) + memory.ALIGNMENT)
-        code = _cached_object(program)
-        with _compiling:
-            library = llvm.JITLibraryBuilder().add_object_img(code)
-            library = library.export_symbol(ENTRY).export_symbol(TEAM_ENTRY)
-            self._library = library.link(_linker(), uuid.uuid4().hex)
+        self._library = load(program.text, program.isa, ENTRY, TEAM_ENTRY)
         pointers = [ctypes.c_void_p] * (3 + program.arguments)
         self._function = ctypes.CFUNCTYPE(ctypes.c_int32, *pointers)(self._library[ENTRY])
         numbers = [ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p]

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from bitmill.data import arrays, holdout, images, labels
+from bitmill.data import array_sets, holdout, images, labels
 from bitmill.data.images import Framing
 from bitmill.data.splits import PARTS, Dataset, Indices, Labels, Part, Split
 from bitmill.errors import BitmillError
-from bitmill.tensors import as_array
+from bitmill.torch_arrays import as_array
 
 _PROBED = 16
 
@@ -51,7 +51,7 @@ class ItemSplit(Split):
             super().__init__(targets[rows], shape, np.uint8)
         else:
             x = _numbers(first)
-            self.pictures = arrays.holds_pictures(x.shape) if pictures is None else pictures
+            self.pictures = array_sets.holds_pictures(x.shape) if pictures is None else pictures
             dtype = np.uint8 if self.pictures and x.dtype == np.uint8 else np.float32
             super().__init__(targets[rows], self._arranged(x).shape, dtype, self.pictures)
         probe = slice(_PROBED)
@@ -91,7 +91,7 @@ class ItemSplit(Split):
         if not self.pictures:
             return x
         channels_first = x.ndim == 3 and x.dtype != np.uint8
-        return np.moveaxis(x, 0, -1) if channels_first else arrays.as_pictures(x[None])[0]
+        return np.moveaxis(x, 0, -1) if channels_first else array_sets.as_pictures(x[None])[0]
 
 
 def _numbers(sample: Any) -> NDArray[Any]:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from bitmill.arguments import checked
-from bitmill.data import arrays, folders, items, named, npz
+from bitmill.data import array_sets, image_folders, named, npz, torch_sets
 from bitmill.data.images import Framing
-from bitmill.data.items import Items, Loader
 from bitmill.data.splits import PARTS, RULES, Dataset, Rules
+from bitmill.data.torch_sets import Items, Loader
 from bitmill.errors import BitmillError
-from bitmill.tensors import as_array
+from bitmill.torch_arrays import as_array
 
 NAMES = tuple(named.LOADERS)
 
@@ -42,7 +42,7 @@ def load_framed(source: Source | Dataset, framing: Framing, rules: Rules = RULES
             return loader(name, framing)
     path = Path(source)
     if path.is_dir():
-        return folders.load(path, framing, rules)
+        return image_folders.load(path, framing, rules)
     if path.is_file() and path.suffix.lower() == ".npz":
         return npz.load(path, framing, rules)
     raise BitmillError(
@@ -52,13 +52,15 @@ def load_framed(source: Source | Dataset, framing: Framing, rules: Rules = RULES
 
 def _from_objects(source: Any, framing: Framing) -> Dataset:
     if isinstance(source, Mapping):
-        return arrays.load_mapping({str(key): as_array(x) for key, x in source.items()}, framing)
+        return array_sets.load_mapping(
+            {str(key): as_array(x) for key, x in source.items()}, framing
+        )
     parts = [source]
     if _is_pair(source) and all(_is_arrays(part) or _is_items(part) for part in source):
         parts = list(source)
     if all(map(_is_items, parts)):
         sets = [part.dataset if isinstance(part, Loader) else part for part in parts]
-        return items.load(dict(zip(PARTS, sets, strict=False)), framing)
+        return torch_sets.load(dict(zip(PARTS, sets, strict=False)), framing)
     if all(map(_is_arrays, parts)):
         keys = (f"{axis}_{part}" for part in PARTS for axis in "xy")
         given = (x for part in parts for x in part)

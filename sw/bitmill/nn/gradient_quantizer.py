@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from bitmill.arguments import checked
-from bitmill.nn.steps import check_bits
+from bitmill.nn.step_functions import check_bits
 
 
 class DoReFaGradient(nn.Module):

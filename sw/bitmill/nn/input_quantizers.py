@@ -9,7 +9,7 @@ from torch.nn import functional
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import BIPOLAR, TERNARY, Encoding, unsigned
-from bitmill.nn.steps import check_bits, inside, sign, ternary
+from bitmill.nn.step_functions import check_bits, inside, sign, ternary
 
 
 class InputQuantizer(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from bitmill.arguments import checked
 from bitmill.model import BIPOLAR, TERNARY, Encoding, odd
-from bitmill.nn.steps import check_bits, inside, sign, ternary
+from bitmill.nn.step_functions import check_bits, inside, sign, ternary
 
 
 class WeightQuantizer(nn.Module):

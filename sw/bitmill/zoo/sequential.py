@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 
 from bitmill.nn import Method
-from bitmill.zoo import parts
-from bitmill.zoo.parts import Shape
+from bitmill.zoo import blocks
+from bitmill.zoo.blocks import Shape
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,20 @@ class Plain:
 
     def __call__(self, method: Method, shape: Shape, classes: int) -> nn.Module:
         fitted = self._fitted(min(shape[1:], default=1))
-        stages = [replace(stage, filters=parts.widened(method, stage.filters)) for stage in fitted]
-        blocks = len(stages) + len(self.hidden)
+        stages = [replace(stage, filters=blocks.widened(method, stage.filters)) for stage in fitted]
+        depth = len(stages) + len(self.hidden)
         channels, *extents = shape
-        modules = parts.first_norm(method, shape)
+        modules = blocks.first_norm(method, shape)
 
         def chosen(index: int) -> Method | None:
             """The method of one layer; None keeps it real."""
-            if index == blocks:
+            if index == depth:
                 return method if method.quantize_last else None
             return method if index else method.first
 
         for index, stage in enumerate(stages):
             window = stage.window
-            layer = parts.convolution(
+            layer = blocks.convolution(
                 chosen(index),
                 channels,
                 stage.filters,
@@ -69,11 +69,11 @@ class Plain:
         modules["flatten"] = nn.Flatten()
         features = channels * math.prod(extents)
         for number, published in enumerate(self.hidden, 1):
-            index, units = len(stages) + number - 1, parts.widened(method, published)
-            dense = parts.dense(chosen(index), features, units, signed=not index)
+            index, units = len(stages) + number - 1, blocks.widened(method, published)
+            dense = blocks.dense(chosen(index), features, units, signed=not index)
             modules[f"dense{number}"] = _block(method, dense, None, chosen(index + 1))
             features = units
-        return nn.Sequential(OrderedDict(modules | parts.last_layer(method, features, classes)))
+        return nn.Sequential(OrderedDict(modules | blocks.last_layer(method, features, classes)))
 
     def _fitted(self, extent: int) -> tuple[Stage, ...]:
         """The stages as published or, for an image too small for that, padded and pooled less."""
@@ -104,13 +104,13 @@ def _extent(stage: Stage, extent: int) -> int:
 def _block(method: Method, layer: Any, stage: Stage | None, reader: Method | None) -> nn.Module:
     """A layer and what stands between it and the next, whose method is `reader`."""
     channels, rank = len(layer.weight), layer.weight.dim() - 2
-    norm = {"norm": parts.norm(method, channels, rank)}
+    norm = {"norm": blocks.norm(method, channels, rank)}
     pool: dict[str, nn.Module] = {}
     if stage and stage.pool:
-        kind = parts.ranked("average" if stage.average else "max", rank)
+        kind = blocks.ranked("average" if stage.average else "max", rank)
         pool["pool"] = kind(stage.pool.kernel, stage.pool.stride, stage.pool.padding)
     if method.normalizes_input:
-        activation = parts.activation(method, channels)
+        activation = blocks.activation(method, channels)
         after = norm
     else:
         quantizes = reader is not None and reader.input_quantizer() is not None
