@@ -56,6 +56,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    onnxruntime.set_default_logger_severity(3)
     print("| network | file | import, s | agreement with float | ONNX Runtime's | ms | its ms |")
     print("|---|---|--:|--:|--:|--:|--:|")
     for name in options.networks:
