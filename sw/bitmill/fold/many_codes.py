@@ -33,7 +33,10 @@ def instead_of_thresholds(
     exact = np.stack([line.right, line.left])[:, :, 0] * 2.0**affine.pre_shift
     slopes = np.stack([affine.positive, affine.negative]) / 2**affine.shift
     # A channel that never leaves one code has no slope in the affine.
-    errors = np.abs(slopes / np.where(exact, exact, np.inf) - 1) * encoding.count * slopes.any(0)
+    # One that training left nearly flat has a coarse slope, but crosses few codes with it.
+    reach = 2 * np.abs(exact) * (value.bounds[1] - value.bounds[0]) / 2.0**affine.pre_shift
+    crossed = np.minimum(encoding.count, reach) * slopes.any(0)
+    errors = np.abs(slopes / np.where(exact, exact, np.inf) - 1) * crossed
     errors = errors * (exact != 0) / 2 + np.abs(slopes) / 2 * (affine.pre_shift > 0)
     return affine if errors.max() <= _WORST_ERROR else None
 

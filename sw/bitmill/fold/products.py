@@ -34,8 +34,8 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
     elif form and not rounder.calibrated:
         require_exact(
             reads_directly(op, form[0], column(0), WIDE),
-            "its input has a different scale in each channel, which integer weights cannot "
-            "absorb. Give that quantizer one scale for the tensor",
+            "its input has a different scale in each channel, from a quantizer or from normalizing "
+            "pixels, and integer weights cannot absorb those. Use one scale for the tensor",
         )
         value, padding = remove_zero_point(store, value, op.padding, node.name)
         op = replace(op, padding=padding)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto
 
-from bitmill.fold import Builder, View
+from bitmill.fold import View
 from bitmill.fold.graph import Move, Node, Pick
 from bitmill.fold.staircase import evaluate
 from bitmill.fold.steps import Clip, Linear, Quantizer, Step, column
@@ -19,46 +19,21 @@ from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.file import attributes
 from bitmill.record import require
 
-_FEW_CODES = 64
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 
 
-def _quantize(
-    context: Context, node: NodeProto, x: View, step: Step, nearest: bool = False, **where: Any
-) -> View:
-    """Add a quantizer, unless it would change nothing.
-
-    `nearest` says that it rounds to the nearest of its values. `where` holds fields of its `Site`.
-    """
-    if not isinstance(step, Quantizer):
-        # It has more than 8 bits. A fold that rounds may take such fine steps for their line.
-        return (
-            context.builder.formula(step.apply, x)
-            if context.rounds
-            else context.builder.step(x, step)
-        )
-    _require_two_values(_before_pools(x.node).op, step, x.node.shape[0])
-    if not x.ended and _is_on_grid(x.node, step):
-        return x
-    even = step.encoding and step.encoding.step == 1 and step.encoding.count > _FEW_CODES
-    fine = bool(nearest and even and step.scale.size == step.bias.size == 1)
-    y = (
-        _by_affine(context.builder, x, step)
-        if fine and context.rounds
-        else context.builder.step(x, step)
-    )
-    context.sites[y.node] = Site(
-        y, node.input[0], **{"output": node.output[0], "fine": fine} | where
-    )
+def _quantize(context: Context, node: NodeProto, x: View, step: Step, **where: Any) -> View:
+    """Add a quantizer, unless it would change nothing. `where` holds fields of its `Site`."""
+    if isinstance(step, Quantizer):
+        _require_two_values(_before_pools(x.node).op, step, x.node.shape[0])
+        if not x.ended and _is_on_grid(x.node, step):
+            return x
+    elif context.rounds:
+        # It has more than 8 bits. The fold may take such fine steps for their line.
+        return context.builder.formula(step.apply, x)
+    y = context.builder.step(x, step)
+    context.sites[y.node] = Site(y, node.input[0], **{"output": node.output[0]} | where)
     return y
-
-
-def _by_affine(builder: Builder, x: View, step: Quantizer) -> View:
-    """The same quantizer, in the form that the fold may do with one affine and no thresholds."""
-    low, high = evaluate([step], np.array([[-1e30, 1e30]]))[0] * step.scale.item()
-    bias = np.float32(step.bias.item())
-    x = builder.step(builder.linear(x, bias=-bias) if bias else x, Clip.of(low, high))
-    return builder.step(x, replace(step, apply=lambda x: step.apply(x + bias), spacing=step.scale))
 
 
 def _closing(context: Context, x: View, name: str, step: Step, grid: Sequence[Any]) -> View | None:
@@ -119,12 +94,11 @@ def _quant(context: Context, node: NodeProto, x: View, *parameters: NDArray[Any]
     (x, columns), options = context.columns(x, *parameters), attributes(node)
     step = quantizers.quantizer(node.op_type, options, *columns)
     nearest = options.get("rounding_mode", "ROUND").upper() in ("ROUND", "HALF_EVEN")
-    nearest = nearest and node.op_type in ("Quant", "IntQuant")
-    if nearest and (bits := int(columns[2][0, 0])) > 1:
+    if node.op_type in ("Quant", "IntQuant") and nearest and (bits := int(columns[2][0, 0])) > 1:
         grid = *columns[:2], *quantizers.limits(options, bits, narrow=True)
         if y := _closing(context, x, node.output[0], step, grid):
             return y
-    return _quantize(context, node, x, step, nearest)
+    return _quantize(context, node, x, step)
 
 
 def _multithreshold(context: Context, node: NodeProto, x: View, levels: NDArray[Any]) -> View:
@@ -192,7 +166,7 @@ def _quantize_linear(
         if alike and (y := _closing(context, x, output, step, (unit, origin, low, high))):
             context.absorbed.add(back.name)
             return y
-    y = _quantize(context, node, x, step, nearest=True, output=output, scale=scale, zero=zero)
+    y = _quantize(context, node, x, step, output=output, scale=scale, zero=zero)
     to_codes = Linear(lambda x: np.rint(x / unit + origin).astype(np.float32), 1 / unit, origin)
     codes = context.builder.step(y, to_codes)
     context.codes[codes.node] = Site(y, node.input[0], output, scale, zero)

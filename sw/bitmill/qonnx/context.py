@@ -28,8 +28,6 @@ class Site:
     output: str
     scale: NDArray[Any] | int = 1
     zero: NDArray[Any] | int = 0
-    fine: bool = False
-    """Whether it has so many codes that rounding with an affine would be much faster."""
 
     def values(self, output: NDArray[Any]) -> NDArray[np.float32]:
         """What the quantizer gives. The output of a QuantizeLinear is only its integers."""

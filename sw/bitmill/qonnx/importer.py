@@ -14,13 +14,16 @@ from bitmill.errors import BitmillError
 from bitmill.fold import Folded, Graph, NeedsCalibration, blame, build, fold, fold_calibrated
 from bitmill.fold.entry import pixel_grid
 from bitmill.fold.samples import check_samples
-from bitmill.model import Model, Preprocessing
+from bitmill.model import Model, Preprocessing, Threshold
 from bitmill.qonnx import origin
 from bitmill.qonnx.executor import Executor
 from bitmill.qonnx.file import PRODUCER, File, read
 from bitmill.qonnx.reader import Reader
 from bitmill.qonnx.samples import Calibration, calibration_batch, noise, on_grid
 from bitmill.qonnx.verify import verify, verify_outputs
+
+_MANY_BITS = 7
+_SLOW_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ def load_with_report(
         check_samples(reader.context.builder.input, batch, preprocessing)
     try:
         folded = _fold_exactly(reader, graph, preprocessing)
-        if batch is None or not _is_slow(reader, folded):
+        if batch is None or not _is_slow(folded.model):
             return _verified(reader, graph, folded, preprocessing, samples)
     except NeedsCalibration as refusal:
         if batch is None:
@@ -130,10 +133,15 @@ def _fold_exactly(reader: Reader, graph: Graph, preprocessing: Preprocessing | N
     return fold(graph)
 
 
-def _is_slow(reader: Reader, folded: Folded) -> bool:
-    """Whether being exact takes long tables of thresholds, where rounding takes an affine."""
-    sites = (reader.site(d.node) for d in folded.decisions if d.op is not folded.model.input)
-    return any(site and site.fine for site in sites)
+def _is_slow(model: Model) -> bool:
+    """Whether much of an exact model takes many thresholds, where rounding takes affines."""
+    sizes = {layer.name: model.types[layer.name].size for layer in model.layers}
+    slow = (
+        sizes[layer.name]
+        for layer in model.layers
+        if isinstance(layer.quantize, Threshold) and layer.quantize.encoding.bits >= _MANY_BITS
+    )
+    return sum(slow) > _SLOW_SHARE * sum(sizes.values())
 
 
 def _verified(
@@ -152,7 +160,7 @@ def _verified(
             "The file has no input quantizer: the model rounds its input to the nearest "
             f"{'pixel' if entry.node.key is graph.nodes[0].key else kind} value.",
         )
-    if _is_slow(reader, folded):
+    if _is_slow(folded.model):
         notes += ("With --calibration, its 8-bit layers would be rounded, and run much faster.",)
     tally = verify(reader, graph, folded, batch)
     return model, Report(len(batch), tally.codes, tally.differing, notes)

@@ -9,9 +9,8 @@ from qonnx.custom_op.general.bipolar_quant import binary_quant
 from qonnx.custom_op.general.intquant import int_quant, max_int, min_int
 from qonnx.custom_op.general.trunc import trunc_v1, trunc_v2
 
-from bitmill.fold.staircase import narrowest
+from bitmill.fold import grids
 from bitmill.fold.steps import Column, Curve, Floats, Quantizer, Step, column
-from bitmill.model import Encoding, odd
 from bitmill.record import require
 
 
@@ -84,19 +83,8 @@ def multithreshold(levels: NDArray[Any], scale: float, bias: float) -> Step:
 def on_grid(
     apply: Callable[[Floats], Floats], low: int, high: int, scale: Column, zero: Column
 ) -> Step:
-    """A function whose results are ``(q - zero) * scale``, for whole q from `low` to `high`.
-
-    Where 8 bits allow, its integers are chosen so that 0 stands for the value 0, as padding needs.
-    """
-    encoding: Encoding | None
-    centred = narrowest(low - zero.max(), high - zero.min())
+    """A function whose results are ``(q - zero) * scale``, for whole q from `low` to `high`."""
     count = high - low + 1
-    if (zero == np.rint(zero)).all() and centred:
-        encoding, bias = centred, 0 * zero
-    elif (2 * zero == low + high).all() and count.bit_count() == 1 and count <= 256:
-        encoding, scale, bias = odd(count.bit_length() - 1), scale / 2, 0 * zero
-    else:
-        encoding, bias = narrowest(low, high), -zero * scale
-    if encoding is None:
-        return Curve(apply)
-    return Quantizer(lambda x: np.rint((apply(x) - bias) / scale), encoding, scale, bias)
+    return (
+        Curve(apply) if count > 256 else grids.quantizer(apply, (low - zero) * scale, scale, count)
+    )

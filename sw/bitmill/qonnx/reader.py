@@ -29,7 +29,6 @@ _HANDLERS: Handlers = {
 _RANKINGS = ("TopK", "ArgMax")
 _AT_THE_END = "can only be a network's last step, along its last axis. Cut the network before it"
 _SCRAMBLED = "the batch axis has been moved or merged. Keep it first, as in x.view(x.size(0), -1)"
-_NAMES_SHOWN = 12
 
 Problems = list[tuple[str, str]]
 """Pairs of a node's name and what is wrong with it."""
@@ -84,7 +83,7 @@ class Reader:
         )
         weights = self.context.float_weights
         if problems := [(name, wide if w in quantized else floats) for name, w in weights.items()]:
-            raise NeedsCalibration(_listing(problems))
+            raise NeedsCalibration(_listing(problems, most=12))
 
     def site(self, node: Node) -> Site | None:
         """Where a quantizer lies in the file, even if it is spelt out as arithmetic."""
@@ -210,8 +209,8 @@ def _unknown(node: NodeProto) -> str:
     )
 
 
-def _listing(problems: Problems) -> str:
-    """One message for all, with a line for each cause."""
+def _listing(problems: Problems, most: int | None = None) -> str:
+    """One message for all, with a line for each cause that shows at `most` so many names."""
     if len(problems) == 1:
         return "node '{}' cannot be deployed: {}.".format(*problems[0])
     by_cause = defaultdict(list)
@@ -219,6 +218,7 @@ def _listing(problems: Problems) -> str:
         by_cause[cause].append(f"'{name}'")
     lines = [f"{len(problems)} nodes cannot be deployed."]
     for cause, names in by_cause.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        lines.append(f"  {', '.join(names[:_NAMES_SHOWN])}{more}: {cause}.")
+        shown = names[:most]
+        more = f" and {len(names) - len(shown)} more" if shown != names else ""
+        lines.append(f"  {', '.join(shown)}{more}: {cause}.")
     return "\n".join(lines)

@@ -140,7 +140,9 @@ def test_files_from_the_quantizer_of_onnxruntime(path, network, options):
 @pytest.mark.parametrize("ending", [nn.Identity(), nn.Softmax(1)])
 def test_calibration_turns_8_bit_thresholds_into_affines(path, network, ending):
     net, x = network
-    quantized(path, nn.Sequential(net[:4], net[5:], ending), x)
+    net[0].weight.data[1] *= 1e-4  # Pretrained networks have such nearly dead filters.
+    net[0].bias.data[1] = 0.01
+    quantized(path, nn.Sequential(net[:4], net[5:], ending), x, per_channel=True)
     assert "much faster" in qonnx.load_with_report(path)[1].notes[0]
     model, report = qonnx.load_with_report(path, calibration=x)
     assert not any(layer.quantize for layer in model.layers) and len(model.layers) == 3
