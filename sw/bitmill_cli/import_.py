@@ -47,7 +47,7 @@ def import_(
     force: ForceOption = False,
     json: JsonOption = False,
 ) -> None:
-    """Turn an ONNX file into an integer model, and check it against that file.
+    """Turn an ONNX file into an integer model. It is checked against that file.
 
     JSON: model, layers, exact, samples, codes, differing, differing_share, notes,
     rounded_weights, rounded_tensors, agreement, error, saturation.

@@ -1,7 +1,7 @@
 """Checking an imported model against the file as it was given, a layer at a time.
 
-Each layer is fed the executor's own codes, so that one doubtful code cannot hide, or be blamed for,
-a fault further on. A code may differ only by one, and only where the executor's float lies within
+Each layer is fed the file's own codes, so that one doubtful code cannot hide, or be blamed for,
+a fault further on. A code may differ only by one, and only where the file's float lies within
 its own rounding error of a threshold.
 """
 
