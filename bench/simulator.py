@@ -16,7 +16,7 @@ import numpy as np
 
 import bitmill
 from bitmill.model import INPUT
-from bitmill_hw.cycles import MEMORY_LATENCY
+from bitmill_hw.compiler.cycles import MEMORY_LATENCY
 from bitmill_hw.driver import Device
 from bitmill_hw.registers import Register
 from bitmill_sim.executable import verilate

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from amaranth import Module
 from amaranth.lib import wiring
+from bitmill_hw.units.array import SystolicArray
+from bitmill_hw.units.drain import Drain
 
 from bitmill_boards import flows
 from bitmill_hw.design import Array, Design
-from bitmill_hw.gateware.array import SystolicArray
-from bitmill_hw.gateware.drain import Drain
 from bitmill_hw.verilog import convert
 
 TARGET = 2.4

@@ -98,7 +98,7 @@ def _reconnect(model: Model, target: BoardDesign, port: Path) -> Engine:
 
 
 def _self_test(engine: Engine) -> int:
-    model, samples = engine.model, _SELF_TEST_BATCHES * engine.program.design.batch
+    model, samples = engine.model, _SELF_TEST_BATCHES * engine.program.batch
     values = random_values(model, samples, seed=0)
     names = [output.layer for output in model.outputs]
     got = engine.device.run(engine.program, {INPUT: values}).tensors

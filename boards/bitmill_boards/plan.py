@@ -10,7 +10,7 @@ from bitmill.model import Model
 from bitmill_boards import link
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import boards, find_board
-from bitmill_hw import area, sizing
+from bitmill_hw import area, fabric, sizing
 from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Array, Backing, Design
@@ -19,26 +19,26 @@ PYNQ_MEMORY_BYTES = 1 << 26
 """Half of the contiguous memory that PYNQ's image sets aside."""
 
 _LINK_LUTS = 420
-_PYNQ_SHELL = area.Area(luts=5_000, multipliers=0, blocks=8, memory_kib=16)
+_PYNQ_SHELL = fabric.Area(luts=5_000, multipliers=0, blocks=8, memory_kib=16)
 """An allowance for Vivado's DMA engine and interconnects."""
 _PYNQ_BYTES_A_CYCLE = 8
 
 
-def shell(board: Board) -> area.Area:
+def shell(board: Board) -> fabric.Area:
     """What the board's top level takes, beside the accelerator."""
     if board.host == "pynq":
         return _PYNQ_SHELL
-    fabric = area.FABRICS[board.family]
-    luts, buffer = round(fabric.logic_share * _LINK_LUTS), area.Ram(2 * board.frame_bytes, 8, 8)
+    kind = fabric.FABRICS[board.family]
+    luts, buffer = round(kind.logic_share * _LINK_LUTS), fabric.Ram(2 * board.frame_bytes, 8, 8)
     if buffers_in_luts(board):
-        return area.Area(luts + fabric.ram_luts(buffer), 0, 0, 0)
-    return area.Area(luts, 0, 0, 0) + area.ram_area(fabric, buffer)
+        return fabric.Area(luts + kind.ram_luts(buffer), 0, 0, 0)
+    return fabric.Area(luts, 0, 0, 0) + fabric.ram_area(kind, buffer)
 
 
 def buffers_in_luts(board: Board) -> bool:
     """Whether the link's buffer is so small that a block RAM would be wasted on it."""
-    fabric = area.FABRICS[board.family]
-    return fabric.lut_ram_bits > 0 and 2 * 8 * board.frame_bytes <= fabric.block_bits // 4
+    kind = fabric.FABRICS[board.family]
+    return kind.lut_ram_bits > 0 and 2 * 8 * board.frame_bytes <= kind.block_bits // 4
 
 
 def budget(board: Board) -> Budget:
@@ -52,7 +52,9 @@ def budget(board: Board) -> Budget:
     return Budget(
         family=board.family,
         luts=max(1, int(board.luts * board.fill) - taken.luts),
-        memory_kib=(board.block_rams - taken.blocks) * area.FABRICS[board.family].block_bits / 8192,
+        memory_kib=(board.block_rams - taken.blocks)
+        * fabric.FABRICS[board.family].block_bits
+        / 8192,
         multipliers=board.multipliers,
         bus_bits=board.bus_bits,
         backing=backing,
@@ -95,7 +97,7 @@ def _holds(board: Board, models: Sequence[Model], array: Array | None, latency: 
     return True
 
 
-def modelled_area(board: Board, design: Design) -> area.Area:
+def modelled_area(board: Board, design: Design) -> fabric.Area:
     """Of the whole top level."""
     return area.estimate(design) + shell(board)
 
@@ -114,11 +116,11 @@ class Rates:
 def rates(board: Board, design: Design, model: Model) -> Rates:
     program, hertz = compile_model(model, design), board.clock_mhz * 1e6
     sent, received = (
-        sum(tensor.beats for tensor in tensors) * design.bus_bits // 8
-        for tensors in (program.job.inputs.values(), program.job.outputs)
+        sum(packed.size for packed in tensors.values())
+        for tensors in (program.inputs, program.outputs)
     )
     if board.host == "pynq":
         seconds = max(sent, received) / _PYNQ_BYTES_A_CYCLE / hertz
     else:
         seconds = link.seconds_to_move(board, sent, received)
-    return Rates(program.frame_cycles, hertz / program.frame_cycles, design.batch / seconds)
+    return Rates(program.frame_cycles, hertz / program.frame_cycles, program.batch / seconds)

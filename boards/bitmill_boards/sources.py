@@ -5,7 +5,7 @@ from bitmill_boards.board import Board, Pin
 from bitmill_boards.pll import pll_verilog
 from bitmill_hw import verilog
 from bitmill_hw.design import Design, Family
-from bitmill_hw.gateware import CELLS
+from bitmill_hw.units import CELLS
 
 TOP = "bitmill_top"
 TOP_FILE = f"{TOP}.v"

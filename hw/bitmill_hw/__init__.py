@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 from bitmill import lazy
 
 if TYPE_CHECKING:
+    from bitmill_hw.accelerator import Accelerator
     from bitmill_hw.budget import Budget
     from bitmill_hw.compiler.program import Program, compile_model
     from bitmill_hw.design import Array, Design
     from bitmill_hw.export import compile_to
     from bitmill_hw.folder import generate
-    from bitmill_hw.gateware.accelerator import Accelerator
     from bitmill_hw.performance import predict
     from bitmill_hw.sizing import size_design
 
@@ -22,7 +22,7 @@ __all__ = [
 __getattr__ = lazy.attributes(
     __name__,
     {
-        "Accelerator": ".gateware.accelerator",
+        "Accelerator": ".accelerator",
         "Array": ".design",
         "Budget": ".budget",
         "Design": ".design",

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from bitmill.errors import BitmillError
-from bitmill_hw.area import Area, estimate
-from bitmill_hw.design import Array, Backing, BusBits, Design, Family
+from bitmill_hw.fabric import FABRICS, Area, Family
+from bitmill_hw.frame import Array, Backing, BusBits
 
 DEFAULT_LUTS = 20_000
 DEFAULT_MEMORY_KIB = 512
@@ -18,7 +18,7 @@ class Budget:
 
     family: Family = "ecp5"
     luts: int | None = None
-    """Without a limit or an array, `DEFAULT_LUTS` or the least that runs the models."""
+    """Without a limit or an array, `DEFAULT_LUTS`."""
     memory_kib: float | None = None
     """Of block RAM. With a backing store or no models, it defaults to `DEFAULT_MEMORY_KIB`."""
     multipliers: int | None = None
@@ -27,25 +27,35 @@ class Budget:
     needs_backing: bool = False
     """Otherwise the backing store is left out of a design that can do without it."""
 
-    def refusal(self, array: Array, used: Area) -> "OverBudget | None":
-        """The error, if there is too much of anything."""
+    @property
+    def blocks(self) -> float | None:
+        """The block RAMs that make up `memory_kib`."""
+        return self.memory_kib and self.memory_kib * 8192 / FABRICS[self.family].block_bits
+
+    def _needs(self, used: Area) -> list[tuple[float, str, float, float]]:
         needs = (
             ("KiB of block RAM", used.memory_kib, self.memory_kib),
             ("LUTs", used.luts, self.luts),
             ("multipliers", used.multipliers, self.multipliers),
         )
-        refusals = (
-            OverBudget(
-                f"array {array} needs about {need:,.0f} {name}, and the budget is {have:,.0f}",
-                need / have if have else math.inf,
-            )
+        return [
+            (need / (have or 0.5), name, need, have)
             for name, need, have in needs
-            if have is not None and need > have
-        )
-        return max(refusals, key=lambda refusal: refusal.overshoot, default=None)
+            if have is not None
+        ]
 
-    def refuses(self, design: Design) -> "OverBudget | None":
-        return self.refusal(design.array, estimate(design))
+    def overshoot(self, used: Area) -> float:
+        """The largest share of any limit that is used."""
+        return max((need[0] for need in self._needs(used)), default=0)
+
+    def refusal(self, array: Array, used: Area) -> "OverBudget | None":
+        """The error, if there is too much of anything."""
+        if self.overshoot(used) <= 1:
+            return None
+        share, name, need, have = max(self._needs(used))
+        return OverBudget(
+            f"array {array} needs about {need:,.0f} {name}, and the budget is {have:,.0f}", share
+        )
 
 
 class OverBudget(BitmillError):

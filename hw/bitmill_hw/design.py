@@ -2,38 +2,37 @@
 
 import hashlib
 import json
-import operator
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import pydantic
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.record import Record, first_problem, require
+from bitmill_hw.fabric import Family
+from bitmill_hw.frame import MAX_WORDS, Array, Backing, BusBits, Frame, Memory
+from bitmill_hw.units.affine import AffineUnit, Lookups, Shortcut
+from bitmill_hw.units.bit_array import BitCore
+from bitmill_hw.units.byte_array import ByteCore
+from bitmill_hw.units.core import Core
+from bitmill_hw.units.delta import Delta
+from bitmill_hw.units.scaler import Borders, Scaler
+from bitmill_hw.units.threshold import Thresholds
+from bitmill_hw.units.transfer import Transfers
+from bitmill_hw.units.unit import Unit
+from bitmill_hw.units.vector import VectorCore
+from bitmill_hw.units.writer import Writer
 
-FORMAT_VERSION = 1
+__all__ = ["Array", "Backing", "BusBits", "Design", "Family"]
+
+FORMAT_VERSION = 2
 """Of ``design.json``. It also covers the instruction and register layouts."""
 DESIGN_FILE = "design.json"
 VERILOG_FILE = "bitmill_accelerator.v"
 
-Family = Literal["ecp5", "ice40", "gowin", "xc7"]
-BusBits = Literal[32, 64]
-MemoryName = Literal["ACTIVATIONS", "WEIGHTS", "PARAMETERS", "STEPS", "PROGRAM"]
 _Stored = TypeVar("_Stored", bound=Record)
-
-_COLUMNS_PER_REGISTER = 16
-MAX_WORDS = 1 << 22
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def index_bits(count: int) -> int:
-    """The width of an index into `count` things."""
-    return max(1, (count - 1).bit_length())
 
 
 def read_stored(
@@ -57,182 +56,53 @@ def read_stored(
         raise BitmillError(f"'{path}' {unreadable} ({error}). {again}") from None
 
 
-class Array(Record):
-    rows: int = Field(ge=1, le=16)
-    """Images at once, or strips of one."""
-    columns: int = Field(ge=1, le=256)
-    """Output channels at once."""
-    lanes: int = Field(ge=2, le=512)
-    """Binary products in a cell."""
+class Design(Frame):
+    """Everything that shapes the Verilog: a frame, and the units that are built into it."""
+
+    bit_core: BitCore | None = None
+    byte_core: ByteCore | None = None
+    vector_core: VectorCore | None = None
+    borders: Borders | None = None
+    scaler: Scaler
+    affine: AffineUnit | None = None
+    shortcut: Shortcut | None = None
+    lookups: Lookups | None = None
+    thresholds: Thresholds | None = None
+    delta: Delta | None = None
+    writer: Writer = Writer()
+    transfers: Transfers
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        require(self.lanes % 2 == 0, "lanes come in pairs, so their number must be even")
-        require(self.columns <= self.lanes, "a word holds a row's outputs: columns ≤ lanes")
-        return self
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """From ``ROWSxCOLUMNSxLANES``."""
-        try:
-            rows, columns, lanes = map(int, text.lower().replace("×", "x").split("x"))
-            return cls(rows=rows, columns=columns, lanes=lanes)
-        except pydantic.ValidationError as error:
-            raise BitmillError(f"there is no {text} array: {first_problem(error)}.") from None
-        except ValueError:
-            raise BitmillError(
-                f"'{text}' is not an array shape. Give ROWSxCOLUMNSxLANES, such as 2x16x64."
-            ) from None
-
-    @property
-    def slices(self) -> int:
-        """Tiles of `columns` channels in one activation word."""
-        return self.lanes // self.columns
-
-    @property
-    def word_lanes(self) -> int:
-        """Channels in one activation word."""
-        return self.slices * self.columns
-
-    @property
-    def products(self) -> int:
-        return self.rows * self.columns * self.lanes
-
-    def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.lanes}"
-
-
-class Packer(Record):
-    """The unit that lays a first layer's taps side by side across the lanes."""
-
-    channels: int = Field(ge=1)
-    bits: int = Field(ge=1, le=8)
-    taps: int = Field(ge=1)
-    """In one word."""
-    words: int = Field(ge=1, le=256)
-    """In one window."""
-
-    @property
-    def pixel_bits(self) -> int:
-        return self.channels * self.bits
-
-
-class Backing(Record):
-    """A large, slow memory for the program, and for whatever does not fit beside the array."""
-
-    kind: Literal["axi", "internal"]
-    """Behind an AXI4 master, or a single-port RAM such as the iCE40 UltraPlus has."""
-    words: int = Field(ge=64, le=1 << 29)
-    """Of the bus's width."""
-
-
-class Design(Record):
-    """Everything that shapes the Verilog."""
-
-    array: Array
-    split: bool = False
-    """Whether the rows share one image, a strip each, for the lowest latency."""
-    family: Family = "ecp5"
-    bus_bits: BusBits = 64
-    units: int = Field(ge=1)
-    """Output units in a row. Each drains its share of the columns, one a cycle."""
-    accumulator_bits: int = Field(ge=1, le=40)
-    code_bits: int = Field(ge=1, le=16)
-    """The planes that one pass can write."""
-    comparators: int = Field(ge=1, le=16)
-    """Thresholds that a unit tests in one cycle. A layer with more takes several rounds."""
-    affine: bool
-    delta_bits: int = Field(ge=0, le=48)
-    """The width of the sum behind an input-dependent Δ, or 0 to leave that unit out."""
-    packer: Packer | None
-    extent_bits: int = Field(ge=1, le=29)
-    """Of an image's coordinates, and of the loops over them."""
-    pool_bits: int = Field(default=8, ge=0, le=16)
-    """Of the loops over a max pool's window."""
-    code_steps: int = Field(default=255, ge=1, le=1 << 16)
-    """From the lowest code that thresholds give to the highest. They may go up and down again."""
-    activation_words: int = Field(ge=2, le=MAX_WORDS)
-    weight_words: int = Field(ge=2, le=MAX_WORDS)
-    parameter_words: int = Field(ge=2, le=MAX_WORDS)
-    step_words: int = Field(ge=2, le=MAX_WORDS)
-    program_words: int = Field(ge=64, le=MAX_WORDS)
-    """With a backing store, this memory is a window onto the program there."""
-    in_luts: tuple[MemoryName, ...] = Field(default=(), exclude_if=operator.not_)
-    """Memories that LUTs hold however deep they are, to spare block RAM."""
-    backing: Backing | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        require(self.array.columns % self.units == 0, "units must divide the columns")
-        require(not self.split or self.array.rows > 1, "one row cannot split an image")
-        require(self.family != "ice40" or not self.in_luts, "an iCE40's LUTs cannot be RAM")
-        require(self.affine or not self.delta_bits, "the Δ unit needs the affine unit")
-        if self.packer:
-            require(self.packer.pixel_bits <= self.array.word_lanes, "a pixel must fit in a word")
-            require(
-                self.packer.channels * self.packer.taps <= self.array.lanes,
-                "the packer's taps must fit in the lanes",
-            )
+        require(self.cores, "it has no core")
+        if self.bit_core:
+            lanes, rest = divmod(self.array.lanes, self.bit_core.groups)
+            require(not rest and lanes.bit_count() == 1, "a group's lanes must be a power of two")
+            require(lanes >= self.channels, "a group must have a lane for each channel of a slot")
+            require(self.array.columns % self.channels == 0, "the columns must make whole slots")
+        if byte := self.byte_core:
+            require(byte.columns % self.channels == 0, "the byte columns must make whole slots")
+            require(byte.lanes <= self.channels, "a byte cell takes at most a slot's channels")
+            require(not byte.paired or self.channels > 1, "paired cells need two channels a slot")
+            require(not byte.concurrent or self.cores[1:], "a lone core needs no second engine")
+        require(self.fabric.lut_ram_bits or not self.in_luts, "an iCE40's LUTs cannot be RAM")
+        names = {memory.key for memory in Memory if memory != Memory.BACKING}
+        require(names >= {*self.depths, *self.in_luts}, "it names a memory that no design has")
+        require(all(2 <= x <= MAX_WORDS for x in self.depths.values()), "a depth is out of range")
+        require(self.depth(Memory.PROGRAM) >= 64, "the program memory needs 64 words")
         return self
 
     @property
-    def strips(self) -> int:
-        """The rows that share an image."""
-        return self.array.rows if self.split else 1
+    def units(self) -> dict[str, Unit]:
+        """Those that are present, by the names of their fields."""
+        return {name: value for name, value in self if isinstance(value, Unit)}
 
     @property
-    def batch(self) -> int:
-        """Samples at once."""
-        return self.array.rows // self.strips
+    def cores(self) -> tuple[Core, ...]:
+        return tuple(x for x in (self.bit_core, self.byte_core, self.vector_core) if x)
 
-    @property
-    def drain(self) -> int:
-        """The columns that share one output unit."""
-        return self.array.columns // self.units
-
-    @property
-    def column_groups(self) -> list[range]:
-        """Columns that share an activation register and a weight memory: whole units."""
-        size = self.drain * max(1, _COLUMNS_PER_REGISTER // self.drain)
-        columns = range(self.array.columns)
-        return [columns[start : start + size] for start in columns[::size]]
-
-    @property
-    def value_bits(self) -> int:
-        """Of what leaves the array: twice an accumulator, plus its row's correction."""
-        return self.accumulator_bits + 2
-
-    @property
-    def result_bits(self) -> int:
-        """Of an affine's result, which is signed."""
-        return 16 if self.delta_bits else min(16, self.code_bits + 1)
-
-    @property
-    def word_bits(self) -> int:
-        """Of the activation memory, where all rows share an address."""
-        bits = self.array.rows * self.array.word_lanes
-        # Everything reaches a backing store by way of this memory, so no bit of a beat may be lost.
-        return self.beats(bits) * self.bus_bits if self.backing else bits
-
-    @property
-    def has_axi_master(self) -> bool:
-        return self.backing is not None and self.backing.kind == "axi"
-
-    @property
-    def program_limit(self) -> int:
-        """The longest program, in bus words."""
-        return self.backing.words if self.backing else self.program_words
-
-    @property
-    def pixel_shift(self) -> int:
-        """log2 of the pixels in one word of a packed input."""
-        if self.packer is None:
-            return 0
-        return (self.array.word_lanes // self.packer.pixel_bits).bit_length() - 1
-
-    def beats(self, bits: int) -> int:
-        """The bus words that carry `bits`."""
-        return ceil_div(bits, self.bus_bits)
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
     @property
     def hash(self) -> int:

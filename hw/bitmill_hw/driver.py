@@ -11,15 +11,18 @@ from bitmill import engine
 from bitmill.errors import BitmillError, MismatchError
 from bitmill.model import INPUT, Model
 from bitmill_hw import registers
-from bitmill_hw.compiler.program import Program, Segment, compile_model
-from bitmill_hw.compiler.tensors import Tensor
-from bitmill_hw.design import Design, ceil_div
+from bitmill_hw.compiler.checks import checks
+from bitmill_hw.compiler.program import Program, compile_model
+from bitmill_hw.compiler.schedule import obeyed_cycles
+from bitmill_hw.design import Design
 from bitmill_hw.registers import Register
 
 _CYCLES_AT_ONCE = 1 << 30
 """Keeps a run within the hardware's cycle counter."""
 _BYTES_AT_ONCE = 1 << 26
 _RESET_POLLS = 10_000
+_CYCLES_A_BYTE = 3
+"""More than loading a model takes."""
 
 
 class Transport(Protocol):
@@ -62,47 +65,58 @@ class Device:
             return
         transport.write(Register.MODEL, 0)
         for name, stream in program.streams.items():
-            self._obey(stream, 0, f"loading the {name}")
+            self._obey(stream, 0, f"while loading the {name}", _CYCLES_A_BYTE * len(stream))
         transport.write(Register.MODEL, program.tag)
 
     def run(self, program: Program, inputs: Mapping[str, NDArray[Any]]) -> Run:
         """The outputs for any number of samples. Cycles run from first input to last output."""
         self.load(program)
-        rows, samples = self.design.batch, len(next(iter(inputs.values())))
-        outputs = program.job.outputs
-        sizes = [self._size(tensor) for tensor in outputs]
-        moved = sum(sizes) + sum(map(self._size, program.job.inputs.values()))
+        batch, samples = program.batch, len(next(iter(inputs.values())))
+        sizes = [packed.size for packed in program.outputs.values()]
+        moved = sum(sizes) + sum(packed.size for packed in program.inputs.values())
         most = min(_CYCLES_AT_ONCE // program.cycles(), _BYTES_AT_ONCE // moved)
-        step = rows * min(max(most, 1), (1 << registers.BATCH_BITS) - 1)
+        step = batch * min(max(most, 1), (1 << registers.BATCH_BITS) - 1)
         replies, cycles = [], 0
         for start in range(0, samples, step):
-            batches = ceil_div(min(step, samples - start), rows)
-            data = _pack(program, inputs, slice(start, start + step), batches)
-            replies.append(self._execute(program, None, batches, data, batches * sum(sizes)))
+            packed = _pack(program, inputs, slice(start, start + step))
+            data = np.hstack(list(packed.values()))
+            replies.append(
+                self._execute(program, len(data), data.tobytes(), len(data) * sum(sizes))
+            )
             cycles += self.transport.read(Register.CYCLES)
         by_batch = np.frombuffer(b"".join(replies), np.uint8).reshape(-1, sum(sizes))
-        parts = dict(zip(outputs, np.split(by_batch, np.cumsum(sizes)[:-1], axis=1), strict=True))
+        parts = np.split(by_batch, np.cumsum(sizes)[:-1], axis=1)
         tensors = {
-            name: tensor.unpack(parts[tensor].tobytes())[:samples]
-            for name, tensor in program.job.layers.items()
-            if tensor in parts
+            name: _by_sample(program, form.unpack(part, form.held.tensor.height))[:samples]
+            for (name, form), part in zip(program.outputs.items(), parts, strict=True)
         }
         return Run(tensors, cycles)
 
     def step(self, program: Program, inputs: Mapping[str, NDArray[Any]]) -> Iterator[Run]:
-        """Run one batch a segment at a time, and read each segment's layers back."""
+        """Run one batch a stage at a time, and read each stage's layers back as they are made."""
         self.load(program)
-        samples = len(next(iter(inputs.values())))
-        arrival, *segments, _ = program.segments
-        self._execute(program, arrival, 1, _pack(program, inputs, slice(None), 1), 0)
-        for segment in segments:
-            self._execute(program, segment, 1, b"", 0)
-            cycles, tensors = self.transport.read(Register.CYCLES), {}
-            for name in segment.layers:
-                tensor, stream = program.job.layers[name], program.read_back(segment, name)
-                reply = self._obey(stream, self._size(tensor), f"reading layer '{name}' back")
-                tensors[name] = tensor.unpack(reply)[:samples]
-            yield Run(tensors, cycles)
+        samples, size = len(next(iter(inputs.values()))), self.design.bus_bits // 8
+        data = {name: x.tobytes() for name, x in _pack(program, inputs, slice(None)).items()}
+        for check in checks(program):
+            reply_size = size * sum(store.beats for store in check.stores)
+            cycles, doing = obeyed_cycles(program.machine, check.issued), f"in {check.title}"
+            tensors = check.tensors(
+                self._obey(check.stream(program, data), reply_size, doing, cycles), size
+            )
+            named = {name: _by_sample(program, x)[:samples] for name, x in tensors.items()}
+            yield Run(named, self.transport.read(Register.CYCLES))
+
+    def time_layers(self, program: Program) -> Iterator[tuple[str, int]]:
+        """The cycles that each layer takes when it runs alone, on whatever the memories hold."""
+        self.load(program)
+        for layer, issued in program.by_layer.items():
+            self._obey(
+                program.sequence(issued),
+                0,
+                f"in layer '{layer}'",
+                obeyed_cycles(program.machine, issued),
+            )
+            yield layer, self.transport.read(Register.CYCLES)
 
     def _end_job(self) -> None:
         """A job that Ctrl-C left running would take the next one's input as its own."""
@@ -124,25 +138,18 @@ class Device:
                 f"{design.hash:08x}. Give the design folder that the device was built from."
             )
 
-    def _size(self, tensor: Tensor) -> int:
-        return tensor.beats * self.design.bus_bits // 8
-
-    def _obey(self, stream: bytes, reply_size: int, doing: str) -> bytes:
-        beats = (len(stream) + reply_size) * 8 // self.design.bus_bits
+    def _obey(self, stream: bytes, reply_size: int, where: str, cycles: int) -> bytes:
         try:
-            return self._exchange("obey", stream, reply_size, 12 * beats)
+            return self._exchange("obey", stream, reply_size, cycles)
         except TimeoutError:
-            raise self._hang(f"while {doing}") from None
+            raise self._hang(where) from None
 
-    def _execute(
-        self, program: Program, segment: Segment | None, batches: int, data: bytes, reply_size: int
-    ) -> bytes:
-        part = segment.instructions if segment else range(len(program.issued))
-        self.transport.write(Register.ENTRY, program.addresses[part.start])
-        self.transport.write(Register.STOP, program.addresses[part.stop])
+    def _execute(self, program: Program, batches: int, data: bytes, reply_size: int) -> bytes:
+        self.transport.write(Register.ENTRY, program.addresses[0])
+        self.transport.write(Register.STOP, program.addresses[-1])
         self.transport.write(Register.BATCHES, batches)
         try:
-            return self._exchange("run", data, reply_size, program.cycles(batches, segment))
+            return self._exchange("run", data, reply_size, program.cycles(batches))
         except TimeoutError:
             layer = program.layer_at(self.transport.read(Register.POSITION))
             raise self._hang(f"in layer '{layer}'") from None
@@ -167,9 +174,27 @@ class Device:
         return MismatchError(f"the accelerator timed out {where}.")
 
 
-def _pack(program: Program, inputs: Mapping[str, NDArray[Any]], part: slice, batches: int) -> bytes:
-    streams = [tensor.pack(inputs[name][part]) for name, tensor in program.job.inputs.items()]
-    return np.hstack([np.frombuffer(x, np.uint8).reshape(batches, -1) for x in streams]).tobytes()
+def _pack(
+    program: Program, inputs: Mapping[str, NDArray[Any]], part: slice
+) -> dict[str, NDArray[np.uint8]]:
+    """For each input, a row of bytes for each batch."""
+    packed = {}
+    for name, form in program.inputs.items():
+        values, kind = inputs[name][part], form.held.tensor.type
+        if values.shape[1:] != kind.shape:
+            # Dense layers take a sample as one pixel, and a batch as a line of them.
+            pixels = np.moveaxis(values, 1, 3).reshape(len(values), -1)
+            spare = (0, -len(values) % program.batch), (0, 0)
+            pixels = np.pad(pixels, spare, constant_values=kind.encoding.low)
+            values = np.moveaxis(pixels.reshape(-1, 1, program.batch, kind.channels), 3, 1)
+        packed[name] = form.pack(values)
+    return packed
+
+
+def _by_sample(program: Program, batches: NDArray[np.int32]) -> NDArray[np.int32]:
+    if program.batch == 1:
+        return batches
+    return np.moveaxis(batches, 3, 1).reshape(-1, batches.shape[1], 1, 1)
 
 
 class DeviceEngine(engine.Engine):
@@ -184,7 +209,7 @@ class DeviceEngine(engine.Engine):
         if set(names) <= {output.layer for output in self.model.outputs}:
             tensors = self.device.run(self.program, {INPUT: values}).tensors
             return {name: tensors[name] for name in names}
-        rows = self.device.design.batch
+        rows = self.program.batch
         parts: dict[str, list[NDArray[np.int32]]] = {name: [] for name in names}
         for start in range(0, len(values), rows):
             for run in self.device.step(self.program, {INPUT: values[start : start + rows]}):

@@ -1,250 +1,184 @@
-"""Instruction and memory layouts, declared once for gateware, compiler and driver."""
+"""How a design's units fit together: its engines, memories, instructions and timing.
 
-from dataclasses import dataclass
-from enum import Enum
-from functools import cache
+The gateware is built to this, and the compiler and the cycle model read it.
+"""
 
-from amaranth import signed
+from functools import cached_property, lru_cache
+from typing import Any
+
 from amaranth.lib import data
 
-from bitmill.model.ops import MAX_PRE_SHIFT, MAX_SHIFT
-from bitmill_hw.design import Design, ceil_div, index_bits
+from bitmill_hw.design import Design
+from bitmill_hw.fabric import Ram, index_bits
+from bitmill_hw.frame import Memory
+from bitmill_hw.units import reader
+from bitmill_hw.units.core import Core, Storage
+from bitmill_hw.units.finisher import LEAST_LEAD, Finisher
+from bitmill_hw.units.sequencer import Engine
+from bitmill_hw.units.slots import Places
+from bitmill_hw.units.transfer import Extents, transfer_layout
+from bitmill_hw.units.vector import value_storage
+from bitmill_hw.units.walker import Nest
+
+TAG_LAG = 3
+"""From a tile's last window to its first slot's tag."""
 
 
-class Opcode(Enum):
-    END = 0
-    """Ends a sequence that comes from the input stream."""
-    COMPUTE = 1
-    LOAD = 2
-    STORE = 3
+class Machine:
+    """What follows from a design's parameters."""
 
-
-class When(Enum):
-    """The batches of a run in which a transfer happens."""
-
-    ALWAYS = 0
-    FIRST = 1
-    NOT_LAST = 2
-
-
-class Memory(Enum):
-    ACTIVATIONS = 0
-    WEIGHTS = 1
-    PARAMETERS = 2
-    STEPS = 3
-    PROGRAM = 4
-
-
-DEPTH_FIELDS = {
-    Memory.ACTIVATIONS: "activation_words",
-    Memory.WEIGHTS: "weight_words",
-    Memory.PARAMETERS: "parameter_words",
-    Memory.STEPS: "step_words",
-    Memory.PROGRAM: "program_words",
-}
-"""The design parameter that sizes each memory."""
-
-
-class Finish(Enum):
-    """What the output units do with a sum."""
-
-    THRESHOLD = 0
-    BARE = 1
-    """Subtract the first level, and write one `code_bits`-wide piece of the difference."""
-    AFFINE = 2
-    MEASURE = 3
-    """Add up the affine's magnitudes, and write nothing."""
-    TERNARIZE = 4
-
-
-ENGINES = (Opcode.COMPUTE, Opcode.LOAD, Opcode.STORE)
-"""They work side by side, each on one instruction at a time."""
-
-HEADER = data.StructLayout({"opcode": Opcode, "when": When, "wait": len(ENGINES)})
-"""An instruction's first word. It waits for its own engine to be idle, and for those in `wait`."""
-
-STEP = data.StructLayout(
-    {"activation_plane": 4, "weight_plane": 4, "pad": 1, "double": 1, "correction": 2}
-)
-"""One pair of bit planes. `correction` is that weight plane's share of the weights' offset."""
-
-SOURCE_LOOPS = ("word", "kx", "ky", "read", "px", "py", "slice", "group", "ox", "oy")
-"""Innermost first: the words of a tap, the kernel, plane pairs, the pool, tiles, positions."""
-PRODUCT_LOOPS = ("term", "step", "pool", "slice", "group")
-DRAIN_LOOPS = ("round", "column", "pool", "slice", "group")
-REPEAT = "repeat"
-"""Stands for the moment when a whole nest wraps round."""
-
-
-@dataclass(frozen=True)
-class Walk:
-    """A value that follows a loop nest: when a loop moves on, the value adds that loop's jump."""
-
-    name: str
-    loops: tuple[str, ...]
-    jumps: tuple[str, ...]
-    """Each names the loops that share one jump. The other loops leave the value alone."""
-
-
-SOURCE = Walk("source", SOURCE_LOOPS, SOURCE_LOOPS)
-X = Walk("x", SOURCE_LOOPS, ("kx", "ky read", "px", "py slice group", "ox", "oy"))
-Y = Walk("y", SOURCE_LOOPS, ("ky", "read px", "py", "slice group ox", "oy"))
-WEIGHT = Walk("weight", PRODUCT_LOOPS, ("term", "step pool", "slice", "group", REPEAT))
-PARAMETER = Walk("parameter", DRAIN_LOOPS, ("round column slice group", "pool", REPEAT))
-TARGET = Walk("target", DRAIN_LOOPS, ("group", REPEAT))
-
-
-def address_bits(design: Design, memory: Memory) -> int:
-    return index_bits(depth(design, memory))
-
-
-def depth(design: Design, memory: Memory) -> int:
-    return int(getattr(design, DEPTH_FIELDS[memory]))
-
-
-def weight_beats(design: Design) -> list[int]:
-    """The bus words in each column group's part of a weight word."""
-    return [design.beats(len(group) * design.array.lanes) for group in design.column_groups]
-
-
-@cache
-def word_beats(design: Design, memory: Memory) -> int:
-    """The bus words that carry one word of a memory."""
-    return {
-        Memory.ACTIVATIONS: design.beats(design.word_bits),
-        Memory.WEIGHTS: sum(weight_beats(design)),
-        Memory.PARAMETERS: design.beats(design.units * parameter(design).size),
-    }.get(memory, 1)
-
-
-def comparator(design: Design) -> data.StructLayout:
-    """It counts a value that reaches `level` or, if `falling`, one that does not."""
-    return data.StructLayout({"level": design.value_bits, "falling": 1})
-
-
-def threshold_entry(design: Design) -> data.StructLayout:
-    return data.StructLayout(
-        {
-            "base": min(design.code_bits, 8),
-            "comparators": data.ArrayLayout(comparator(design), design.comparators),
+    def __init__(self, design: Design) -> None:
+        self.design = design
+        byte = design.byte_core
+        apart = (byte,) if byte and byte.concurrent else ()
+        cores = {
+            Engine.COMPUTE: tuple(x for x in design.cores if x not in apart),
+            Engine.BYTES: apart,
         }
-    )
-
-
-def affine_entry(design: Design) -> data.StructLayout:
-    """The model's affine on twice the array's value. A channel that is not `live` gives code 0."""
-    return data.StructLayout(
-        {
-            "offset": signed(max(35, design.value_bits + 3)),
-            "pre_shift": range(MAX_PRE_SHIFT + 3),
-            "positive": signed(16),
-            "negative": signed(16),
-            "bias": signed(31),
-            "live": 1,
+        self.cores: dict[Engine, tuple[Core, ...]] = {x: y for x, y in cores.items() if y}
+        """Those that each engine drives."""
+        self.storages: dict[Memory, Storage] = {
+            x.memory: x for x in (core.storage(design) for core in design.cores)
         }
-    )
+        self.storages.setdefault(Memory.VALUES, value_storage(design))
+        self.summing = max(LEAST_LEAD + TAG_LAG, *map(self._summing, design.cores))
+        """From a tile's last window to its sums. Every core is padded to the slowest."""
 
+    def _summing(self, core: Core) -> int:
+        design = self.design
+        return (
+            reader.read_latency(design, core.storage(design))
+            + core.ready(design)
+            + core.drained(design)
+        )
 
-@cache
-def parameter(design: Design) -> data.StructLayout:
-    """One channel's share of a parameter word."""
-    entries = {"threshold": threshold_entry(design)}
-    if design.affine:
-        entries["affine"] = affine_entry(design)
-    return data.StructLayout({"minimum": 1, "entry": data.UnionLayout(entries)})
+    def padding(self, core: Core) -> int:
+        return self.summing - self._summing(core)
 
+    def engine(self, core: Core) -> Engine:
+        return next(engine for engine, cores in self.cores.items() if core in cores)
 
-@cache
-def transfer(design: Design) -> data.StructLayout:
-    """What follows LOAD or STORE: whole words, between a memory and a stream or the backing store.
+    @property
+    def store_engine(self) -> Engine:
+        return Engine.STORE if self.design.has_axi_master else Engine.TRANSFER
 
-    Only activations can be stored. A STORE that `ends` marks the last beat of a run.
-    """
-    width = max(address_bits(design, memory) for memory in Memory)
-    fields = {"memory": Memory, "address": width, "last_word": width, "ends": 1}
-    if design.backing:
-        fields |= {"backed": 1, "beats": backing_range(design)}
-    return data.StructLayout(fields)
-
-
-def backing_range(design: Design) -> data.StructLayout:
-    """Addresses of beats in the backing store."""
-    return data.StructLayout(dict.fromkeys(("first", "last"), index_bits(design.program_limit)))
-
-
-def operands(design: Design, opcode: Opcode) -> data.StructLayout:
-    return compute(design) if opcode == Opcode.COMPUTE else transfer(design)
-
-
-@cache
-def instruction_words(design: Design, opcode: Opcode) -> int:
-    return 1 + design.beats(operands(design, opcode).size)
-
-
-def _counts(design: Design) -> data.StructLayout:
-    """Each loop's iterations, less one."""
-    extent, weights = design.extent_bits, address_bits(design, Memory.WEIGHTS)
-    rounds = ceil_div(2 * design.code_steps, design.comparators)
-    return data.StructLayout(
-        {
-            **dict.fromkeys(("kx", "ky", "ox", "oy"), extent),
-            **dict.fromkeys(("px", "py"), design.pool_bits),
-            **dict.fromkeys(("read", "step"), address_bits(design, Memory.STEPS)),
-            "word": min(weights, address_bits(design, Memory.ACTIVATIONS)),
-            "term": max(weights, 2 * extent),
-            "pool": 2 * design.pool_bits,
-            "slice": index_bits(design.array.slices),
-            "group": address_bits(design, Memory.PARAMETERS),
-            "round": index_bits(rounds),
-        }
-    )
-
-
-@cache
-def compute(design: Design) -> data.StructLayout:
-    """What follows COMPUTE: one loop nest of sums, and what becomes of them."""
-    activations = address_bits(design, Memory.ACTIVATIONS)
-    widths = {
-        SOURCE: activations + design.pixel_shift,
-        X: design.extent_bits,
-        Y: design.extent_bits + design.split,
-        WEIGHT: address_bits(design, Memory.WEIGHTS),
-        PARAMETER: address_bits(design, Memory.PARAMETERS),
-        TARGET: activations,
-    }
-    counts = _counts(design)
-    gap = index_bits((design.drain << counts["round"].width) + design.code_bits)
-    fields = {
-        "counts": counts,
-        **{
-            walk.name: data.StructLayout(
-                {"start": width, "jumps": data.ArrayLayout(width, len(walk.jumps))}
+    @cached_property
+    def nests(self) -> dict[Engine, Nest]:
+        design, nests = self.design, {}
+        places = Places(design.rows, design.borders.classes if design.borders else 1)
+        for engine, cores in self.cores.items():
+            storages = [core.storage(design) for core in cores]
+            picks = design.vector_core in cores and design.vector_core.picks
+            weighted = [core.weights for core in cores if core.tables(design)]
+            activations, weights = zip(*(core.steps(design) for core in cores), strict=True)
+            nests[engine] = Nest(
+                design,
+                places,
+                Memory.TAPS if engine == Engine.COMPUTE else Memory.BYTE_TAPS,
+                groups=max(x.groups for x in storages),
+                address_bits=max(design.address_bits(x.memory) for x in storages),
+                weight_bits=max(map(design.address_bits, weighted), default=0),
+                parts=max(design.channels * picks, *(x.slots for x in storages)),
+                steps=(max(activations), max(weights)),
+                pool_bits=design.thresholds.pool_bits if design.thresholds else 0,
+                pads=design.byte_core in cores,
             )
-            for walk, width in widths.items()
-        },
-        "width": design.extent_bits,
-        "height": design.extent_bits,
-        "last_lanes": range(design.array.lanes + 1),
-        "steps": address_bits(design, Memory.STEPS),
-        "gap": gap,
-        "pool_gap": gap if design.pool_bits else 0,
-        "skip_outside": 1,
-        "finish": Finish,
-        "piece": range(design.value_bits // design.code_bits + 1),
-        "last_plane": index_bits(design.code_bits),
-        "first_slice": index_bits(design.array.slices),
-    }
-    if design.split:
-        fields |= {
-            "row_heights": data.ArrayLayout(signed(widths[Y]), design.strips),
-            "wraps": data.ArrayLayout(widths[SOURCE], 2),
-            "first_row": range(design.strips),
+        return nests
+
+    def notice(self, memory: Memory) -> int:
+        """From a step of a core's nest to its read of a tensor memory."""
+        design = self.design
+        for core in design.cores:
+            if core.storage(design).memory == memory:
+                return (
+                    self.nests[self.engine(core)].latency
+                    + reader.address_latency(design)
+                    + self.padding(core)
+                )
+        return 0
+
+    @cached_property
+    def finisher(self) -> Finisher:
+        design = self.design
+        return Finisher(
+            design, design.cores, self.storages, len(self.cores), self.summing - TAG_LAG,
+            self.notice(Memory.VALUES), design.borders, design.scaler, design.affine,
+            design.shortcut, design.lookups, design.thresholds, design.delta, design.writer,
+        )  # fmt: skip
+
+    @cached_property
+    def latency(self) -> int:
+        """From the last step of a tile to its first slot being written."""
+        return self.nests[Engine.COMPUTE].latency + TAG_LAG + self.finisher.code_time
+
+    @cached_property
+    def tables(self) -> dict[Memory, list[int]]:
+        """The widths of the sections of each table memory's word."""
+        design = self.design
+        tables = {nest.taps: nest.sections for nest in self.nests.values()}
+        for core in design.cores:
+            tables |= core.tables(design)
+        return tables | self.finisher.tables | {Memory.PROGRAM: [design.bus_bits]}
+
+    @cached_property
+    def word_beats(self) -> dict[Memory, int]:
+        """The bus words that carry one word of each table memory."""
+        return {x: sum(map(self.design.beats, y)) for x, y in self.tables.items()} | {
+            Memory.BACKING: 1
         }
-    if design.packer:
-        fields |= {"packed": 1, "pad_pixel": design.packer.pixel_bits}
-    if design.affine:
-        fields |= dict.fromkeys(("low", "high"), signed(design.result_bits))
-        fields |= {"shift": range(MAX_SHIFT + 1), "code_offset": design.code_bits}
-    if design.delta_bits:
-        fields |= {"clear_sum": 1, "delta_multiplier": 15, "delta_shift": 6}
-    return data.StructLayout(fields)
+
+    @cached_property
+    def rams(self) -> dict[Memory, list[Ram]]:
+        """The RAMs that make up each memory."""
+        design = self.design
+        rams = {memory: reader.rams(design, x) for memory, x in self.storages.items()}
+        copies = {
+            x: unit.copies(design) for unit in design.units.values() for x in unit.tables(design)
+        }
+        for memory, sections in self.tables.items():
+            depth, in_luts = design.depth(memory), memory.key in design.in_luts
+            rams[memory] = [
+                Ram(depth, bits, design.bus_bits, in_luts) for bits in sections
+            ] * copies.get(memory, 1)
+        return rams
+
+    @cached_property
+    def instructions(self) -> dict[Engine, data.StructLayout]:
+        """What follows the header of each engine's instructions."""
+        design, layouts = self.design, {}
+        for engine, nest in self.nests.items():
+            fields: dict[str, Any] = {
+                "walk": data.StructLayout(nest.fields()),
+                "finish": self.finisher.order,
+            }
+            for core in self.cores[engine]:
+                fields |= core.fields(design)
+            layouts[engine] = data.StructLayout(fields)
+        tensors = [reader.slot_address_bits(design, x) for x in self.storages.values()]
+        beats = {memory: self.word_beats[memory] for memory in self.tables}
+        extents = Extents(
+            address=max(*tensors, *map(design.address_bits, self.tables)),
+            chunks=max(
+                max(tensors) + index_bits(design.channels),
+                *(index_bits(design.depth(memory) * count) for memory, count in beats.items()),
+            ),
+            parts=index_bits(max(2 * design.channels, *beats.values())),
+            pixel=max(2, *(x.slots.bit_length() for x in self.storages.values())),
+        )
+        transfer = transfer_layout(design, design.transfers, extents)
+        return layouts | {Engine.TRANSFER: transfer, self.store_engine: transfer}
+
+    @cached_property
+    def instruction_beats(self) -> dict[Engine, int]:
+        """With the header."""
+        return {x: 1 + self.design.beats(layout.size) for x, layout in self.instructions.items()}
+
+
+@lru_cache(maxsize=64)
+def machine(design: Design) -> Machine:
+    return Machine(design)
+
+
+def operands(design: Design, engine: Engine) -> data.StructLayout:
+    """The fields of an engine's instructions, in the order in which they are packed."""
+    return machine(design).instructions[engine]

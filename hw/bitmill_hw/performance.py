@@ -1,89 +1,102 @@
 """What a compiled model costs in cycles and memory, layer by layer, with no simulation."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from bitmill.arguments import checked
-from bitmill.model import Conv, Model
-from bitmill_hw import cycles, isa
-from bitmill_hw.compiler.instructions import BACKING, Compute, Instruction, Transfer
+from bitmill.model import Model
+from bitmill.summary import describe
+from bitmill_hw.compiler import cycles, schedule
+from bitmill_hw.compiler.instructions import Compute, TensorTransfer, Transfer
 from bitmill_hw.compiler.limits import MEMORY_NAMES
-from bitmill_hw.compiler.program import Program, Segment
+from bitmill_hw.compiler.program import Program
 from bitmill_hw.design import Design
 from bitmill_hw.folder import compile_for_folder
-from bitmill_hw.isa import Memory, Opcode
+from bitmill_hw.frame import Memory
+from bitmill_hw.units.sequencer import When
 
 
 @dataclass(frozen=True)
 class LayerCost:
-    """Layers that run fused have their cycles under the first of them, and 0 under the rest."""
+    """A layer that is fused into the one before it has 0 cycles."""
 
     name: str
+    op: str
     cycles: int
-    """For one batch."""
+    """For one batch, when the layer runs alone."""
     utilization: float
     bottleneck: str
+    """The unit that takes most of that time."""
 
 
-def utilization(model: Model, design: Design, layers: tuple[str, ...], cycle_count: int) -> float:
-    """The share of the array's binary products that the layers' convolutions needed."""
-    useful = sum(
-        model.products(layer)
-        * layer.gather.weights.encoding.bits
-        * model.types[layer.source].encoding.bits
-        for layer in map(model.layer, layers)
-        if isinstance(layer.gather, Conv)
-    )
-    return useful / (cycle_count * design.array.products / design.batch)
+def utilization(model: Model, program: Program, layer: str, cycle_count: int) -> float:
+    """The share of its core's products that a layer's convolution needed, or 0 if it has none."""
+    design = program.design
+    step = next((x for x in program.job.steps if x.layer == layer and x.filters), None)
+    if step is None or step.filters is None:
+        return 0.0
+    useful, each_cycle = model.products(model.layer(layer)) * program.batch, design.lanes
+    if step.memory == Memory.CODES:
+        useful *= step.filters.encoding.bits * step.source.type.encoding.bits
+        each_cycle = design.array.products
+    elif step.memory == Memory.BYTES and design.byte_core:
+        each_cycle = design.rows * design.byte_core.columns * design.byte_core.lanes
+    return useful / (cycle_count * each_cycle)
 
 
-def _instructions(program: Program, segment: Segment) -> list[Instruction]:
-    return [program.issued[index][0] for index in segment.instructions]
-
-
-def _bottleneck(program: Program, segment: Segment) -> str:
-    """What takes most of a segment's time."""
-    busy = dict.fromkeys(
-        ("array", "drain", "packer", "weight loads", "activation loads", "stores"), 0
-    )
-    for instruction in _instructions(program, segment):
+def _bottleneck(program: Program, layer: str) -> str:
+    busy: Counter[str] = Counter()
+    for instruction, _ in program.by_layer[layer]:
+        work, total = cycles.duration(program.machine, instruction)
         if isinstance(instruction, Compute):
-            part = (
-                "drain" if cycles.tile_cycles(instruction) > 1.1 * instruction.products else "array"
-            )
-            if instruction.step.source.packed and instruction.step.taps > instruction.products + 1:
-                part = "packer"
-            busy[part] += cycles.compute_cycles(instruction)
+            task = instruction.task
+            core, finisher, _ = task.work
+            busy[
+                "finisher" if finisher > core else getattr(program.design, task.kernel.unit).title
+            ] += work
+            busy["pipeline"] += total - work
+        elif isinstance(instruction, TensorTransfer):
+            busy["stores" if instruction.outward else "activation loads"] += total
         else:
-            part = (
-                "activation loads" if instruction.memory == Memory.ACTIVATIONS else "weight loads"
-            )
-            part = "stores" if instruction.opcode == Opcode.STORE else part
-            busy[part] += cycles.transfer_cycles(program.design, instruction)
-    return max(busy, key=lambda part: busy[part])
+            busy["weight loads"] += total
+    return busy.most_common(1)[0][0]
 
 
 def predict(model: Model, program: Program) -> list[LayerCost]:
     """Modelled cycles for each layer run on its own, as `simulate` counts them."""
     costs = []
-    for segment in program.segments[1:-1]:
-        first, *fused = segment.layers
-        count = program.cycles(segment=segment)
-        share = utilization(model, program.design, segment.layers, count)
-        costs.append(LayerCost(first, count, share, _bottleneck(program, segment)))
-        costs += [LayerCost(name, 0, 0.0, f"fused with {first}") for name in fused]
+    for name, tensor in program.job.layers.items():
+        layer = model.layer(name)
+        op = describe(layer.ops[0], model.types[layer.source].shape)
+        if name in program.by_layer:
+            count = schedule.obeyed_cycles(program.machine, program.by_layer[name])
+            share = utilization(model, program, name, count)
+            costs.append(LayerCost(name, op, count, share, _bottleneck(program, name)))
+        else:
+            host = next(step.layer for step in program.job.steps if step.result is tensor)
+            costs.append(LayerCost(name, op, 0, 0.0, f"fused with {host}"))
     return costs
 
 
 def latency(program: Program) -> int:
     """Modelled for one batch. As in the hardware, the count starts with the first input word."""
-    clock = cycles.Clock(program.design)
-    for instruction, wait in program.issued:
-        clock.issue(instruction, wait)
-        if isinstance(instruction, Transfer) and not instruction.backing:
-            break
-    return program.cycles() - clock.now
+    clock, works_ahead = (
+        cycles.Clock(program.machine, program.design.backing is not None),
+        program.plan.head,
+    )
+    for when in (When.AHEAD, When.BEHIND)[: 1 if works_ahead else 2]:
+        for instruction, wait in program.issued:
+            clock.issue(instruction, wait, skipped=instruction.when != when)
+            if (
+                instruction.when == when
+                and isinstance(instruction, Transfer)
+                and instruction.backing is None
+            ):
+                return program.cycles() - clock.now
+        clock.rewind()
+    raise AssertionError("every program takes an input")
 
 
 @dataclass(frozen=True)
@@ -102,14 +115,12 @@ def forecast(model: Model, folder: str | Path) -> Forecast:
     """A model's cycles on the design in a folder from `generate`."""
     program = compile_for_folder(model, Design.load(folder), folder)
     array, layers = program.design.array, predict(model, program)
-    return Forecast(
-        str(array), program.design.batch, program.frame_cycles, latency(program), layers
-    )
+    return Forecast(str(array), program.batch, program.frame_cycles, latency(program), layers)
 
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """One memory's words, and those that each layer touches. Fused layers count as the first."""
+    """One memory's words, and those that each layer touches."""
 
     name: str
     depth: int
@@ -120,30 +131,30 @@ class MemoryUse:
 
 def memory_map(program: Program) -> list[MemoryUse]:
     """The memories that layers work in. Of a backing store, the part that the model takes."""
-    design = program.design
-    sizes: dict[Memory | str, tuple[str, int, int]] = {
-        memory: (f"{name} memory", isa.depth(design, memory), program.words_used(memory))
-        for memory, name in MEMORY_NAMES.items()
-        if memory != Memory.PROGRAM
-    }
-    if design.backing:
-        sizes[BACKING] = "backing store", program.backing_beats, program.addresses[-1]
 
-    def touched(space: Memory | str, access: str) -> dict[str, list[range]]:
+    def touched(memory: Memory, access: str) -> dict[str, list[range]]:
         return {
-            segment.layers[0]: _merged(
-                span
-                for instruction in _instructions(program, segment)
-                for where, span in getattr(instruction, access)
-                if where == space
+            layer: _merged(
+                range(start, stop)
+                for x, _ in issued
+                for where, start, stop in getattr(x, access)
+                if where == memory
             )
-            for segment in program.segments[1:-1]
+            for layer, issued in program.by_layer.items()
         }
 
-    return [
-        MemoryUse(*size, touched(space, "reads"), touched(space, "writes"))
-        for space, size in sizes.items()
-    ]
+    uses = []
+    for memory, name in MEMORY_NAMES.items():
+        if (
+            memory != Memory.PROGRAM
+            and program.design.depth(memory)
+            and (used := program.words_used(memory))
+        ):
+            depth = used if memory == Memory.BACKING else program.design.depth(memory)
+            uses.append(
+                MemoryUse(name, depth, used, touched(memory, "reads"), touched(memory, "writes"))
+            )
+    return uses
 
 
 def _merged(spans: Iterable[range]) -> list[range]:

@@ -10,12 +10,15 @@ from amaranth import Value
 from amaranth.back import verilog
 
 from bitmill import files
+from bitmill_hw.accelerator import Accelerator
 from bitmill_hw.design import Design
-from bitmill_hw.gateware import CELLS
+from bitmill_hw.units import CELLS
 
 TOP = "bitmill_accelerator"
 
-_SHAPING_FILES = ("area.py", "design.py", "isa.py", "registers.py", "timing.py", "verilog.py")
+_SHAPING_FILES = (
+    "accelerator.py", "design.py", "fabric.py", "frame.py", "isa.py", "registers.py", "verilog.py",
+)  # fmt: skip
 
 
 def convert(component: Any, name: str) -> str:
@@ -27,6 +30,8 @@ def convert(component: Any, name: str) -> str:
     text = verilog.convert(component, name=name, ports=ports, emit_src=False)
     # Yosys 0.71 takes a wire named \x[1] for bit 1 of x, and leaves that bit undriven.
     text = re.sub(r"\\\S+", lambda name: name[0].replace("[", ".").replace("]", ""), text)
+    # Simulators leave names that start with an underscore out of a trace.
+    text = re.sub(r"\\\$(\d+) ", r"_\1 ", text)
     return f"{text}\n{CELLS.read_text()}"
 
 
@@ -34,12 +39,10 @@ def accelerator_verilog(design: Design) -> bytes:
     """The same bytes on every machine. They are kept in the user's cache."""
     digest = hashlib.sha256(f"{design.model_dump_json()} {amaranth.__version__}".encode())
     for source in sorted(Path(__file__).parent.glob("**/*.*")):
-        if source.parent.name == "gateware" or source.name in _SHAPING_FILES:
+        if source.parent.name == "units" or source.name in _SHAPING_FILES:
             digest.update(source.read_bytes())
     path = files.cache_folder("verilog") / f"{digest.hexdigest()[:24]}.v"
     if (text := files.recall(path)) is None:
-        from bitmill_hw.gateware.accelerator import Accelerator
-
         header = f"// bitmill design {design.hash:08x}: array {design.array}\n"
         text = (header + _with_width_check(convert(Accelerator(design), TOP), design)).encode()
         files.keep(path, text)

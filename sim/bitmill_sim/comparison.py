@@ -14,8 +14,8 @@ from bitmill.batches import as_batch, random_values
 from bitmill.errors import BitmillError
 from bitmill.model import INPUT, Model
 from bitmill_hw.compiler.program import Program
-from bitmill_hw.design import ceil_div
 from bitmill_hw.driver import Device
+from bitmill_hw.fabric import ceil_div
 from bitmill_hw.performance import predict, utilization
 from bitmill_sim.simulator import Simulator
 from bitmill_sim.target import DesignSource, prepare
@@ -48,12 +48,13 @@ class Mismatch:
 @dataclass
 class LayerResult:
     name: str
+    op: str
     shape: tuple[int, int, int]
     bits: int
     modelled_cycles: int
     bottleneck: str
     cycles: int = 0
-    """The hardware's count for one batch. Fused layers have theirs under the first of them."""
+    """The hardware's count for one batch. A layer that is fused into another has none."""
     utilization: float = 0.0
     mismatch: Mismatch | None = None
 
@@ -120,8 +121,8 @@ def simulate(
 ) -> Report:
     """Run a model on a design's Verilog, and compare every layer with golden.
 
-    The samples go through twice: a layer at a time, with each read back, and then in one unbroken
-    run, which gives the cycle counts.
+    The samples go through twice: with every layer read back as it is made, and then in one
+    unbroken run, which gives the cycles a frame. Each layer is also timed on its own.
 
     Parameters
     ----------
@@ -141,13 +142,14 @@ def simulate(
     if waves:
         files.check_place(Path(waves))
     program, verilog = prepare(model, design, layer)
-    rows = program.design.batch
+    rows = program.batch
     values = _input_values(model, inputs, samples, rows, seed)
     results = {
         cost.name: LayerResult(
             cost.name,
+            cost.op,
             model.types[cost.name].shape,
-            program.job.layers[cost.name].planes,
+            model.types[cost.name].encoding.bits,
             cost.cycles,
             cost.bottleneck,
         )
@@ -155,7 +157,7 @@ def simulate(
     }
     reference = golden.Engine(model)
     batches = ceil_div(len(values), rows)
-    total, done = 2 * program.cycles(batches) + program.cycles(), 0
+    total, done = 2 * program.cycles(batches) + 2 * program.cycles(), 0
 
     def advance(cycles: int) -> None:
         nonlocal done
@@ -174,13 +176,11 @@ def simulate(
                 values[start : start + rows], [*program.job.inputs, *results]
             )
             for run in device.step(program, {name: expected[name] for name in program.job.inputs}):
-                first = results[next(iter(run.tensors))]
-                first.cycles = run.cycles
-                first.utilization = utilization(
-                    model, program.design, tuple(run.tensors), run.cycles
-                )
                 for name, tensor in run.tensors.items():
                     results[name].compare(tensor, expected[name], start)
+        for name, cycles in device.time_layers(program):
+            results[name].cycles = cycles
+            results[name].utilization = utilization(model, program, name, cycles)
 
         given = (
             {INPUT: values}

@@ -12,8 +12,8 @@ from bitmill import engine
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
-from bitmill_hw.design import ceil_div
 from bitmill_hw.driver import Device, DeviceEngine
+from bitmill_hw.fabric import ceil_div
 from bitmill_sim.simulator import Simulator
 from bitmill_sim.target import DesignSource, prepare
 
@@ -34,8 +34,8 @@ class Engine(engine.Engine):
         self._workers: list[DeviceEngine] = []
 
     def compute(self, values: NDArray[np.int32], names: Sequence[str]) -> engine.Tensors:
-        design = self.program.design
-        share = design.batch * ceil_div(len(values), design.batch * self._processes)
+        design, batch = self.program.design, self.program.batch
+        share = batch * ceil_div(len(values), batch * self._processes)
         shares = [values[start : start + share] for start in range(0, len(values), share)]
         while len(self._workers) < len(shares):
             simulator = self._simulators.enter_context(Simulator(design, self._verilog))

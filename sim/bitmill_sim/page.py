@@ -14,7 +14,7 @@ from PIL import Image
 from bitmill import files
 from bitmill.arguments import checked
 from bitmill_hw.compiler.program import Program
-from bitmill_hw.design import ceil_div
+from bitmill_hw.fabric import ceil_div
 from bitmill_hw.performance import memory_map
 from bitmill_sim.comparison import Mismatch, Report
 
@@ -48,8 +48,8 @@ Simulated: {report.cycles_per_frame:,.0f} cycles a frame,
 {report.latency_cycles:,} cycles of latency.
 {_mismatch(report.mismatch) if report.mismatch else ""}
 <h2>Layers</h2>
-<p>Each ran on its own, on a batch of {design.batch}. Array use is the share of the array's
-binary products that the layer's convolution needed.
+<p>Each ran on its own, on a batch of {report.program.batch}. Use is the share of its
+core's products that the layer's convolution needed.
 {_layers(report)}
 <h2>Memory map</h2>
 <p>Each strip is a whole memory, from address 0, with what a layer <b class="read">reads</b> and
@@ -85,7 +85,8 @@ def _layers(report: Report) -> str:
         )
         match = '<td class="bad">no' if layer.mismatch else "<td>yes"
         rows.append(
-            f"<td>{escape(layer.name)}<td>{'×'.join(map(str, layer.shape))}"
+            f"<td>{escape(layer.name)}<td>{escape(layer.op)}"
+            f"<td>{'×'.join(map(str, layer.shape))}"
             f'<td class="number">{layer.bits}<td class="number">{cycles}'
             + _strip(
                 [("cycles", 0, layer.cycles / longest, f"modelled: {layer.modelled_cycles:,}")]
@@ -95,8 +96,8 @@ def _layers(report: Report) -> str:
             + f"<td>{escape(layer.bottleneck)}{match}"
         )
     return _table(
-        '<th>layer<th>shape<th class="number">bits<th class="number">cycles<th>'
-        '<th class="number">array use<th><th>bottleneck<th>match',
+        '<th>layer<th>op<th>shape<th class="number">bits<th class="number">cycles<th>'
+        '<th class="number">use<th><th>bottleneck<th>match',
         rows,
     )
 

@@ -12,7 +12,7 @@ from typing import Any
 from bitmill import files
 from bitmill.closing import Closing
 from bitmill.errors import BitmillError
-from bitmill_hw.cycles import MEMORY_LATENCY
+from bitmill_hw.compiler.cycles import MEMORY_LATENCY
 from bitmill_hw.design import VERILOG_FILE, Design
 from bitmill_hw.registers import Register
 from bitmill_sim.build import build, cocotb_environment

@@ -13,7 +13,7 @@ def boards(as_json: JsonOption = False) -> None:
     JSON: boards.
     """
     import bitmill_boards
-    from bitmill_hw.area import FABRICS
+    from bitmill_hw.fabric import FABRICS
 
     known = bitmill_boards.boards()
     if as_json:

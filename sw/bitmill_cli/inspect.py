@@ -85,10 +85,11 @@ def inspect(
 def _print_costs(costs: "Forecast") -> None:
     print()
     print_table(
-        ("layer", ">cycles", ">array use", "bottleneck"),
+        ("layer", "op", ">cycles", ">use", "bottleneck"),
         (
             (
                 layer.name,
+                layer.op,
                 f"{layer.cycles:,}" if layer.cycles else "",
                 f"{layer.utilization:.0%}" if layer.utilization else "",
                 layer.bottleneck,

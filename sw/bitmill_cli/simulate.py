@@ -76,16 +76,18 @@ def simulate(
 
 
 def print_report(report: "Report") -> None:
-    array, batch = report.program.design.array, report.program.design.batch
+    array, batch = report.program.design.array, report.program.batch
     print_table(
-        ("layer", "shape", ">bits", ">cycles", ">array use", "match"),
+        ("layer", "op", "shape", ">bits", ">cycles", ">use", "bottleneck", "match"),
         (
             (
                 layer.name,
+                layer.op,
                 "×".join(map(str, layer.shape)),
                 layer.bits,
                 f"{layer.cycles:,}" if layer.cycles else "fused",
                 f"{layer.utilization:.0%}" if layer.utilization else "",
+                layer.bottleneck if layer.cycles else "",
                 "NO" if layer.mismatch else "yes",
             )
             for layer in report.layers

@@ -11,7 +11,7 @@ from bitmill import golden
 from bitmill_boards import flows, plan
 from bitmill_boards.folder import write_design
 from bitmill_hw import Array, isa
-from bitmill_hw.gateware.threshold import ThresholdUnit
+from bitmill_hw.units.threshold import ThresholdUnit
 from bitmill_hw.verilog import convert
 from support import boards, designs
 

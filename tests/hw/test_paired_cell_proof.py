@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from amaranth import Assert, Cat, Module, Mux, Signal
 from amaranth.back import rtlil
+from bitmill_hw.units.array import SystolicArray
 
 from bitmill_hw import timing
 from bitmill_hw.design import Array
-from bitmill_hw.gateware import CELLS
-from bitmill_hw.gateware.array import SystolicArray
-from bitmill_hw.gateware.pipeline import delay
-from bitmill_hw.gateware.popcount import popcount
+from bitmill_hw.units import CELLS
+from bitmill_hw.units.pipeline import delay
+from bitmill_hw.units.popcount import popcount
 from support import designs
 
 FAMILIES = ["ecp5", "ice40", "xc7"]

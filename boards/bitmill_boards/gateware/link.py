@@ -9,10 +9,10 @@ from amaranth.lib.wiring import In, Out
 from bitmill_boards import frames
 from bitmill_boards.frames import Kind
 from bitmill_boards.gateware.uart import Receiver, Transmitter
-from bitmill_hw.area import Bank
-from bitmill_hw.gateware.accelerator import axi_stream
-from bitmill_hw.gateware.control import AXI_LITE
-from bitmill_hw.gateware.memory import Ram
+from bitmill_hw.accelerator import axi_stream
+from bitmill_hw.fabric import Bank
+from bitmill_hw.units.control import AXI_LITE
+from bitmill_hw.units.memory import RamPorts
 
 _POLYNOMIAL = 0xEDB88320
 _RESIDUE = 0xDEBB20E3
@@ -64,7 +64,7 @@ class Link(wiring.Component):
         m.submodules.transmitter = transmitter = Transmitter(self._divisor)
         m.d.comb += [receiver.rx.eq(self.rx), self.tx.eq(transmitter.tx)]
         bank = Bank(range(2 * self._frame_bytes), self._in_luts)
-        buffer = Ram(m, "frames", [bank], parts=1, part_bits=8)
+        buffer = RamPorts(m, "frames", [bank], bits=8, part_bits=8)
         crc, bus, out = _Crc(m), self.registers, transmitter.i
 
         size = range(self._frame_bytes + 1)

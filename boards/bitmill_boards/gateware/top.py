@@ -12,8 +12,8 @@ from bitmill_boards.board import Board
 from bitmill_boards.gateware.link import Link
 from bitmill_boards.plan import buffers_in_luts
 from bitmill_boards.pll import PLL_MODULE
+from bitmill_hw.accelerator import Accelerator
 from bitmill_hw.design import Design
-from bitmill_hw.gateware.accelerator import Accelerator
 from bitmill_hw.verilog import TOP
 
 _RESET_BITS = 8

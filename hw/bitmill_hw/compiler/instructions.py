@@ -1,331 +1,275 @@
-"""Instructions as the scheduler sees them, and their encoding."""
+"""Instructions: what each touches, and its fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from enum import Enum
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
-from amaranth.lib import data
-
 from bitmill_hw import isa
-from bitmill_hw.compiler.passes import Pass
+from bitmill_hw.compiler.packing import Encoder
+from bitmill_hw.compiler.plans import Buffer
+from bitmill_hw.compiler.steps import Held
+from bitmill_hw.compiler.tasks import Piece, Table, Task
+from bitmill_hw.compiler.tensors import Banked, Packed, place
 from bitmill_hw.design import Design
-from bitmill_hw.isa import Finish, Memory, Opcode, When
+from bitmill_hw.frame import Memory
+from bitmill_hw.units.sequencer import HEADER, Engine, When
 
-BACKING = "backing"
-
-Places = dict[Any, tuple[int, int, "Places"]]
-"""Each field's offset, width and inner fields."""
-Region = tuple[Memory | Opcode | str, range]
-"""Addresses in a memory, in the backing store, or the one slot that orders an engine's stream."""
+Span = tuple[Memory, int, int]
+"""Some words of a memory."""
 
 
-@dataclass(frozen=True, eq=False)
-class Transfer:
-    opcode: Opcode
-    memory: Memory
-    words: range
-    backing: range | None = None
-    """The beats at the other end, unless that is a stream."""
+@dataclass(eq=False, kw_only=True)
+class Instruction:
+    layer: str
+    engine: Engine
     when: When = When.ALWAYS
-    ends: bool = False
+    reads: list[Span] = field(default_factory=list)
+    writes: list[Span] = field(default_factory=list)
 
-    @cached_property
-    def reads(self) -> list[Region]:
-        if self.opcode == Opcode.STORE:
-            return [(self.memory, self.words)]
-        return [(BACKING, self.backing)] if self.backing else []
-
-    @cached_property
-    def writes(self) -> list[Region]:
-        stream: list[Region] = [] if self.backing else [(self.opcode, range(1))]
-        if self.opcode == Opcode.LOAD:
-            return [(self.memory, self.words), *stream]
-        return [(BACKING, self.backing)] if self.backing else stream
-
-    def fields(self) -> dict[str, Any]:
-        fields = {"memory": self.memory, "address": self.words[0], "last_word": self.words[-1]}
-        if self.backing:
-            fields |= {"backed": 1, "beats": {"first": self.backing[0], "last": self.backing[-1]}}
-        return fields | {"ends": self.ends}
+    def fields(self, design: Design) -> dict[str, Any]:
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Some rows of a tensor, where they lie in the activation memory."""
-
-    origin: int
-    """The address that row 0 would have."""
-    words: range
-    wrap: int = 0
-    """How far on a row above a strip lies, and how far back one below it."""
+def conflict(ours: Instruction, theirs: Instruction) -> bool:
+    """Whether one writes what the other touches."""
+    pairs = (ours.writes, theirs.reads + theirs.writes), (ours.reads, theirs.writes)
+    return any(
+        a[0] == b[0] and a[1] < b[2] and b[1] < a[2] for xs, ys in pairs for a in xs for b in ys
+    )
 
 
-@dataclass(frozen=True, eq=False)
-class Compute:
-    """Some rows and tiles of a pass. The tiles are part of one word, or whole words."""
+@dataclass(eq=False, kw_only=True)
+class Compute(Instruction):
+    """Some tiles of some rows of a piece. `numbers` counts those rows within the piece's run."""
 
-    step: Pass
-    rows: range
+    task: Task
+    piece: Piece
+    numbers: range
     tiles: range
-    sources: tuple[Rows, ...]
-    target: Rows | None
-    tables: Mapping[Memory, range]
-    piece: int = 0
-    opcode = Opcode.COMPUTE
-    when = When.ALWAYS
+    buffers: Mapping[Held, Buffer]
+    tables: dict[Memory, tuple[Table, int]]
+    """Each with its address."""
+    clears: bool = False
+    settles: bool = False
+    """Whether it is the first, and the last, of those that measure a tensor for its Δ."""
 
-    @cached_property
-    def reads(self) -> list[Region]:
-        return [*((Memory.ACTIVATIONS, rows.words) for rows in self.sources), *self.tables.items()]
-
-    @cached_property
-    def writes(self) -> list[Region]:
-        return [(Memory.ACTIVATIONS, self.target.words)] if self.target else []
-
-    @cached_property
-    def counts(self) -> dict[str, int]:
-        step, design = self.step, self.step.design
-        steps, slices = step.arithmetic.step_count, min(len(self.tiles), design.array.slices)
-        return {
-            "word": len(step.source_words(self.tiles.start)),
-            "kx": step.window.kernel[1] * len(step.reads),
-            "ky": step.window.kernel[0],
-            "read": 1 if step.source.packed else steps,
-            "px": step.pooling.kernel[1],
-            "py": step.pooling.kernel[0],
-            "slice": slices,
-            "group": len(self.tiles) // slices,
-            "ox": step.target.width,
-            "oy": len(self.rows),
-            "term": step.terms(self.tiles.start),
-            "step": steps,
-            "pool": step.pooling.kernel[0] * step.pooling.kernel[1],
-            "round": step.rounds,
-            "column": design.drain,
-        }
-
-    @cached_property
-    def planes(self) -> int:
-        bits = self.step.design.code_bits
-        return min(bits, self.step.planes - self.piece * bits)
-
-    @cached_property
-    def products(self) -> int:
-        """The array's cycles for one tile."""
-        return self.counts["term"] * self.counts["step"]
-
-    @cached_property
-    def pool_gap(self) -> int:
-        """Idle cycles after a tile inside a pool window, so that the drain keeps up."""
-        return max(0, self.step.design.drain * self.step.rounds - self.products)
-
-    @cached_property
-    def gap(self) -> int:
-        """Idle cycles after a tile that is written, so that the writer keeps up too."""
-        step = self.step
-        period = step.design.drain * step.rounds + max(0, self.planes - step.rounds)
-        return max(0, period - self.products)
+    def __post_init__(self) -> None:
+        step, run = self.task.step, self.piece.rows
+        first, last = (
+            run.first + run.step * number for number in (self.numbers[0], self.numbers[-1])
+        )
+        self.rows = range(first, last + 1)
+        source, *other = step.reads
+        starts = [
+            run.origin + run.stride * number for number in (self.numbers[0], self.numbers[-1])
+        ]
+        depth = (
+            run.pool[-1] + run.taps[-1] + (0 if step.picks is None else int(step.picks[:, 1].max()))
+        )
+        self.reads = self.buffers[source].spans(
+            range(max(0, starts[0]), min(step.source.height, starts[1] + depth + 1))
+        )
+        for held in other:
+            self.reads += self.buffers[held].spans(range(1) if step.broadcasts else self.rows)
+        self.reads += [(x, at, at + table.words) for x, (table, at) in self.tables.items()]
+        self.writes = [span for held in step.writes for span in self.buffers[held].spans(self.rows)]
 
     @property
-    def lead(self) -> int:
-        """Idle cycles at the start, while Δ is worked out."""
-        step = self.step
-        return step.ternarize.shift if step.ternarize and step.writes else 0
+    def count(self) -> int:
+        """How many times each tile is summed."""
+        return len(self.numbers) * self.piece.sweep.count * self.task.finish.pool
 
-    def fields(self) -> dict[str, Any]:
-        step, design = self.step, self.step.design
-        fields: dict[str, Any] = {
-            "counts": {loop: count - 1 for loop, count in self.counts.items() if loop != "column"},
-            **self._source_walks(),
-            **self._tile_walks(),
-            "width": step.source.width,
-            "height": step.source.height,
-            "last_lanes": self._last_lanes(),
-            "steps": self.tables[Memory.STEPS].start,
-            "gap": self.gap,
-            "pool_gap": self.pool_gap if self.counts["pool"] > 1 else 0,
-            "skip_outside": any(step.pooling.padding) or step.finish == Finish.MEASURE,
-            "finish": step.finish,
-            "piece": self.piece,
-            "last_plane": self.planes - 1,
-            "first_slice": self.tiles.start % design.array.slices,
+    def _walk(self, start: int, across: int, down: int, onward: int) -> dict[str, int]:
+        """The jumps of an address that has these strides."""
+        line, image = across * (self.piece.sweep.count - 1), down * (len(self.numbers) - 1)
+        return {"start": start, "x": across, "y": down - line, "tile": onward - image - line}
+
+    def _target(self, held: Held, design: Design, first_slot: int) -> dict[str, int]:
+        """The walk of a tensor that has the result's shape, in slots."""
+        layout, (rows, sweep), task = Banked(design, held), self.piece, self.task
+        pixel, halves = layout.pixel * layout.slots_a_word, held.tensor.halves
+        start = (
+            self.buffers[held].address(self.rows.start) * layout.slots_a_word
+            + sweep.result_position * pixel
+        )
+        down = rows.step * layout.line * layout.slots_a_word
+        return self._walk(
+            start + first_slot * halves, sweep.run.step * pixel, down, task.tile_slots * halves
+        )
+
+    def fields(self, design: Design) -> dict[str, Any]:
+        task, step, slots = self.task, self.task.step, self.task.slots(self.tiles)
+        addresses = {memory: address for memory, (_, address) in self.tables.items()}
+        last_slots = len(task.slots(self.tiles[-1:]))
+        channels = min(design.channels, step.channels - slots[-1] * design.channels)
+        finish = task.finish.fields() | {
+            "core": design.cores.index(getattr(design, task.kernel.unit)),
+            "drain": {
+                "slots": task.tile_slots - 1,
+                "last_slots": last_slots - 1,
+                "rounds": task.finish.rounds - 1,
+            },
+            "last_channels": (1 << channels) - 1,
+            "clear": self.clears,
+            "settle": self.settles,
+            **{memory.key: address for memory, address in addresses.items()},
         }
-        if design.split:
-            fields |= self._strip_fields()
-        if step.source.packed:
-            assert design.packer is not None
-            zero = -step.source.low if any(step.window.padding) else 0
-            pixel = sum(
-                zero << channel * design.packer.bits for channel in range(step.source.lanes)
+        for held in step.writes:
+            name = "values" if held.memory == Memory.VALUES else "codes"
+            finish[name] = self._target(held, design, step.result_slot + slots.start)
+        for held in step.reads[1:]:
+            start = self.buffers[held].start + slots.start
+            finish["other"] = (
+                self._walk(start, 0, 0, 1)
+                if step.broadcasts
+                else self._target(held, design, slots.start)
             )
-            fields |= {"packed": 1, "pad_pixel": pixel}
-        if step.affine:
-            op = step.affine
-            offset = -step.target.low % (1 << design.code_bits)
-            fields |= {"low": op.low, "high": op.high, "shift": op.shift, "code_offset": offset}
-        if step.ternarize:
-            fields |= {
-                "clear_sum": step.finish == Finish.MEASURE
-                and self.rows.start == self.tiles.start == 0,
-                "delta_multiplier": step.ternarize.multiplier,
-                "delta_shift": self.lead,
-            }
-        return fields
+        return {"walk": self._nest(design, addresses), "finish": finish, "combine": step.combine}
 
-    def _strip_fields(self) -> dict[str, Any]:
-        step, source, design = self.step, self.step.source, self.step.design
-        wrap = self.sources[0].wrap << (design.pixel_shift if source.packed else 0)
-        heights = (source.type.shape[1] - row * source.height for row in range(design.strips))
+    def _nest(self, design: Design, addresses: dict[Memory, int]) -> dict[str, Any]:
+        task, (rows, sweep) = self.task, self.piece
+        kernel, step, held = task.kernel, task.step, task.step.reads[0]
+        source, buffer, layout = step.source, self.buffers[held], Banked(design, held)
+        top, stride = rows.stride * self.numbers.start, sweep.run.stride
+        lap = max(0, rows.origin + top) // buffer.lines * buffer.lines
+        onward = int(held.memory == Memory.VALUES and not kernel.own_taps)
+        start = buffer.start + (top - lap) * layout.line + sweep.source_position * layout.pixel
+        start += step.source_slot + onward * self.tiles.start
+        never = [(1 << design.extent_bits) - 1] * 32
+        (y_edges, _), (x_edges, x_classes) = task.finish.classes or (([], []), ([], []))
         return {
-            "row_heights": {row: max(x, -step.extent) for row, x in enumerate(heights)},
-            "wraps": {0: wrap, 1: -wrap},
-            "first_row": self.rows.start // source.height if step.joins_strips else 0,
-        }
-
-    def _last_lanes(self) -> int:
-        step, design = self.step, self.step.design
-        if step.source.packed:
-            assert design.packer is not None
-            return ((step.taps - 1) % design.packer.taps + 1) * design.packer.channels
-        if step.conv is None:
-            return design.array.lanes
-        before = step.source_words(self.tiles.start)[-1] * design.array.word_lanes
-        return min(step.source.lanes - before, design.array.word_lanes)
-
-    def _source_walks(self) -> dict[str, Any]:
-        step, source = self.step, self.step.source
-        window, pool = step.window, step.pooling
-        y, x = (
-            {
-                f"k{axis}": window.dilation[i],
-                f"p{axis}": window.stride[i],
-                f"o{axis}": window.stride[i] * pool.stride[i],
-            }
-            for i, axis in enumerate("yx")
-        )
-        top = step.source_rows(self.rows).start
-        left = -window.padding[1] - pool.padding[1] * window.stride[1]
-        # A packed source is addressed in pixels.
-        shift = step.design.pixel_shift if source.packed else 0
-        down, across = source.row_words << shift, 1 if source.packed else source.position_words
-        strides = {loop: n * down for loop, n in y.items()} | {
-            loop: n * across for loop, n in x.items()
-        }
-        strides |= {"word": source.planes, "group": 0 if step.conv else source.planes}
-        if step.addend:
-            strides["kx"], x["kx"] = self.sources[1].origin - self.sources[0].origin, 0
-        first_word = step.source_words(self.tiles.start).start * source.planes
-        start = (self.sources[0].origin << shift) + top * down + left * across + first_word
-        return (
-            self._walk(isa.SOURCE, start, strides)
-            | self._walk(isa.Y, top, y)
-            | self._walk(isa.X, left, x)
-        )
-
-    def _tile_walks(self) -> dict[str, Any]:
-        step, counts, slices = self.step, self.counts, self.step.design.array.slices
-        first_word, first_slice = divmod(self.tiles.start, slices)
-        weights, tile = self.tables[Memory.WEIGHTS].start, step.weight_words(self.tiles.start)
-        if step.conv:
-            strides = {"term": step.arithmetic.weights.bits, "slice": tile, "group": tile * slices}
-        else:
-            weights, strides = weights + first_slice, {"slice": 1}
-        walks = self._walk(isa.WEIGHT, weights, strides)
-
-        tile = counts["round"] * counts["column"]
-        strides = {"round": 1, "column": counts["round"], "slice": tile, "group": tile * slices}
-        walks |= self._walk(isa.PARAMETER, self.tables[Memory.PARAMETERS].start, strides)
-
-        target = step.target
-        start = self.target.words.start if self.target else 0
-        start += first_word * target.planes + self.piece * step.design.code_bits
-        return walks | self._walk(
-            isa.TARGET, start, {"group": target.planes, isa.REPEAT: target.position_words}
-        )
-
-    def _walk(self, walk: isa.Walk, start: int, strides: Mapping[str, int]) -> dict[str, Any]:
-        """A loop's jump is its stride, less what the loops inside it have added."""
-        jumps, inside = {}, 0
-        for loop in (*walk.loops, isa.REPEAT):
-            count, stride = self.counts.get(loop, 2), strides.get(loop, 0)
-            if count > 1:
-                jumps[loop] = stride - inside
-            inside += (count - 1) * stride
-        _, _, fields = _places(self.step.design, self.opcode)[walk.name]
-        mask = (1 << fields["start"][1]) - 1
-        shared = [
-            next((jumps[loop] for loop in loops.split() if loop in jumps), 0)
-            for loops in walk.jumps
-        ]
-        return {
-            walk.name: {
-                "start": start & mask,
-                "jumps": dict(enumerate(jump & mask for jump in shared)),
-            }
+            "counts": {
+                "term": kernel.terms(rows, sweep.run) - 1,
+                "activation_plane": kernel.planes[0] - 1,
+                "weight_plane": kernel.planes[1] - 1,
+                "pool": task.finish.pool - 1,
+                "x": sweep.count - 1,
+                "y": len(self.numbers) - 1,
+                "tile": len(self.tiles) - 1,
+            },
+            "corrections": kernel.corrections,
+            "source": {
+                "height": source.height,
+                "width": source.width,
+                "span": source.span,
+                "block": source.span * layout.pixel,
+                "wrap": min(lap + buffer.lines, source.height),
+                "ring": buffer.lines * layout.line,
+                "pad": kernel.pad_code,
+            },
+            "address": self._walk(start, stride * layout.pixel, rows.stride * layout.line, onward),
+            "x_starts": sweep.starts,
+            "x_step": stride,
+            "x_leap": stride + (design.rows - 1) * source.span,
+            "last_phase": stride * (sweep.phases - 1),
+            "x_first": sweep.wanted.start,
+            "x_stop": sweep.wanted.stop,
+            "y_start": top,
+            "y_step": rows.stride,
+            "x_edges": x_edges + never,
+            "y_edges": y_edges + never,
+            "x_classes": len(x_classes),
+            "taps": addresses[task.taps],
+            "own_taps": kernel.own_taps,
+            "weights": addresses.get(task.weights, 0),
         }
 
 
-Instruction = Transfer | Compute
+@dataclass(eq=False, kw_only=True)
+class Transfer(Instruction):
+    """Moves `beats` between a memory and a stream or, if they have a `backing` address, that store."""
 
+    memory: Memory
+    address: int
+    beats: int
+    outward: bool = False
+    backing: int | None = None
 
-def conflict(a: Instruction, b: Instruction) -> bool:
-    """Whether one writes something that the other touches."""
-    for written, touched in (a.writes, b.reads), (a.writes, b.writes), (b.writes, a.reads):
-        for space, ours in written:
-            for other_space, theirs in touched:
-                if space is other_space and ours.start < theirs.stop and theirs.start < ours.stop:
-                    return True
-    return False
-
-
-@cache
-def _places(design: Design, opcode: Opcode | None) -> Places:
-    """Of an instruction's operands, or of the header. A layout works its widths out on each use."""
-
-    def walk(layout: Any) -> Places:
-        return {
-            name: (
-                field.offset,
-                field.width,
-                walk(field.shape) if isinstance(field.shape, data.Layout) else {},
+    def __post_init__(self) -> None:
+        if self.backing is not None:
+            writes = self.outward or self.memory == Memory.BACKING
+            (self.writes if writes else self.reads).append(
+                (Memory.BACKING, self.backing, self.backing + self.beats)
             )
-            for name, field in layout
+
+    @property
+    def chunks(self) -> int:
+        return self.beats
+
+    def fields(self, design: Design) -> dict[str, Any]:
+        counts = {
+            "part": isa.machine(design).word_beats.get(self.memory, 1) - 1,
+            "chunk": self.beats - 1,
+        }
+        fields = {
+            "outward": self.outward,
+            "memory": self.memory,
+            "address": self.address,
+            "counts": counts,
+        }
+        if self.backing is None:
+            return fields
+        return fields | {
+            "backed": 1,
+            "beats": {"first": self.backing, "last": self.backing + self.beats - 1},
         }
 
-    return walk(isa.operands(design, opcode) if opcode else isa.HEADER)
+
+@dataclass(eq=False, kw_only=True)
+class TensorTransfer(Transfer):
+    """Moves some rows of a tensor, which lie one after another in their buffer."""
+
+    packed: Packed
+    rows: range
+    ends: bool = False
+    """Whether it carries the last beat of a run."""
+
+    @cached_property
+    def chunks(self) -> int:  # type: ignore[override]
+        return self.packed.chunks * self.packed.held.tensor.width * len(self.rows)
+
+    def fields(self, design: Design) -> dict[str, Any]:
+        packed, layout = self.packed, Banked(design, self.packed.held)
+        tensor, kind, word = packed.held.tensor, packed.format, layout.slots_a_word
+        pixel, last_slot = layout.pixel * word, layout.slots - tensor.halves
+        formats = design.transfers.stores if self.outward else design.transfers.loads
+        return super().fields(design) | {
+            "format": formats.index(kind),
+            "address": self.address * word,
+            "counts": {
+                "part": -(-design.channels // kind.count) * tensor.halves - 1,
+                "chunk": packed.chunks - 1,
+                "phase": tensor.span - 1,
+                "x": tensor.width - 1,
+                "y": len(self.rows) - 1,
+            },
+            "jumps": {
+                "pixel": pixel - last_slot,
+                "bank": -last_slot - (tensor.span - 1) * pixel,
+                "line": layout.line * word
+                - last_slot
+                - place(tensor.width - 1, tensor.span, design.rows)[1] * pixel,
+            },
+            "flush": packed.flush,
+            "ends": self.ends,
+        }
 
 
-def _pack(places: Places, fields: Mapping[Any, Any]) -> int:
-    """Amaranth's own constants would be slow, and would truncate what does not fit."""
-    bits = 0
-    for name, value in fields.items():
-        offset, width, inner = places[name]
-        if inner:
-            value = _pack(inner, value)
-        elif isinstance(value, Enum):
-            value = value.value
-        assert value >> width in (0, -1), f"{name} = {value} does not fit its field"
-        bits |= (int(value) & (1 << width) - 1) << offset
-    return bits
+@lru_cache(maxsize=16)
+def _encoders(machine: isa.Machine) -> dict[Engine, Encoder]:
+    return {engine: Encoder(layout) for engine, layout in machine.instructions.items()}
+
+
+_HEADER = Encoder(HEADER)
 
 
 def encode(
-    design: Design, instruction: Instruction, wait: frozenset[Opcode] = frozenset()
+    machine: isa.Machine, instruction: Instruction, wait: frozenset[Engine], when: When
 ) -> bytes:
-    """An instruction's words. It starts only when the engines in `wait` are idle."""
-    opcode = instruction.opcode
-    mask = sum(1 << index for index, engine in enumerate(isa.ENGINES) if engine in wait)
-    header = _pack(
-        _places(design, None), {"opcode": opcode, "when": instruction.when, "wait": mask}
-    )
-    operands = _pack(_places(design, opcode), instruction.fields())
-    size = isa.instruction_words(design, opcode) * design.bus_bits // 8
-    return (operands << design.bus_bits | header).to_bytes(size, "little")
-
-
-def end(design: Design) -> bytes:
-    return _pack(_places(design, None), {"opcode": Opcode.END}).to_bytes(
-        design.bus_bits // 8, "little"
+    engine, size = instruction.engine, machine.design.bus_bits // 8
+    header = _HEADER({"engine": engine, "when": when, "wait": sum(1 << x.value - 1 for x in wait)})
+    operands = _encoders(machine)[engine](instruction.fields(machine.design))
+    return (header | operands << 8 * size).to_bytes(
+        size * machine.instruction_beats[engine], "little"
     )

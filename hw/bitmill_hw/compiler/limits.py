@@ -1,27 +1,41 @@
-"""What a design must have for a pass to run on it, and the refusal when it does not."""
+"""What a design must have for a job to run on it, and the refusal when it does not."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from bitmill.errors import BitmillError
 from bitmill_hw import isa
-from bitmill_hw.compiler.passes import Pass
-from bitmill_hw.design import Design, ceil_div
-from bitmill_hw.isa import Finish, Memory
+from bitmill_hw.compiler import windows
+from bitmill_hw.compiler.steps import Step
+from bitmill_hw.compiler.tasks import Task
+from bitmill_hw.design import Design
+from bitmill_hw.frame import Memory
+from bitmill_hw.units.transfer import Format
 
 MEMORY_NAMES = {
-    Memory.ACTIVATIONS: "activation",
-    Memory.WEIGHTS: "weight",
-    Memory.PARAMETERS: "threshold",
-    Memory.STEPS: "step-table",
-    Memory.PROGRAM: "program",
+    Memory.CODES: "code memory",
+    Memory.BYTES: "byte memory",
+    Memory.VALUES: "value memory",
+    Memory.BIT_WEIGHTS: "weight memory",
+    Memory.BYTE_WEIGHTS: "byte weight memory",
+    Memory.VECTOR_WEIGHTS: "vector weight memory",
+    Memory.TAPS: "tap memory",
+    Memory.BYTE_TAPS: "byte tap memory",
+    Memory.AFFINES: "affine memory",
+    Memory.THRESHOLDS: "threshold memory",
+    Memory.BORDERS: "border memory",
+    Memory.LOOKUPS: "look-up memory",
+    Memory.PROGRAM: "program memory",
+    Memory.BACKING: "backing store",
 }
 
 
 class DoesNotFit(BitmillError):
-    """A layer needs something that the design lacks."""
+    """A layer needs something that the design lacks. If that is room, it is `words` of `memory`."""
 
-    def __init__(self, layer: str, needs: str, has: str) -> None:
-        self.layer, self.needs, self.has = layer, needs, has
+    def __init__(
+        self, layer: str, needs: str, has: str, memory: Memory | None = None, words: int = 0
+    ) -> None:
+        self.layer, self.needs, self.has, self.memory, self.words = layer, needs, has, memory, words
         super().__init__(
             f"{self.reason('the design')}\n"
             "Generate a design for the model: bitmill generate --for MODEL -o DESIGN"
@@ -31,52 +45,48 @@ class DoesNotFit(BitmillError):
         return f"layer '{self.layer}' needs {self.needs}, and {design} has {self.has}."
 
 
-def _kib(size: int) -> str:
+def size_text(design: Design, memory: Memory, words: int) -> str:
+    """Of one copy of a memory."""
+    machine = isa.machine(design)
+    if storage := machine.storages.get(memory):
+        bits = design.lanes * storage.slots * storage.bits
+    else:
+        bits = sum(machine.tables.get(memory, [design.bus_bits]))
+    size = -(-words * bits // 8)
     return f"{size / 1024:,.1f} KiB" if size >= 10240 else f"{size:,} bytes"
 
 
 def short_of(design: Design, memory: Memory, layer: str, words: int, note: str = "") -> DoesNotFit:
-    word = isa.word_beats(design, memory) * design.bus_bits // 8
-    needs = f"{_kib(words * word)} of {MEMORY_NAMES[memory]} memory{note}"
-    return DoesNotFit(layer, needs, _kib(isa.depth(design, memory) * word))
+    needs = f"{size_text(design, memory, words)} of {MEMORY_NAMES[memory]}{note}"
+    return DoesNotFit(layer, needs, size_text(design, memory, design.depth(memory)), memory, words)
 
 
-def short_of_backing(design: Design, layer: str, beats: int) -> DoesNotFit:
-    size = design.bus_bits // 8
-    needs = f"{_kib(beats * size)} of backing store, with the rest of the model"
-    return DoesNotFit(layer, needs, _kib(design.program_limit * size))
-
-
-def widths_needed(step: Pass) -> dict[str, int]:
-    """The least value of each design parameter that admits a pass."""
-    measures = step.finish == Finish.MEASURE
-    steps = 1
-    if step.threshold:
-        steps = max(step.threshold.encoding.count - 1, ceil_div(step.threshold.levels.shape[1], 2))
+def widths(step: Step, rows: int) -> dict[str, int]:
+    """The least widths of coordinates that admit a step."""
+    spans = (tensor.span for tensor, _ in (*step.reads, *step.writes))
     return {
-        "affine": step.affine is not None,
-        "delta_bits": (step.source.type.size << 15).bit_length() if measures else 0,
-        "accumulator_bits": step.accumulator_bits,
-        "code_bits": 1 if step.finish == Finish.BARE else step.planes,
-        "extent_bits": step.extent.bit_length(),
-        "pool_bits": (max(step.pooling.kernel) - 1).bit_length(),
-        "code_steps": steps,
+        "extent_bits": windows.extent(step, rows).bit_length(),
+        "span_bits": max(spans).bit_length(),
     }
 
 
-_DESCRIPTIONS: dict[str, Callable[[int], str]] = {
-    "affine": lambda _: "an affine unit",
-    "delta_bits": lambda bits: f"{bits}-bit sums for an input-dependent Δ",
-    "accumulator_bits": lambda bits: f"{bits}-bit accumulators",
-    "code_bits": lambda bits: f"{bits}-bit outputs",
-    "extent_bits": lambda bits: f"{bits}-bit image coordinates",
-    "pool_bits": lambda bits: f"pool windows of up to {1 << bits}",
-    "code_steps": lambda steps: f"{steps + 1}-level thresholds",
-}
+def check(tasks: Sequence[Task], design: Design) -> None:
+    """Refuse a job for which the design lacks a unit, or has too narrow a one."""
+    for task in tasks:
+        layer = task.step.layer
+        for name, need in task.needs().items():
+            if (unit := getattr(design, name)) is None:
+                raise DoesNotFit(layer, f"the {need.title}", "none")
+            if gap := unit.lacks(need):
+                raise DoesNotFit(layer, *gap)
+        for name, bits in widths(task.step, design.rows).items():
+            if bits > (have := getattr(design, name)) and (design.rows > 1 or name != "span_bits"):
+                raise DoesNotFit(layer, f"{bits}-bit image coordinates", f"{have}-bit ones")
 
 
-def check_units(step: Pass) -> None:
-    for parameter, need in widths_needed(step).items():
-        have, describe = getattr(step.design, parameter), _DESCRIPTIONS[parameter]
-        if need > have:
-            raise DoesNotFit(step.layer, describe(need), describe(have) if have else "none")
+def first_format(layer: str, wanted: Sequence[Format], *offered: Sequence[Format]) -> Format:
+    """The first of the wanted formats that is in each of the offered lists."""
+    for kind in wanted:
+        if all(kind in formats for formats in offered):
+            return kind
+    raise DoesNotFit(layer, f"transfers of {wanted[0]}", "none")

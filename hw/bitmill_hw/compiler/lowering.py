@@ -1,304 +1,224 @@
-"""From a model's layers to passes."""
+"""Lowering a model's layers to steps."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 
-from bitmill.errors import BitmillError
 from bitmill.model import (
-    ACCUMULATOR,
     INPUT,
-    WIDE,
-    Add,
-    Affine,
     Conv,
-    Encoding,
+    DepthToSpace,
     Flatten,
     Layer,
-    Lookup,
     MaxPool,
     Model,
+    Multiply,
+    Resample,
+    Select,
+    SpaceToDepth,
     SumPool,
     TensorType,
     Ternarize,
     Threshold,
-    Weights,
-    unsigned,
-)  # fmt: skip
-from bitmill_hw import cycles
-from bitmill_hw.compiler.bundling import bundle_layer, bundle_sizes, tiles_exactly
-from bitmill_hw.compiler.passes import Pass, Window
-from bitmill_hw.compiler.strips import Split, splits
-from bitmill_hw.compiler.tensors import Tensor
-from bitmill_hw.design import Design
-from bitmill_hw.isa import Finish
+)
+from bitmill_hw.compiler import axes, moves
+from bitmill_hw.compiler.steps import Filters, Run, Step, Tensor
+from bitmill_hw.frame import Memory
+from bitmill_hw.units.core import Combine
+
+_TALLEST_WINDOW = 8
 
 
 @dataclass(frozen=True)
-class Lowered:
-    passes: Sequence[Pass]
-    tensors: dict[str, Tensor]
-    """The input and the layers, by name."""
+class Choices:
+    """What may differ between two lowerings of a model."""
 
-    @cached_property
-    def array_cycles(self) -> int:
-        """For a batch, if nothing waited for a transfer."""
-        return sum(map(cycles.pass_cycles, self.passes))
-
-    @property
-    def activation_words(self) -> int:
-        """The most that one pass touches."""
-        return max(sum(x.words for x in {*step.reads, step.target}) for step in self.passes)
+    rows: int
+    channels: int
+    """Of the design's slots."""
+    on_bytes: frozenset[str]
+    """The convolutions that run on the byte array. The others run on the bit array."""
+    narrowest: int = 0
+    """A strided step with a result no wider than this gets its source laid out anew, so that the
+    steps before it need not share out their pixels as coarsely as it does."""
 
 
-def lowerings(model: Model, design: Design) -> list[Lowered]:
-    """The ways to compute `model`, fastest first, whether or not the design has their units."""
-    for layer in model.layers:
-        known = isinstance(layer.gather, Conv | SumPool | Flatten | None)
-        pads = isinstance(layer.gather, Conv) and layer.gather.pad_value
-        if not known or isinstance(layer.quantize, Lookup) or pads:
-            raise BitmillError(f"the accelerator cannot run the ops of layer '{layer.name}'.")
-    packed = _packs(model, design)
-    choices = [dict.fromkeys(model.types, 1)]
-    if (sizes := bundle_sizes(model, design, packed)) not in choices:
-        choices.append(sizes)
-    ways = []
-    for sizes in choices:
-        lowering = _Lowering(design, Tensor.coded(design, INPUT, model.input.type, packed=packed))
-        for layer in model.layers:
-            lowering.add_layer(*bundle_layer(layer, model, sizes), sizes[layer.name])
-        ways.append(Lowered(lowering.passes, lowering.tensors))
-    if design.split:
-        ways += [_in_strips(way, cut) for way in ways for cut in splits(way.passes, design.strips)]
-    return sorted(ways, key=lambda way: way.array_cycles)
+def is_depthwise(conv: Conv) -> bool:
+    return conv.groups > 1 and conv.weights.shape[:2] == (conv.groups, 1)
 
 
-def _in_strips(whole: Lowered, split: Split) -> Lowered:
-    parted = {tensor: replace(tensor, strip=rows) for tensor, rows in split.strips.items()}
-    passes = [
-        replace(
-            step,
-            source=parted[step.source],
-            target=parted[step.target],
-            addend=step.addend and parted[step.addend],
-        )
-        for step in whole.passes[: split.count]
-    ]
-    # Each layer joins its own inputs, so that it can also run alone.
-    joined = set()
-    from_affines = {step.target for step in whole.passes if step.finish == Finish.AFFINE}
-    for step in whole.passes[split.count :]:
-        for tensor in (read.storage for read in step.reads):
-            if tensor in parted and (step.layer, tensor) not in joined:
-                joined.add((step.layer, tensor))
-                copy = _copy(tensor.type, by_affine=tensor in from_affines)
-                passes.append(_pass(step.layer, _Sums.of(parted[tensor]), tensor, copy))
-        passes.append(step)
-    return Lowered(passes, {name: parted.get(x, x) for name, x in whole.tensors.items()})
+def _is_dense(layer: Layer, source: TensorType) -> bool:
+    conv = layer.gather
+    whole = isinstance(conv, Conv) and conv.kernel == source.shape[1:] and conv.groups == 1
+    return whole and isinstance(conv, Conv) and not any(conv.padding)
 
 
-def packable_reader(model: Model) -> Conv | None:
-    """The convolution that reads the input, if lane packing can serve it."""
+def flat_input(model: Model) -> bool:
+    """Whether only dense layers read the input, which can then be one pixel, in raster order."""
     readers = [layer for layer in model.layers if INPUT in layer.reads]
-    conv = readers[0].gather
-    if len(readers) > 1 or readers[0].reads.count(INPUT) > 1 or readers[0].source != INPUT:
-        return None
-    if not isinstance(conv, Conv) or conv.groups > 1 or conv.kernel == (1, 1):
-        return None
-    return None if any(conv.padding) and model.input.encoding.step == 2 else conv
+    return all(INPUT not in x.reads[1:] and _is_dense(x, model.input.type) for x in readers)
 
 
-def _packs(model: Model, design: Design) -> bool:
-    conv, packer = packable_reader(model), design.packer
-    return (
-        conv is not None
-        and packer is not None
-        and model.input.shape[0] <= packer.channels
-        and model.input.encoding.bits <= packer.bits
-        and math.prod(conv.kernel) <= packer.taps * packer.words
-    )
+def takes_batches(model: Model) -> bool:
+    """Whether its samples can be the pixels of a line, as a multilayer perceptron's can."""
+
+    def pointwise(layer: Layer) -> bool:
+        gathers = layer.gather is None or _is_dense(layer, model.types[layer.source])
+        return gathers and not layer.pool and not isinstance(layer.quantize, Ternarize)
+
+    return flat_input(model) and len(model.outputs) == 1 and all(map(pointwise, model.layers))
 
 
-def _identity(channels: int, encoding: Encoding, low: int, high: int) -> Affine:
-    zeros, ones = np.zeros(channels, int), np.ones(channels, int)
-    return Affine(
-        offset=zeros, pre_shift=zeros, positive=ones, negative=ones, bias=zeros, shift=0,
-        encoding=encoding, low=low, high=high,
-    )  # fmt: skip
+class Lowering:
+    """Turns layers into steps, one after another."""
 
+    def __init__(self, model: Model, choices: Choices, given: Collection[str], batch: int) -> None:
+        self._model, self._choices, self._batch = model, choices, batch
+        self._flat = flat_input(model)
+        self.steps: list[Step] = []
+        self.tensors = {name: Tensor(name, self._batched(model.types[name])) for name in given}
+        if self._flat and INPUT in given:
+            kind = model.input.type
+            self.tensors[INPUT].type = replace(kind, shape=(kind.size, 1, batch))
 
-def _copy(x: TensorType, by_affine: bool = False) -> Threshold | Affine:
-    """An op that changes nothing. Narrow codes can do without the affine unit, more slowly."""
-    encoding = x.encoding
-    if encoding.step == 1 and (by_affine or encoding.bits > 4):
-        return _identity(x.channels, encoding, x.low, x.high)
-    levels = np.tile(encoding.low + encoding.step * np.arange(1, encoding.count), (x.channels, 1))
-    base = np.zeros(x.channels, int)
-    return Threshold(encoding=encoding, base=base, levels=levels, steps=np.ones_like(levels))
+    def _batched(self, kind: TensorType) -> TensorType:
+        return replace(kind, shape=(kind.channels, 1, self._batch)) if self._batch > 1 else kind
 
-
-@dataclass(frozen=True)
-class _Sums:
-    """Values on their way out of the array, before a finish stores them."""
-
-    source: Tensor
-    type: TensorType
-    window: Window = Window()  # noqa: RUF009
-    conv: Conv | None = None
-    addend: Tensor | None = None
-
-    @classmethod
-    def of(cls, stored: Tensor) -> "_Sums":
-        return cls(stored, stored.type)
-
-
-def _pass(
-    layer: str,
-    sums: _Sums,
-    target: Tensor,
-    op: Threshold | Affine | None,
-    pool: MaxPool | None = None,
-) -> Pass:
-    bare = Pass(
-        layer, sums.source, target, Finish.BARE, sums.window, sums.conv, sums.addend, pool=pool
-    )
-    if isinstance(op, Threshold):
-        return replace(bare, finish=Finish.THRESHOLD, threshold=op)
-    return replace(bare, finish=Finish.AFFINE, affine=op) if op else bare
-
-
-class _Lowering:
-    def __init__(self, design: Design, given: Tensor) -> None:
-        self.design = design
-        self.passes: list[Pass] = []
-        self.tensors = {INPUT: given}
-
-    def add_layer(self, layer: Layer, gathered: TensorType, bundle: int) -> None:
-        self._layer, self._bundle = layer.name, bundle
-        assert isinstance(layer.gather, Conv | SumPool | Flatten | None)
-        sums = self._gather(self.tensors[layer.source], layer.gather, gathered)
-        steps: list[Any] = [op for op in (layer.affine, layer.add, layer.quantize) if op]
+    def add(self, layer: Layer) -> None:
+        self._layer = layer.name
+        kinds = [self._batched(kind) for kind in layer.stage_types(self._model.types)]
+        source, gathered = self.tensors[layer.source], kinds[bool(layer.gather)]
+        unpooled = Tensor(layer.name, kinds[-1 - bool(layer.pool)])
+        finishes = layer.affine or layer.add or layer.quantize
+        steps = self._gather(layer, source, gathered)
+        if finishes and (
+            len(steps) > 1 or steps[0].multiply or steps[0].channels != gathered.channels
+        ):
+            steps = [moves.copy(layer.name, self._emit(steps, Tensor(layer.name, gathered)))]
+        step = steps[0]
+        if finishes:
+            step.affine, step.add, step.quantize = layer.affine, layer.add, layer.quantize
+            step.other = self.tensors[layer.add.other] if layer.add else None
         if isinstance(layer.quantize, Ternarize):
-            result = self._ternarize(sums.source, layer.affine, layer.quantize)
-        elif sums.type.encoding == ACCUMULATOR and not steps:
-            result = self._bare(sums)
+            self._emit([replace(step, measures=True)], Tensor(layer.name, unpooled.type))
+        result = Tensor(layer.name, kinds[-1])
+        if layer.pool and self._fuses_pool(step, layer.pool):
+            step.minimum = layer.pool.minimum
+            step.rows, step.columns = (
+                [axes.pooled(run, *pool)]
+                for (run,), *pool in zip(
+                    (step.rows, step.columns),
+                    result.type.shape[1:],
+                    layer.pool.kernel,
+                    layer.pool.stride,
+                    strict=True,
+                )
+            )
+        elif layer.pool:
+            pooled = self._emit(steps, unpooled) if layer.gather or finishes else source
+            steps = [self._windows(pooled, layer.pool, result.type)]
+            steps[0].combine, steps[0].minimum = Combine.MAXIMUM, layer.pool.minimum
+        self.tensors[layer.name] = self._emit(steps, result)
+
+    def _emit(self, steps: Sequence[Step], result: Tensor) -> Tensor:
+        for step in steps:
+            step.result = result
+        self.steps += steps
+        return result
+
+    def _fuses_pool(self, step: Step, pool: MaxPool) -> bool:
+        apart = all(size <= stride for size, stride in zip(pool.kernel, pool.stride, strict=True))
+        plain = step.filters is not None and isinstance(step.quantize, Threshold) and not step.add
+        return plain and apart and not any(pool.padding)
+
+    def _gather(self, layer: Layer, source: Tensor, kind: TensorType) -> list[Step]:
+        """The steps of a layer's first stage. It may emit others that they need first."""
+        name, op, choices = layer.name, layer.gather, self._choices
+        match op:
+            case None:
+                return [moves.copy(name, source)]
+            case Conv():
+                return [self._convolution(layer, op, source, kind)]
+            case SumPool():
+                return [self._sum_pool(source, op, kind)]
+            case Resample():
+                step, weights = moves.copy(name, source), list(map(tuple, op.weights.tolist()))
+                step.sums, step.combine = kind, Combine.WEIGH
+                setattr(
+                    step,
+                    "rows" if op.axis == "y" else "columns",
+                    axes.runs(op.starts.tolist(), weights),
+                )
+                return [step]
+            case Multiply():
+                step = moves.copy(name, source)
+                step.multiply, step.other = op, self.tensors[op.other]
+                if step.other.type.shape != source.type.shape:
+                    step.other = self._in_every_bank(step.other)
+                return [step]
+            case Select():
+                parts = [source, *(self.tensors[other] for other in op.others)]
+                first, steps = moves.select(name, op, parts, kind, choices.channels)
+                self.steps += first
+                return steps
+            case Flatten() | SpaceToDepth() | DepthToSpace():
+                return moves.rearrange(name, op, source, kind)
+            case _:
+                assert_never(op)
+
+    def _sum_pool(self, source: Tensor, op: SumPool, kind: TensorType) -> Step:
+        """A tall window is summed along its rows first, so that they need not be on chip at once."""
+        across = SumPool(
+            kernel=(1, op.kernel[1]),
+            stride=(1, op.stride[1]),
+            padding=(0, op.padding[1], 0, op.padding[3]),
+        )
+        partial = Tensor(self._layer, across.result(source.type))
+        if op.kernel[0] <= _TALLEST_WINDOW or op.kernel[1] == 1 or partial.halves > 1:
+            return self._windows(source, op, kind)
+        self._emit([self._windows(source, across, partial.type)], partial)
+        down = SumPool(
+            kernel=(op.kernel[0], 1),
+            stride=(op.stride[0], 1),
+            padding=(op.padding[0], 0, op.padding[2], 0),
+        )
+        return self._windows(partial, down, kind)
+
+    def _in_every_bank(self, tensor: Tensor) -> Tensor:
+        rows = self._choices.rows
+        if rows == 1:
+            return tensor
+        step = moves.copy(self._layer, tensor)
+        step.columns = [Run(bank, 1, 1, 0, 1) for bank in range(rows)]
+        return self._emit(
+            [step], Tensor(self._layer, replace(tensor.type, shape=(tensor.type.channels, 1, rows)))
+        )
+
+    def _windows(self, source: Tensor, op: Conv | SumPool | MaxPool, kind: TensorType) -> Step:
+        dilation = op.dilation if isinstance(op, Conv) else (1, 1)
+        geometry: Any = zip(
+            kind.shape[1:], op.kernel, op.stride, op.padding, dilation, strict=False
+        )
+        rows, columns = ([axes.windows(*axis)] for axis in geometry)
+        return Step(self._layer, source, source, kind, rows, columns)
+
+    def _convolution(self, layer: Layer, conv: Conv, source: Tensor, kind: TensorType) -> Step:
+        step, weights = self._windows(source, conv, kind), conv.weights
+        step.filters = Filters(
+            weights.shape, weights.encoding, conv.groups, conv.pad_value, weights.values
+        )
+        if self._batch > 1 or (self._flat and layer.source == INPUT):
+            shape = weights.shape[0], weights.terms, 1, 1
+            step.rows, step.columns = axes.whole(1), axes.whole(self._batch)
+            step.filters = replace(
+                step.filters,
+                shape=shape,
+                values=lambda: np.moveaxis(weights.values(), 1, 3).reshape(shape),
+            )
+        if is_depthwise(conv):
+            step.combine = Combine.WEIGH
         else:
-            pool = layer.pool
-            # Pooling a stored tensor recomputes nothing, whatever its window.
-            stored = not layer.gather or isinstance(layer.gather, Flatten)
-            fused = pool is not None and (tiles_exactly(pool) or (stored and not layer.add))
-            for step in steps or [_copy(sums.type)]:
-                last = not steps or step is steps[-1]
-                if isinstance(step, Add):
-                    sums, step = self._add(sums.source, step)
-                result = self._finish(sums, step, pool if fused and last else None)
-                sums = _Sums.of(result)
-            if pool and not fused:
-                result = self._pool(result, pool)
-        self.tensors[layer.name] = result
-
-    def _gather(
-        self, source: Tensor, op: Conv | SumPool | Flatten | None, result: TensorType
-    ) -> _Sums:
-        if op is None:
-            return _Sums.of(source)
-        if isinstance(op, Flatten):
-            view = source.flattened(self._name())
-            return _Sums.of(view)
-        if isinstance(op, SumPool):
-            return _Sums(source, result, Window(op.kernel, op.stride, op.padding))
-        if op.groups > 1 or any(op.padding):
-            source = self._in_order(source)
-        window = Window(op.kernel, op.stride, op.padding, op.dilation)
-        return _Sums(source, result, window, op)
-
-    def _add(self, x: Tensor, op: Add) -> tuple[_Sums, Affine]:
-        other = self.tensors[op.other]
-        result = op.result(x.type, other.type)
-        if not np.array_equal(x.places, other.places):
-            x, other = self._in_order(x), self._in_order(other)
-        x, other = self._widen(x), self._widen(other)
-        total = TensorType(x.type.shape, ACCUMULATOR, 2 * WIDE.low, 2 * WIDE.high)
-        return _Sums(x, total, addend=other), _identity(
-            total.channels, WIDE, result.low, result.high
-        )
-
-    def _pool(self, x: Tensor, pool: MaxPool) -> Tensor:
-        parts = [pool]
-        if self.design.backing and x.words > self.design.activation_words // 2:
-            # Pooling along each row as it is made leaves less to send off chip and fetch again.
-            (ky, kx), (sy, sx), (top, left, bottom, right) = pool.kernel, pool.stride, pool.padding
-            parts = [
-                MaxPool(
-                    kernel=(1, kx),
-                    stride=(1, sx),
-                    padding=(0, left, 0, right),
-                    minimum=pool.minimum,
-                ),
-                MaxPool(
-                    kernel=(ky, 1),
-                    stride=(sy, 1),
-                    padding=(top, 0, bottom, 0),
-                    minimum=pool.minimum,
-                ),
-            ]
-        for part in parts:
-            x = self._finish(_Sums.of(x), _copy(x.type), part)
-        return x
-
-    def _widen(self, x: Tensor) -> Tensor:
-        if x.type.encoding == WIDE:
-            return x
-        op = _identity(x.type.channels, WIDE, x.type.low, x.type.high)
-        return self._finish(_Sums.of(x), op)
-
-    def _in_order(self, x: Tensor) -> Tensor:
-        """Close the gaps that a flatten left between channels, for the few ops that mind them."""
-        if x.slots is None:
-            return x
-        eye = np.eye(x.type.channels, dtype=np.int8)[:, :, None, None]
-        conv = Conv(weights=Weights.pack(eye, unsigned(1)))
-        return self._finish(_Sums(x, x.type, conv=conv), _copy(x.type))
-
-    def _ternarize(self, x: Tensor, affine: Affine | None, op: Ternarize) -> Tensor:
-        affine = affine or _identity(x.type.channels, WIDE, x.type.low, x.type.high)
-        if op.multiplier >> op.shift:
-            # Δ is at least the whole sum, which no value exceeds. The Δ unit multiplies by less.
-            affine, op = _identity(x.type.channels, WIDE, 0, 0), Ternarize(multiplier=0, shift=0)
-        target = Tensor.coded(
-            self.design, self._name(), op.result(x.type), slots=x.slots, bundle=self._bundle
-        )
-        for finish in Finish.MEASURE, Finish.TERNARIZE:
-            self.passes.append(Pass(self._layer, x, target, finish, affine=affine, ternarize=op))
-        return target
-
-    def _bare(self, sums: _Sums) -> Tensor:
-        first = _pass(self._layer, sums, sums.source, None)
-        gain, x = first.arithmetic.gain, sums.type
-        planes = max(1, (2 * (x.high - x.low) // gain).bit_length())
-        slots = None if sums.conv else sums.source.slots
-        target = Tensor(
-            self.design, self._name(), x, gain, x.low, planes, slots=slots, bundle=self._bundle
-        )
-        self.passes.append(replace(first, target=target))
-        return target
-
-    def _finish(self, sums: _Sums, op: Threshold | Affine, pool: MaxPool | None = None) -> Tensor:
-        result = op.result(sums.type)
-        slots = None if sums.conv else sums.source.slots
-        target = Tensor.coded(
-            self.design,
-            self._name(),
-            pool.result(result) if pool else result,
-            slots=slots,
-            bundle=self._bundle,
-        )
-        self.passes.append(_pass(self._layer, sums, target, op, pool))
-        return target
-
-    def _name(self) -> str:
-        return f"{self._layer}#{len(self.passes)}"
+            step.memory = Memory.BYTES if layer.name in self._choices.on_bytes else Memory.CODES
+        return step

@@ -1,121 +1,134 @@
 """A model compiled for a design: its schedule, and the streams that load it."""
 
 import hashlib
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, product
+from itertools import accumulate
 
 from bitmill.arguments import checked
-from bitmill.model import INPUT, Model
+from bitmill.model import Model
 from bitmill_hw import isa
-from bitmill_hw.compiler import instructions, limits, schedule
-from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer
+from bitmill_hw.compiler import limits, schedule
+from bitmill_hw.compiler.choices import lowerings
+from bitmill_hw.compiler.emission import Emission
+from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer, encode
 from bitmill_hw.compiler.limits import DoesNotFit
-from bitmill_hw.compiler.lowering import Lowered, lowerings
-from bitmill_hw.compiler.placement import Job, Placement
-from bitmill_hw.compiler.residency import Residency, whole_words
-from bitmill_hw.compiler.tiling import Tiler, shuttle
+from bitmill_hw.compiler.plans import Plan, Planner
+from bitmill_hw.compiler.steps import Job, Passage
+from bitmill_hw.compiler.tasks import Task
+from bitmill_hw.compiler.tensors import Packed
 from bitmill_hw.design import Design
-from bitmill_hw.isa import Memory, Opcode
+from bitmill_hw.frame import TENSOR_MEMORIES, Memory
+from bitmill_hw.units.sequencer import Engine, When
 
 STREAMS = {
-    "weights": (Memory.WEIGHTS,),
-    "thresholds": (Memory.PARAMETERS,),
-    "program": (Memory.STEPS, Memory.PROGRAM),
+    "weights": (Memory.BIT_WEIGHTS, Memory.BYTE_WEIGHTS, Memory.VECTOR_WEIGHTS),
+    "thresholds": (Memory.AFFINES, Memory.THRESHOLDS, Memory.BORDERS, Memory.LOOKUPS),
+    "program": (Memory.TAPS, Memory.BYTE_TAPS, Memory.PROGRAM),
 }
-"""The streams that load a model, and the memories that each fills."""
+"""The streams that load a model, and the memories whose tables each carries."""
 
-_PLACEMENTS_TRIED = 3
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A stretch of the program that can run alone, after those before it."""
-
-    layers: tuple[str, ...]
-    """Those that are whole at its end."""
-    section: int
-    instructions: range
+_PLANS_SCHEDULED = 2
 
 
 class Program:
-    def __init__(self, job: Job, residency: Residency, placement: Placement) -> None:
-        self.design = design = residency.design
-        self.job, self.residency, self.placement = job, residency, placement
-        self._tiler = Tiler(job, placement, residency)
-        self.issued, self._ends = schedule.schedule(design, self._tiler.sections())
-        tensors_end = max((beats.stop for beats in placement.off_chip.values()), default=0)
-        sizes = (isa.instruction_words(design, x.opcode) for x, _ in self.issued)
-        self.addresses = list(accumulate(sizes, initial=residency.backing_end + tensors_end))
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self.job, self.plan, self.batch = job, plan, job.batch
+        self.design = design = plan.stager.design
+        self.machine = machine = isa.machine(design)
+        emission = Emission(plan)
+        self.stages = emission.stages
+        """Each stage's instructions in an order that is right for one batch, and marks among them."""
+        body_first = self.stages[bool(plan.head) :] + self.stages[: bool(plan.head)]
+        self.issued = schedule.schedule(
+            machine, [x for stage in body_first for x in stage if isinstance(x, Instruction)]
+        )
+        sizes = (machine.instruction_beats[x.engine] for x, _ in self.issued)
+        self.addresses = list(accumulate(sizes, initial=emission.backing_end))
         """Of each instruction, and of the end. In a backing store the program comes last."""
-        last = job.passes[-1].layer
-        if design.backing and self.backing_beats > design.backing.words:
-            raise limits.short_of_backing(design, last, self.backing_beats)
-        if self.addresses[-1] > design.program_limit:
-            layer = self.layer_at(design.program_limit)
-            raise limits.short_of(
-                design, Memory.PROGRAM, layer, self.addresses[-1], ", with the rest"
-            )
-
-    @property
-    def backing_beats(self) -> int:
-        """The last page of the program is read whole, even past its end."""
-        return whole_words(self.design, self.addresses[-1]) + self.design.program_words
+        memory = Memory.BACKING if design.backing else Memory.PROGRAM
+        if self.words_used(memory) > design.depth(memory):
+            layer = self.layer_at(design.depth(memory))
+            raise limits.short_of(design, memory, layer, self.words_used(memory), ", with the rest")
+        passages = [(x, plan.stager.streams[x]) for x in job.work if isinstance(x, Passage)]
+        self.inputs: dict[str, Packed] = {
+            x.layer: packed for x, packed in passages if not x.outward
+        }
+        self.outputs: dict[str, Packed] = {x.layer: packed for x, packed in passages if x.outward}
+        """The form of each on its stream, in the order in which they travel."""
 
     def words_used(self, memory: Memory) -> int:
         if memory == Memory.PROGRAM:
             return self.addresses[-1] - self.addresses[0]
+        if memory == Memory.BACKING:
+            # The last page of the program is read whole, even past its end.
+            return self.addresses[-1] + self.design.depth(Memory.PROGRAM)
+        if memory in TENSOR_MEMORIES:
+            return self.plan.words(memory)
         return max(
-            span.stop
-            for instruction, _ in self.issued
-            for space, span in (*instruction.reads, *instruction.writes)
-            if space == memory
+            (stop for x, _ in self.issued for where, _, stop in x.reads if where == memory),
+            default=0,
         )
 
-    def cycles(self, batches: int = 1, segment: Segment | None = None) -> int:
-        """Modelled, for a run of the whole program or of one segment."""
-        part = segment.instructions if segment else range(len(self.issued))
-        return schedule.cycles(self.design, self.issued[part.start : part.stop], batches)
+    @cached_property
+    def _batch_cycles(self) -> tuple[int, int]:
+        return schedule.run_cycles(self.machine, self.issued), schedule.steady_cycles(
+            self.machine, self.issued
+        )
+
+    def cycles(self, batches: int = 1) -> int:
+        """Modelled, for a run."""
+        first, each = self._batch_cycles
+        return first + each * (batches - 1)
 
     @cached_property
     def frame_cycles(self) -> float:
         """Modelled, for each sample of a long run."""
-        return schedule.steady_cycles(self.design, self.issued) / self.design.batch
-
-    @cached_property
-    def segments(self) -> list[Segment]:
-        """The input's arrival, each layer or group of fused layers, and the output's departure."""
-        last_passes = {step.layer: step for step in self.job.passes}
-        segments = [Segment((), -1, range(self._ends[0]))]
-        for index, stage in enumerate(self.placement.stages):
-            layers = tuple(step.layer for step in stage if last_passes[step.layer] is step)
-            if layers:
-                start = segments[-1].instructions.stop
-                segments.append(Segment(layers, index, range(start, self._ends[index + 1])))
-        rest = range(segments[-1].instructions.stop, len(self.issued))
-        return [*segments, Segment((), len(self.placement.stages), rest)]
+        return schedule.steady_cycles(self.machine, self.issued) / self.batch
 
     def layer_at(self, address: int) -> str:
         """The layer that the program is working on when it has issued up to an address."""
-        reached = (x for (x, _), start in zip(self.issued, self.addresses) if start < address)  # noqa: B905
-        layers = [x.step.layer for x in reached if isinstance(x, Compute)]
-        return layers[-1] if layers else self.job.passes[0].layer
+        reached = (
+            x for (x, _), start in zip(self.issued, self.addresses, strict=False) if start < address
+        )
+        layers = [x.layer for x in reached if isinstance(x, Compute)]
+        return layers[-1] if layers else self.job.steps[0].layer
 
-    def read_back(self, segment: Segment, layer: str) -> bytes:
-        """A stream that makes the accelerator send a layer out, right after its segment."""
-        moves = self._tiler.move(Opcode.STORE, self.job.layers[layer], segment.section)
-        return self._sequence(moves, b"")
+    @cached_property
+    def by_layer(self) -> dict[str, list[schedule.Issued]]:
+        """Each layer's own instructions, as they would run alone, without the model's input and output."""
+        layers: dict[str, list[Instruction]] = {step.layer: [] for step in self.job.steps}
+        for instruction, _ in self.issued:
+            if instruction.layer in layers and not (
+                isinstance(instruction, Transfer) and instruction.backing is None
+            ):
+                layers[instruction.layer].append(instruction)
+        return {layer: schedule.with_waits(instructions) for layer, instructions in layers.items()}
+
+    def sequence(
+        self, issued: Sequence[schedule.Issued], data: Iterable[bytes] = ()
+    ) -> bytes:
+        """A stream for the accelerator to obey. Each load from the stream is followed by its `data`."""
+        parts, data = [], iter(data)
+        for instruction, wait in issued:
+            parts.append(encode(self.machine, instruction, wait, When.ALWAYS))
+            if (
+                isinstance(instruction, Transfer)
+                and not instruction.outward
+                and (instruction.backing is None or instruction.memory == Memory.BACKING)
+            ):
+                parts.append(next(data))
+        return b"".join([*parts, bytes(self.design.bus_bits // 8)])
 
     @cached_property
     def streams(self) -> dict[str, bytes]:
         """Each is a sequence of instructions with their data, for the accelerator to obey."""
         streams = {}
         for name, memories in STREAMS.items():
-            transfers, images = zip(*map(self._fill, memories), strict=True)
-            streams[name] = self._sequence(list(chain(*transfers)), b"".join(images))
+            fills = [fill for memory in memories for fill in self._fills(memory)]
+            streams[name] = self.sequence(
+                [(x, frozenset()) for x, _ in fills], (data for _, data in fills)
+            )
         return streams
 
     @cached_property
@@ -124,102 +137,68 @@ class Program:
         digest = hashlib.sha256(b"".join(self.streams.values())).digest()
         return int.from_bytes(digest[:4]) or 1
 
-    def _fill(self, memory: Memory) -> tuple[list[Transfer], bytes]:
-        design = self.design
+    def _fills(self, memory: Memory) -> Iterator[tuple[Transfer, bytes]]:
+        residency, size = self.plan.residency, self.design.bus_bits // 8
+        resident = b"".join(x.contents() for x in residency.resident if x.memory == memory)
+        backed = [(at, x.contents()) for x, at in residency.backed.items() if x.memory == memory]
         if memory == Memory.PROGRAM:
-            image = b"".join(instructions.encode(design, *issued) for issued in self.issued)
-            start, backed = self.addresses[0], design.backing is not None
-        else:
-            homes = self.residency.homes[memory]
-            image = b"".join(table.contents() for table in homes)
-            start, backed = next(iter(homes.values())).start, memory in self.residency.streamed
-        beats = len(image) * 8 // design.bus_bits
-        if not backed:
-            words = range(beats // isa.word_beats(design, memory))
-            return [Transfer(Opcode.LOAD, memory, words)], image
-        span = range(start, start + whole_words(design, beats))
-        padded = image.ljust(len(span) * design.bus_bits // 8, b"\0")
-        return shuttle(design, Opcode.LOAD, span, []), padded
-
-    def _sequence(self, transfers: Sequence[Instruction], data: bytes) -> bytes:
-        """Each LOAD from the stream is followed by its share of `data`."""
-        design, parts, sent = self.design, [], 0
-        for transfer, wait in schedule.with_waits(transfers):
-            assert isinstance(transfer, Transfer)
-            parts.append(instructions.encode(design, transfer, wait))
-            if transfer.opcode == Opcode.LOAD and not transfer.backing:
-                beats = len(transfer.words) * isa.word_beats(design, transfer.memory)
-                parts.append(data[sent : (sent := sent + beats * design.bus_bits // 8)])
-        return b"".join([*parts, instructions.end(design)])
-
-
-def _job(model: Model, lowered: Lowered, layer: str | None) -> Job:
-    """The whole model, or one layer between the tensors that it reads and its own."""
-    tensors = lowered.tensors
-    if layer is None:
-        outputs = dict.fromkeys(tensors[output.layer] for output in model.outputs)
-        layers = {layer.name: tensors[layer.name] for layer in model.layers}
-        return Job(lowered.passes, {INPUT: tensors[INPUT]}, list(outputs), layers)
-    inputs = {name: tensors[name] for name in model.layer(layer).reads}
-    passes = [step for step in lowered.passes if step.layer == layer]
-    return Job(passes, inputs, [tensors[layer]], {layer: tensors[layer]})
+            program = b"".join(encode(self.machine, x, wait, x.when) for x, wait in self.issued)
+            resident, backed = (
+                (b"", [(self.addresses[0], program)]) if self.design.backing else (program, [])
+            )
+        if resident:
+            yield (
+                Transfer(
+                    layer="",
+                    engine=Engine.TRANSFER,
+                    memory=memory,
+                    address=0,
+                    beats=len(resident) // size,
+                ),
+                resident,
+            )
+        most = size << self.machine.instructions[Engine.TRANSFER]["counts"].shape["chunk"].width
+        for address, image in backed:
+            for start in range(0, len(image), most):
+                part = image[start : start + most]
+                yield (
+                    Transfer(
+                        layer="",
+                        engine=Engine.TRANSFER,
+                        memory=Memory.BACKING,
+                        address=0,
+                        beats=len(part) // size,
+                        backing=address + start // size,
+                    ),
+                    part,
+                )
 
 
-def _placements(job: Job, design: Design) -> Iterator[list[Placement]]:
-    """Everything on chip first, and then with ever smaller tensors sent to the backing store.
-
-    Each list goes from the fastest way to the one that needs the least memory.
-    """
-    sizes = {tensor.words for step in job.passes for tensor in (*step.reads, step.target)}
-    smaller = sorted({0} | {size for size in sizes if size < design.activation_words}, reverse=True)
-    for limit in [math.inf, *smaller] if design.backing else [math.inf]:
-        ways = (Placement(job, limit, *options) for options in product((True, False), repeat=2))
-        yield list({(way.prefetch_after, len(way.stages)): way for way in ways}.values())
-
-
-def _residency(job: Job, design: Design) -> Residency:
-    for step in job.passes:
-        limits.check_units(step)
-    return Residency(design, job.passes)
-
-
-def _compile(job: Job, design: Design) -> Program:
-    residency = _residency(job, design)
-    programs: list[Program] = []
-    for ways in _placements(job, design):
-        for placement in ways:
-            try:
-                programs.append(Program(job, residency, placement))
-                break
-            except DoesNotFit as error:
-                refusal = error
-        if len(programs) == _PLACEMENTS_TRIED or (programs and not programs[0].placement.off_chip):
+def compile_job(job: Job, design: Design) -> Program:
+    tasks = {step: Task(step, design) for step in job.steps}
+    limits.check(list(tasks.values()), design)
+    programs, plans = [], Planner(job, tasks, design).plans()
+    for plan in plans:
+        if (programs and plan.cycles > 1.1 * programs[0].frame_cycles * job.batch) or programs[
+            _PLANS_SCHEDULED - 1 :
+        ]:
             break
-    if not programs:
-        raise refusal
-    return min(programs, key=lambda program: program.frame_cycles) if programs[1:] else programs[0]
-
-
-def smallest_program(model: Model, design: Design) -> Program:
-    """The plan that takes the fewest bits of a design's memories, which must have room to spare."""
-
-    def bits(program: Program) -> int:
-        return sum(program.words_used(m) * isa.word_beats(design, m) for m in Memory)
-
-    programs = []
-    for lowered in lowerings(model, design):
-        job = _job(model, lowered, None)
-        with suppress(DoesNotFit):
-            placement = Placement(job, math.inf, prefetch=False, trailing=False)
-            programs.append(Program(job, _residency(job, design), placement))
-    return min(programs, key=bits)
+        try:
+            programs.append(Program(job, plan))
+        except DoesNotFit:
+            if plan is plans[-1] and not programs:
+                raise
+    return min(programs, key=lambda program: program.frame_cycles)
 
 
 @checked
 def compile_model(model: Model, design: Design, layer: str | None = None) -> Program:
     """Plan a model, or one of its layers, for a design. Raises `DoesNotFit` if it cannot run."""
-    *faster, last = lowerings(model, design)
-    for lowered in faster:
-        with suppress(DoesNotFit):
-            return _compile(_job(model, lowered, layer), design)
-    return _compile(_job(model, last, layer), design)
+    refusals = []
+    for job in lowerings(model, design, layer):
+        try:
+            return compile_job(job, design)
+        except DoesNotFit as refusal:
+            refusals.append(refusal)
+    # A lowering that lacks only room says more than one that lacks a unit.
+    raise min(refusals, key=lambda refusal: refusal.memory is None)

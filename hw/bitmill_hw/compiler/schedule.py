@@ -1,103 +1,114 @@
-"""Ordering instructions so that transfers hide behind the array's work, and making them wait."""
+"""Ordering instructions so that the engines work side by side, and making them wait."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 
-from bitmill_hw.compiler.instructions import Instruction, Transfer, conflict
-from bitmill_hw.cycles import Clock
-from bitmill_hw.design import Design
-from bitmill_hw.isa import Memory, Opcode, When
+from bitmill_hw import isa
+from bitmill_hw.compiler.cycles import Clock
+from bitmill_hw.compiler.instructions import Instruction, conflict
+from bitmill_hw.frame import Memory
+from bitmill_hw.units.sequencer import Engine, When
 
-_LOOKAHEAD = 24
-
-Issued = tuple[Instruction, frozenset[Opcode]]
+Issued = tuple[Instruction, frozenset[Engine]]
 """An instruction, and the other engines that it waits for."""
 
+_REWIND = 3
 
-def _waits(instruction: Instruction, latest: Mapping[Opcode, Instruction]) -> frozenset[Opcode]:
+
+def _waits(instruction: Instruction, latest: Mapping[Engine, Instruction]) -> frozenset[Engine]:
     """An engine runs one instruction at a time, so only its latest can still be in the way."""
-    return frozenset(
-        opcode
-        for opcode, other in latest.items()
-        if opcode != instruction.opcode and conflict(instruction, other)
-    )
+    others = ((engine, x) for engine, x in latest.items() if engine != instruction.engine)
+    return frozenset(engine for engine, other in others if conflict(instruction, other))
 
 
-def with_waits(instructions: Sequence[Instruction]) -> list[Issued]:
-    """Safe in a loop too, where the last instructions come just before the first."""
-    latest = {instruction.opcode: instruction for instruction in instructions}
+def with_waits(instructions: Sequence[Instruction], loops: bool = False) -> list[Issued]:
+    """In a program that `loops`, the last instructions come just before the first."""
+    latest = {instruction.engine: instruction for instruction in instructions if loops}
     issued = []
     for instruction in instructions:
         issued.append((instruction, _waits(instruction, latest)))
-        latest[instruction.opcode] = instruction
+        latest[instruction.engine] = instruction
     return issued
 
 
-@dataclass(eq=False)
-class _Pending:
-    instruction: Instruction
-    section: int
-    after: set["_Pending"] = field(default_factory=set)
-
-    def follows(self, earlier: "_Pending") -> bool:
-        ours, theirs = self.instruction, earlier.instruction
-        if ours.opcode == theirs.opcode == Opcode.COMPUTE:
-            return True
-        # Only tables may load early: a section's tensors must be whole at its end, for read-back.
-        early = isinstance(ours, Transfer) and ours.memory != Memory.ACTIVATIONS
-        return (earlier.section < self.section and not early) or conflict(ours, theirs)
-
-
-def schedule(
-    design: Design, sections: Sequence[Sequence[Instruction]]
-) -> tuple[list[Issued], list[int]]:
-    """The program, and how many of its instructions it takes to finish each section."""
-    queue = [_Pending(x, index) for index, section in enumerate(sections) for x in section][::-1]
-    window: list[_Pending] = []
-    clock = Clock(design)
-    latest: dict[Opcode, Instruction] = {}
-    order: list[Instruction] = []
-    ends = [0] * len(sections)
-    while queue or window:
-        while queue and len(window) < _LOOKAHEAD:
-            entry = queue.pop()
-            entry.after = {earlier for earlier in window if entry.follows(earlier)}
-            window.append(entry)
-        ready = {entry: _waits(entry.instruction, latest) for entry in window if not entry.after}
-        chosen = min(ready, key=lambda x: clock.earliest(x.instruction.opcode, ready[x]))
-        window.remove(chosen)
-        for entry in window:
-            entry.after.discard(chosen)
-        clock.issue(chosen.instruction, ready[chosen])
-        latest[chosen.instruction.opcode] = chosen.instruction
-        order.append(chosen.instruction)
-        ends[chosen.section] = len(order)
-    return with_waits(order), ends
+def _predecessors(instructions: Sequence[Instruction]) -> dict[Instruction, set[Instruction]]:
+    """For each, enough of the earlier ones that it must follow to imply the rest."""
+    written = {memory for instruction in instructions for memory, _, _ in instruction.writes}
+    # For each memory, the latest instruction of each queue to read or to write each span.
+    touched: dict[Memory, dict[tuple[object, ...], Instruction]] = defaultdict(dict)
+    before = {}
+    for instruction in instructions:
+        accesses = [(x, False) for x in instruction.reads if x[0] in written] + [
+            (x, True) for x in instruction.writes
+        ]
+        before[instruction] = {
+            other
+            for (memory, start, stop), writes in accesses
+            for (first, end, wrote, *_), other in touched[memory].items()
+            if (writes or wrote) and first < stop and start < end  # type: ignore[operator]
+        }
+        for (memory, start, stop), writes in accesses:
+            if writes:
+                touched[memory] = {
+                    x: y for x, y in touched[memory].items() if not start <= x[0] <= x[1] <= stop
+                }  # type: ignore[operator]
+            touched[memory][start, stop, writes, instruction.engine, instruction.when] = instruction
+    return before
 
 
-def _play(design: Design, program: Sequence[Issued], batches: int) -> Iterator[Clock]:
-    """The clock, once each batch of a run has been issued."""
-    clock = Clock(design)
-    for batch in range(batches):
-        skip = {When.FIRST: batch > 0, When.NOT_LAST: batch == batches - 1, When.ALWAYS: False}
+def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> list[Issued]:
+    """Each engine keeps the order of a batch's instructions. Whichever can start first goes next."""
+    before = _predecessors(instructions)
+    queues: dict[tuple[Engine, When], deque[Instruction]] = defaultdict(deque)
+    for instruction in instructions:
+        queues[instruction.engine, instruction.when].append(instruction)
+    clock, order = Clock(machine, machine.design.backing is not None), []
+    latest: dict[Engine, Instruction] = {}
+    issued: set[Instruction] = set()
+    while queues:
+        ready = {x[0]: _waits(x[0], latest) for x in queues.values() if before[x[0]] <= issued}
+        chosen = min(
+            ready, key=lambda x: (clock.earliest(x.engine, ready[x]), x.when == When.AHEAD)
+        )
+        queue = chosen.engine, chosen.when
+        queues[queue].popleft()
+        if not queues[queue]:
+            del queues[queue]
+        clock.issue(chosen, ready[chosen])
+        latest[chosen.engine] = chosen
+        issued.add(chosen)
+        order.append(chosen)
+    return with_waits(order, loops=True)
+
+
+def _play(machine: isa.Machine, program: Sequence[Issued], batches: int) -> Iterator[Clock]:
+    """The clock, after each time through the program."""
+    clock = Clock(machine, machine.design.backing is not None)
+    for lap in range(batches + 1):
+        skip = {When.AHEAD: lap == batches, When.BEHIND: lap == 0, When.ALWAYS: False}
         for instruction, wait in program:
             clock.issue(instruction, wait, skip[instruction.when])
         yield clock
-        clock.now += 3
+        clock.now += _REWIND
         clock.rewind()
 
 
-def steady_cycles(design: Design, program: Sequence[Issued]) -> int:
+def steady_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
     """For each batch in the middle of a long run."""
-    first, second = (clock.now for clock in islice(_play(design, program, 3), 2))
+    first, second = (clock.now for clock in islice(_play(machine, program, 3), 1, 3))
     return second - first
 
 
-def cycles(design: Design, program: Sequence[Issued], batches: int = 1) -> int:
-    """The cycle model's count for a run."""
-    played = min(batches, 3)
-    *_, end = (clock.end for clock in _play(design, program, played))
-    return (
-        end + 1 + (steady_cycles(design, program) * (batches - played) if batches > played else 0)
-    )
+def run_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
+    """For a run of one batch."""
+    *_, end = (clock.end for clock in _play(machine, program, 1))
+    return end + 1
+
+
+def obeyed_cycles(machine: isa.Machine, sequence: Sequence[Issued]) -> int:
+    """For instructions that come down the input stream, none of them with data."""
+    clock = Clock(machine, paged=False)
+    for instruction, wait in sequence:
+        clock.issue(instruction, wait)
+    return max(clock.earliest(Engine.TRANSFER, ()) + 1, clock.end)

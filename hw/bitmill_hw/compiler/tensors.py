@@ -1,157 +1,162 @@
-"""How a tensor lies in the activation memory, and the host's packing to and from that."""
+"""Where a tensor's elements lie: in a tensor memory, and on a stream or in the backing store."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.model import TensorType
-from bitmill_hw.design import Design, ceil_div
+from bitmill_hw.compiler.steps import Held, Tensor
+from bitmill_hw.design import Design
+from bitmill_hw.fabric import ceil_div
+from bitmill_hw.frame import Memory
+from bitmill_hw.units.transfer import Flush, Format
 
 
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """Words run over ``[y][x][channel word][plane]``, and a word's bits over ``[row][lane]``.
+def place(x: int, span: int, rows: int) -> tuple[int, int]:
+    """A pixel's bank, and its position among those that the bank has of its line."""
+    block, rest = divmod(x, span * rows)
+    return rest // span, block * span + rest % span
 
-    A packed input has whole pixels in its words instead, each as ``[channel][plane]``.
-    """
 
-    design: Design
-    name: str
-    type: TensorType
-    halves: int
-    """The value of one step of the code, in halves: ``value = low + code * halves / 2``."""
-    low: int
-    planes: int
-    packed: bool = False
-    bundle: int = 1
-    """The pixels of a row that each position holds. `type` counts them as its channels."""
-    strip: int | None = None
-    """The image rows that each row of the array holds, if the tensor is split among them."""
-    slots: NDArray[np.int64] | None = None
-    """Where each channel lies, if not in order. The lanes between hold code 0."""
-    viewed: "Tensor | None" = field(default=None, repr=False)
-    """The tensor whose words these are, if this is a flattened view."""
+def positions(width: int, span: int, rows: int) -> int:
+    """How many the first bank has of a line, which is the most."""
+    blocks, rest = divmod(width, span * rows)
+    return blocks * span + min(rest, span)
 
-    @classmethod
-    def coded(cls, design: Design, name: str, type: TensorType, **fields: Any) -> "Tensor":
-        """A tensor that holds its encoding's own codes."""
-        encoding = type.encoding
-        return cls(design, name, type, 2 * encoding.step, encoding.low, encoding.bits, **fields)
 
-    @property
-    def storage(self) -> "Tensor":
-        return self.viewed.storage if self.viewed else self
+class Banked:
+    """A tensor in a memory's banks, as ``[y][position][word of channels]``."""
 
-    @property
-    def height(self) -> int:
-        """As stored. On a design that splits images, a whole tensor is in the first row."""
-        return self.strip or self.type.shape[1]
-
-    @property
-    def width(self) -> int:
-        return self.type.shape[2]
-
-    @cached_property
-    def places(self) -> NDArray[np.int64]:
-        """Each channel's lane, counted across a position's words."""
-        return np.arange(self.type.channels) if self.slots is None else self.slots
-
-    @cached_property
-    def lanes(self) -> int:
-        return int(self.places.max()) + 1
-
-    @property
-    def channel_words(self) -> int:
-        return ceil_div(self.lanes, self.design.array.word_lanes)
-
-    @property
-    def position_words(self) -> int:
-        return self.channel_words * self.planes
-
-    @cached_property
-    def row_words(self) -> int:
-        if self.packed:
-            return ceil_div(self.width, 1 << self.design.pixel_shift)
-        return self.width * self.position_words
-
-    @property
-    def words(self) -> int:
-        return self.height * self.row_words
-
-    @property
-    def beats(self) -> int:
-        return self.words * self.design.beats(self.design.word_bits)
-
-    def flattened(self, name: str) -> "Tensor":
-        """The same words as one position, in the channel order of `Flatten`."""
-        stride = self.channel_words * self.design.array.word_lanes
-        slots = self.places[:, None] + stride * np.arange(self.height * self.width)
-        flat = TensorType((self.type.size, 1, 1), self.type.encoding, self.type.low, self.type.high)
-        return Tensor.coded(self.design, name, flat, slots=slots.ravel(), viewed=self)
-
-    def pack(self, values: NDArray[Any]) -> bytes:
-        """The stream for NCHW values. The last batch is filled up with blank samples."""
-        design, rows = self.design, self.design.array.rows
-        codes = ((values - self.low) * 2 // self.halves).transpose(0, 2, 3, 1)
-        if design.split:
-            blank = rows * self.height - codes.shape[1]
-            codes = np.pad(codes, ((0, 0), (0, blank), (0, 0), (0, 0)))
-        codes = codes.reshape(-1, self.height, self.width, self.type.channels)
-        samples = ceil_div(len(codes), rows) * rows
-        if self.packed:
-            assert design.packer is not None
-            planes, width = design.packer.bits, self.row_words << design.pixel_shift
-            grid = np.zeros((samples, self.height, width, design.packer.channels), np.uint8)
-            grid[: len(codes), :, : self.width, : self.lanes] = codes
-            bits = np.unpackbits(grid[..., None], axis=-1, count=planes, bitorder="little")
-            words = _widen(bits.reshape(samples, self.words, -1), design.array.word_lanes)
-        else:
-            lanes = design.array.word_lanes
-            grid16 = np.zeros((samples, *codes.shape[1:3], self.channel_words * lanes), np.uint16)
-            grid16[: len(codes), :, :, self.places] = codes
-            shifts = np.arange(self.planes, dtype=np.uint16)[:, None]
-            words = (grid16.reshape(samples, -1, 1, lanes) >> shifts & 1).astype(np.uint8)
-        by_row = words.reshape(-1, rows, self.words, design.array.word_lanes).swapaxes(1, 2)
-        return beats_of(design, by_row.reshape(-1, rows * design.array.word_lanes))
-
-    def unpack(self, stream: bytes) -> NDArray[np.int32]:
-        """The NCHW values of every sample of every batch in a stream."""
-        rows, lanes = self.design.array.rows, self.design.array.word_lanes
-        word_bytes = self.design.beats(self.design.word_bits) * self.design.bus_bits // 8
-        words = np.frombuffer(stream, np.uint8).reshape(-1, word_bytes)
-        bits = np.unpackbits(words, axis=1, count=rows * lanes, bitorder="little")
-        planes = bits.reshape(
-            -1, self.height, self.width, self.channel_words, self.planes, rows, lanes
+    def __init__(self, design: Design, held: Held) -> None:
+        tensor, bit_core = held.tensor, design.bit_core
+        wide = bit_core is not None and held.memory == Memory.CODES
+        self.slots_a_word = (
+            bit_core.group_lanes(design) // design.channels if bit_core and wide else 1
         )
-        codes = np.zeros_like(planes[..., 0, :, :], np.int64)
-        for plane in range(self.planes):
-            codes |= planes[..., plane, :, :].astype(np.int64) << plane
-        grid = codes.transpose(0, 4, 1, 2, 3, 5).reshape(
-            -1, self.height, self.width, self.channel_words * lanes
-        )
-        strips = self.design.strips
-        pixels = grid[..., self.places].reshape(
-            len(grid) // strips, strips * self.height, self.width * self.bundle, -1
-        )[:, : self.type.shape[1]]
-        return (self.low + (pixels * self.halves >> 1)).astype(np.int32).transpose(0, 3, 1, 2)
+        self.slots = ceil_div(tensor.type.channels, design.channels) * tensor.halves
+        self.pixel = ceil_div(self.slots, self.slots_a_word)
+        """In words, as is `line`."""
+        self.line = self.pixel * positions(tensor.width, tensor.span, design.rows)
 
 
-def _widen(bits: NDArray[np.uint8], width: int) -> NDArray[np.uint8]:
-    wide = np.zeros((*bits.shape[:-1], width), np.uint8)
-    wide[..., : bits.shape[-1]] = bits
-    return wide
+def _power_of_two(bits: int) -> int:
+    return 1 << (bits - 1).bit_length()
 
 
-def beats_of(design: Design, *parts: NDArray[np.uint8]) -> bytes:
-    """Words given as ``[word, bit]``, each of their parts padded to whole little-endian beats."""
-    padded = [
-        _widen(
-            np.packbits(bits, axis=1, bitorder="little"),
-            design.beats(bits.shape[1]) * design.bus_bits // 8,
-        )
-        for bits in parts
+def stream_bits(tensor: Tensor, outward: bool) -> int:
+    """Of an element on a stream. Inputs go as codes, and results as integers."""
+    return 16 * tensor.halves if outward else _power_of_two(tensor.type.encoding.bits)
+
+
+def stream_formats(design: Design, held: Held, outward: bool) -> list[Format]:
+    """Those that can carry a tensor on a stream, fastest first. No chunk may span two pixels."""
+    bits, channels = stream_bits(held.tensor, outward), held.tensor.type.channels
+    most = 1 if bits > 16 else min(design.channels, design.bus_bits // bits)
+    counts = [
+        count for count in (64, 32, 16, 8, 4, 2, 1) if count <= most and channels % count == 0
     ]
-    return np.concatenate(padded, axis=1).tobytes()
+    counts = [3] * (channels == 3 and most > 3 and not outward) + counts
+    return [Format(held.memory.key, bits, count) for count in counts]  # type: ignore[arg-type]
+
+
+def private_formats(design: Design, held: Held) -> list[Format]:
+    """Those that can carry a tensor to the backing store, or to a check, densest first."""
+    tensor, kind = held.tensor, held.tensor.type
+    narrow = (
+        held.memory != Memory.VALUES or tensor.coded or (kind.encoding.narrow and kind.low >= 0)
+    )
+    least = _power_of_two(kind.encoding.bits) if narrow else 16 * tensor.halves
+    return [
+        Format(held.memory.key, bits, count)  # type: ignore[arg-type]
+        for bits in (1, 2, 4, 8, 16, 32)
+        for count in (64, 32, 16, 8, 4, 2, 1)
+        if least <= bits <= 16 * tensor.halves
+        and count <= (1 if bits > 16 else min(design.channels, design.bus_bits // bits))
+    ]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A tensor in raster order: y, x, channel. Each pixel has whole chunks."""
+
+    held: Held
+    format: Format
+    flush: Flush
+    bus_bits: int
+
+    @property
+    def chunks(self) -> int:
+        """Of a pixel. A 32-bit element is two."""
+        count = ceil_div(self.held.tensor.type.channels, self.format.count)
+        return count * (2 if self.format.bits > 16 else 1)
+
+    @property
+    def _pixel_bits(self) -> int:
+        return self.chunks * self.format.count * min(16, self.format.bits)
+
+    def _groups(self, lines: int) -> tuple[int, int]:
+        """How many stretches of some lines start on a beat, and the pixels of each."""
+        width = self.held.tensor.width
+        return {
+            Flush.NEVER: (1, lines * width),
+            Flush.LINE: (lines, width),
+            Flush.PIXEL: (lines * width, 1),
+        }[self.flush]
+
+    def beats(self, lines: int) -> int:
+        groups, pixels = self._groups(lines)
+        return groups * ceil_div(pixels * self._pixel_bits, self.bus_bits)
+
+    @cached_property
+    def alignment(self) -> int:
+        """The fewest lines that end with a beat."""
+        if self.flush != Flush.NEVER:
+            return 1
+        return self.bus_bits // math.gcd(self.bus_bits, self._pixel_bits * self.held.tensor.width)
+
+    @property
+    def size(self) -> int:
+        """Of the whole tensor, in bytes."""
+        return self.beats(self.held.tensor.height) * self.bus_bits // 8
+
+    @property
+    def _coded(self) -> bool:
+        return self.held.memory != Memory.VALUES or self.held.tensor.coded
+
+    def pack(self, values: NDArray[Any]) -> NDArray[np.uint8]:
+        """A row of bytes for each of some tensors, which are given as ``[tensor, channel, y, x]``."""
+        encoding, bits = self.held.tensor.type.encoding, self.format.bits
+        elements = np.moveaxis(values, 1, 3)
+        if encoding.narrow:
+            elements = elements.astype(np.int16) - encoding.low >> encoding.step - 1
+        groups = len(values) * self._groups(self.held.tensor.height)[0]
+        elements = elements.astype(f"<u{max(1, bits // 8)}", order="C").reshape(groups, -1)
+        if bits < 8:
+            digits = np.unpackbits(elements[..., None], axis=2, count=bits, bitorder="little")
+            elements = np.packbits(digits.reshape(groups, -1), axis=1, bitorder="little")
+        packed = np.zeros((groups, len(values) * self.size // groups), np.uint8)
+        packed[:, : elements.nbytes // groups] = elements.view(np.uint8)
+        return packed.reshape(len(values), -1)
+
+    def unpack(self, data: NDArray[np.uint8], lines: int) -> NDArray[np.int32]:
+        """``[tensor, channel, y, x]``, from a row of bytes for some lines of each tensor."""
+        kind, bits = self.held.tensor.type, self.format.bits
+        groups, pixels = self._groups(lines)
+        elements: NDArray[Any] = np.ascontiguousarray(data).reshape(len(data) * groups, -1)
+        if bits < 8:
+            digits = np.unpackbits(elements, axis=1, bitorder="little").reshape(
+                len(elements), -1, bits
+            )
+            elements = np.packbits(digits, axis=2, bitorder="little")[..., 0]
+        elif bits > 8:
+            elements = elements.view(f"<i{bits // 8}")
+        elements = elements[:, : pixels * self._pixel_bits // bits]
+        values = elements.reshape(len(data), lines, kind.shape[2], -1)[..., : kind.channels].astype(
+            np.int32
+        )
+        if self._coded:
+            values = kind.encoding.low + kind.encoding.step * values
+        return np.moveaxis(values, 3, 1)

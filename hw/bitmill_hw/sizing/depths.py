@@ -1,0 +1,101 @@
+"""Sharing a budget's block RAM out among a design's memories."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from bitmill_hw.fabric import Area, Fabric, Ram, ram_area
+from bitmill_hw.frame import TENSOR_MEMORIES, Memory
+
+_SMALL_SHARE = 0.1
+"""Of the blocks: a table that needs no more than this to stay on chip is served before tensors."""
+_TINY_WORDS = 16
+_DEEPEST_IN_LUTS = 256
+
+
+class Demand(NamedTuple):
+    """A memory's RAMs, whose own depths do not count, and the depths that its models can use."""
+
+    rams: tuple[Ram, ...]
+    least: int
+    wish: int
+
+
+class Allotment(NamedTuple):
+    depths: dict[Memory, int]
+    in_luts: frozenset[Memory]
+    areas: dict[Memory, Area]
+
+    @property
+    def area(self) -> Area:
+        return sum(self.areas.values(), Area(0))
+
+
+@cache
+def _area(fabric: Fabric, rams: tuple[Ram, ...], depth: int, in_luts: bool) -> Area:
+    return sum(
+        (ram_area(fabric, ram._replace(depth=depth, in_luts=in_luts)) for ram in rams), Area(0)
+    )
+
+
+def allot(
+    fabric: Fabric,
+    demands: Mapping[Memory, Demand],
+    blocks: float | None,
+    tables_first: bool = False,
+) -> Allotment:
+    """Every memory gets its least, even if that is over the budget, and then as much of its wish
+    as there is room for. Tensors come before large tables, unless `tables_first`."""
+    depths = {memory: demand.wish for memory, demand in demands.items()}
+    in_luts: set[Memory] = set()
+
+    def area(memory: Memory, depth: int = 0, lut: bool = False) -> Area:
+        return _area(
+            fabric, demands[memory].rams, depth or depths[memory], lut or memory in in_luts
+        )
+
+    def room() -> float:
+        return (blocks or 0) - sum(area(memory).blocks for memory in depths)
+
+    def move_to_luts(deepest: int) -> None:
+        shallow = [
+            x
+            for x, depth in depths.items()
+            if depth <= deepest and fabric.lut_ram_bits and x not in in_luts
+        ]
+        for memory in sorted(shallow, key=lambda x: area(x, lut=True).luts / area(x).blocks):
+            if room() < 0:
+                in_luts.add(memory)
+
+    def grow(memory: Memory, depth: int, most: float) -> bool:
+        fits = area(memory, depth).blocks - area(memory).blocks <= most and memory not in in_luts
+        depths[memory] = depth if fits else depths[memory]
+        return fits
+
+    def spread(memories: list[Memory]) -> None:
+        """Deepen the memory that is furthest from its wish, again and again."""
+        while memories := [x for x in memories if depths[x] < demands[x].wish]:
+            memory = min(memories, key=lambda x: depths[x] / demands[x].wish)
+            step = fabric.block_words * max(1, depths[memory] // (4 * fabric.block_words))
+            if not grow(
+                memory, min(demands[memory].wish, (depths[memory] // step + 1) * step), room()
+            ):
+                memories.remove(memory)
+
+    move_to_luts(_TINY_WORDS if blocks is None else 2 * _TINY_WORDS * (1 + fabric.paired))
+    if blocks is not None and room() < 0:
+        depths |= {x: min(y.least, y.wish) for x, y in demands.items() if x not in in_luts}
+        move_to_luts(_DEEPEST_IN_LUTS)
+        tables = [memory for memory in demands if memory not in TENSOR_MEMORIES]
+        tables.sort(key=lambda x: area(x, demands[x].wish).blocks - area(x).blocks)
+        for memory in tables:
+            grow(
+                memory,
+                demands[memory].wish,
+                room() if tables_first else min(room(), _SMALL_SHARE * blocks),
+            )
+        spread([memory for memory in demands if memory in TENSOR_MEMORIES])
+        for memory in tables:
+            grow(memory, demands[memory].wish, room())
+        spread(tables)
+    return Allotment(depths, frozenset(in_luts), {memory: area(memory) for memory in depths})

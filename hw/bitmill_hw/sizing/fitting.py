@@ -1,0 +1,159 @@
+"""Making a whole design of a shape: planning its models for real, and trimming it to what they use."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from bitmill_hw import area, isa
+from bitmill_hw.budget import Budget, OverBudget
+from bitmill_hw.compiler import limits
+from bitmill_hw.compiler.checks import checked_tensors
+from bitmill_hw.compiler.instructions import TensorTransfer
+from bitmill_hw.compiler.limits import DoesNotFit
+from bitmill_hw.compiler.plans import Planner
+from bitmill_hw.compiler.program import Program, compile_job
+from bitmill_hw.compiler.steps import Job
+from bitmill_hw.compiler.tables import total_words, whole_tables
+from bitmill_hw.compiler.tasks import Task
+from bitmill_hw.compiler.tensors import private_formats
+from bitmill_hw.design import Design
+from bitmill_hw.fabric import Area
+from bitmill_hw.frame import TENSOR_MEMORIES, Memory
+from bitmill_hw.sizing.depths import Allotment, Demand, allot
+from bitmill_hw.sizing.estimates import (
+    LEAST_PROGRAM_WORDS,
+    Words,
+    least_words,
+    ring_words,
+    table_words,
+)
+from bitmill_hw.sizing.shapes import Shape, draft, equipped, every_format, task_needs, widest
+from bitmill_hw.units.transfer import Transfers
+
+_ATTEMPTS = 4
+
+
+class Fitted(NamedTuple):
+    design: Design
+    programs: list[Program]
+    area: Area
+
+
+def _formats(program: Program) -> Transfers:
+    """Those that a program uses, and the fewest more with which each of its layers can be checked."""
+    moves = [x for x, _ in program.issued if isinstance(x, TensorTransfer)]
+    loads, stores = (
+        {x.packed.format for x in moves if x.outward == outward} for outward in (False, True)
+    )
+    options = [private_formats(program.design, held) for held in checked_tensors(program.job)]
+    for formats in sorted(options, key=len):
+        if not stores.intersection(formats):
+            stores.add(formats[0])
+    return Transfers(loads=tuple(sorted(loads)), stores=tuple(sorted(stores)))
+
+
+def _demands(jobs: Sequence[Job], roomy: Design) -> tuple[Words, Words]:
+    """The least words of each memory, and those with which everything stays on chip."""
+    least, wish = Words(), Words()
+    for job in jobs:
+        tasks = {step: Task(step, roomy) for step in job.steps}
+        tables = total_words(whole_tables(tasks.values()))
+        tables[Memory.THRESHOLDS] = sum(
+            table_words(x)[0][Memory.THRESHOLDS] for x in tasks.values()
+        )
+        plan = Planner(job, tasks, roomy).plans()[0]
+        wish |= tables + Words({memory: plan.words(memory) for memory in TENSOR_MEMORIES})
+        least |= (least_words(list(tasks.values())) if roomy.backing else tables) + ring_words(
+            job, roomy
+        )
+    return least, wish
+
+
+def _refusal(
+    design: Design, budget: Budget, memories: Allotment, jobs: Sequence[Job], cause: str
+) -> OverBudget:
+    """Says how much each kind of memory takes, and which layer needs most."""
+    kinds = Counter({limits.MEMORY_NAMES[x]: y.memory_kib for x, y in memories.areas.items()})
+    shares = ", ".join(f"{kib:,.0f} KiB of {name}" for name, kib in kinds.most_common(4) if kib)
+
+    def bits(task: Task) -> int:
+        tensors = sum(
+            x.type.size * isa.machine(design).storages[memory].bits
+            for x, memory in (*task.step.reads, *task.step.writes)
+        )
+        return tensors + sum(
+            words * sum(isa.machine(design).tables[x]) for x, words in table_words(task)[0].items()
+        )
+
+    largest = max((Task(step, design) for job in jobs for step in job.steps), key=bits)
+    return OverBudget(f"{cause}. It has {shares}; layer '{largest.step.layer}' needs most")
+
+
+def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, tables_first: bool = False) -> Fitted:
+    """Raises `OverBudget` if the models cannot be made to fit."""
+    tasks = [
+        Task(step, sketch)
+        for sketch in [draft(shape, budget)]
+        for job in jobs
+        for step in job.steps
+    ]
+    needs: dict[str, Any] = task_needs(tasks) | {
+        "transfers": every_format(shape.channels, budget.bus_bits)
+    }
+    roomy = equipped(shape, budget, needs)
+    least, wish = _demands(jobs, roomy)
+    program_words = roomy.fabric.block_words
+    for _ in range(_ATTEMPTS):
+        wish[Memory.PROGRAM] = program_words
+        least[Memory.PROGRAM] = 2 * LEAST_PROGRAM_WORDS if budget.backing else program_words
+        rams = isa.machine(
+            equipped(shape, budget, needs, depths={x.key: max(2, y) for x, y in wish.items()})
+        ).rams
+        demands = {
+            x: Demand(tuple(ram._replace(depth=0) for ram in y), max(2, least[x]), max(2, wish[x]))
+            for x, y in rams.items()
+        }
+        memories = allot(roomy.fabric, demands, budget.blocks, tables_first)
+        fields = {
+            "depths": {
+                memory.key: memories.depths[memory]
+                for memory in Memory
+                if memory in memories.depths
+            },
+            "in_luts": tuple(memory.key for memory in Memory if memory in memories.in_luts),
+        }
+        design = equipped(shape, budget, needs, **fields)
+        if refusal := budget.refusal(shape.array, memories.area):
+            raise _refusal(design, budget, memories, jobs, refusal.reason)
+        try:
+            programs = [compile_job(job, design) for job in jobs]
+            break
+        except DoesNotFit as error:
+            if error.memory is None or error.memory == Memory.BACKING or _ == _ATTEMPTS - 1:
+                raise _refusal(
+                    design,
+                    budget,
+                    memories,
+                    jobs,
+                    error.reason(f"array {shape.array} in this budget")[:-1],
+                ) from None
+            if error.memory == Memory.PROGRAM:
+                program_words = (
+                    -(-error.words // roomy.fabric.block_words) * roomy.fabric.block_words
+                )
+            least[error.memory] = max(error.words, least[error.memory] + 1)
+            wish[error.memory] = max(wish[error.memory], least[error.memory])
+
+    stages = [stage for x in programs for stage in (x.plan.head, *x.plan.body) if stage]
+    rings = any(rows < held.tensor.height for stage in stages for held, rows in stage.rings.items())
+    transfers = widest({"transfers": _formats(program)} for program in programs)["transfers"]
+    fields = dict(design) | {
+        "rings": rings,
+        "transfers": transfers,
+        "span_bits": design.span_bits * (shape.rows > 1),
+    }
+    design = Design.model_validate(Design.model_construct(**fields).model_dump())
+    used = area.estimate(design)
+    if refusal := budget.refusal(shape.array, used):
+        raise refusal
+    return Fitted(design, programs, used)

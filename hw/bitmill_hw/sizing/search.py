@@ -1,0 +1,182 @@
+"""A best-first search over shapes, by their estimates."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from bitmill.model import Conv, Model, Threshold
+from bitmill_hw.compiler import choices
+from bitmill_hw.frame import Array, Memory
+from bitmill_hw.sizing.estimates import Estimate, Estimator
+from bitmill_hw.sizing.shapes import Shape
+
+EXPANSIONS = 110
+_GROWTH_STEPS = 16
+_GROUPS = (1, 2, 3, 4, 5, 7, 9, 13)
+_MOST_LANES = 512
+_MOST_ROWS = 16
+
+
+def _beside(value: Any, options: Sequence[Any]) -> list[Any]:
+    below, above = [x for x in options if x < value], [x for x in options if x > value]
+    return below[-1:] + above[:1]
+
+
+def _doubled(value: int) -> list[int]:
+    return [value // 2, value * 2]
+
+
+class Space:
+    """The shapes that could suit some models, and each one's neighbours."""
+
+    def __init__(self, models: Sequence[Model], estimator: Estimator, array: Array | None) -> None:
+        self._models, self._estimator, self._array = models, estimator, array
+        ways = {
+            tuple(x.on_bytes(limit) for x in estimator.workloads): limit
+            for limit in choices.BYTE_LIMITS
+        }
+        self.limits = sorted(ways.values())
+        if array and self.limits[1:]:
+            self.limits = self.limits[1:]  # Whoever names an array means it to be used.
+        layers = [layer for model in models for layer in model.layers]
+        self._filters = max(
+            (x.gather.weights.shape[0] for x in layers if isinstance(x.gather, Conv)), default=1
+        )
+        levels = max(
+            (x.quantize.levels.shape[1] for x in layers if isinstance(x.quantize, Threshold)),
+            default=1,
+        )
+        self._comparators = sorted(
+            {min(8, -(-levels // rounds)) for rounds in (1, 2, 3, 4, 5, 8, levels)}
+        )
+
+    def seeds(self, limit: float) -> list[Shape]:
+        """The smallest shape, and one of a usual size."""
+        small = Shape(byte_limit=limit)
+        usual = Shape(2, 4, 16, 3, 16, 16, 1, True, self._comparators[-1], limit)
+        if array := self._array:
+            width = array.lanes & -array.lanes
+            given = {
+                "rows": array.rows,
+                "columns": array.columns,
+                "groups": array.lanes // width,
+                "group_lanes": width,
+            }
+            channels = min(4, width, array.columns & -array.columns)
+            small, usual = small._replace(**given), usual._replace(**given, channels=channels)
+        return [self._plain(small), self._plain(usual)]
+
+    def _plain(self, shape: Shape) -> Shape:
+        """The same shape, with whatever has no effect on the design set to its least."""
+        if shape.narrowest not in self._widths(shape.rows):
+            shape = shape._replace(narrowest=0)
+        used = {step.memory for x in self._estimator.workloads for step in x.job(shape).steps}
+        if Memory.CODES not in used and not self._array:
+            shape = shape._replace(
+                columns=shape.channels, groups=1, group_lanes=max(2, shape.channels)
+            )
+        if Memory.BYTES not in used:
+            shape = shape._replace(byte_columns=shape.channels, byte_lanes=1)
+        return shape._replace(
+            concurrent=shape.concurrent and Memory.BYTES in used and len(used) > 1
+        )
+
+    def _widths(self, rows: int) -> list[int]:
+        return sorted({x for model in self._models for x in choices.narrow_widths(model, rows)})
+
+    def _valid(self, shape: Shape) -> bool:
+        channels, lanes = shape.channels, shape.groups * shape.group_lanes
+        if self._array and shape.array != self._array:
+            return False
+        columns = (shape.columns, shape.byte_columns)
+        return (
+            1 <= shape.rows <= _MOST_ROWS
+            and 1 <= shape.byte_lanes <= channels <= min(64, shape.group_lanes)
+            and 2 <= shape.group_lanes <= lanes <= _MOST_LANES
+            and all(0 < count <= 256 and count % channels == 0 for count in columns)
+            and shape.byte_columns < 2 * max(self._filters, channels)
+        )
+
+    def neighbours(self, shape: Shape) -> Iterator[Shape]:
+        slot = shape.channels
+        steps = [slot * count for count in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)]
+        options: dict[str, list[Any]] = {
+            "rows": [shape.rows - 1, shape.rows + 1, *_doubled(shape.rows), 7],
+            "columns": _beside(shape.columns, steps) + _doubled(shape.columns),
+            "groups": _beside(shape.groups, _GROUPS)
+            + [shape.groups * 3, shape.groups // 3] * (shape.groups in (1, 3, 9)),
+            "group_lanes": _doubled(shape.group_lanes),
+            "byte_columns": _beside(shape.byte_columns, steps) + _doubled(shape.byte_columns),
+            "byte_lanes": [x for x in (1, 2, 3, 4) if x != shape.byte_lanes],
+            "concurrent": [not shape.concurrent],
+            "comparators": _beside(shape.comparators, self._comparators),
+            "byte_limit": _beside(shape.byte_limit, self.limits),
+            "narrowest": self._widths(shape.rows),
+        }
+        changes: list[dict[str, Any]] = [
+            {name: x} for name, values in options.items() for x in values
+        ]
+        for channels in _doubled(slot):
+            wider = {
+                x: -(-getattr(shape, x) // max(1, channels)) * channels
+                for x in ("columns", "group_lanes", "byte_columns")
+            }
+            changes.append(
+                wider | {"channels": channels, "byte_lanes": min(shape.byte_lanes, channels)}
+            )
+        # Trades that keep the size about the same.
+        for more, less in (2, 0.5), (0.5, 2):
+            changes += [
+                {
+                    "groups": round(shape.groups * more),
+                    "group_lanes": int(shape.group_lanes * less),
+                },
+                {
+                    "columns": int(shape.columns * more),
+                    "group_lanes": int(shape.group_lanes * less),
+                },
+                {
+                    x: int(getattr(shape, x) * (more if x == "rows" else less))
+                    for x in ("rows", "columns", "byte_columns", "channels")
+                },
+            ]
+        for change in changes:
+            if self._valid(changed := shape._replace(**change)):
+                yield self._plain(changed)
+
+
+def explore(
+    space: Space,
+    estimator: Callable[[Shape], Estimate],
+    score: Callable[[Estimate], float],
+    progress: Callable[[int], None],
+) -> list[Estimate]:
+    """Every shape that was tried, the lowest score first. `progress` counts up to `EXPANSIONS`."""
+    tried: dict[Shape, tuple[float, Estimate]] = {}
+    expanded: set[Shape] = set()
+    queue: list[tuple[float, Shape]] = []
+
+    def rate(shape: Shape) -> float:
+        if shape not in tried:
+            estimate = estimator(shape)
+            tried[shape] = score(estimate), estimate
+            heapq.heappush(queue, (tried[shape][0], shape))
+        return tried[shape][0]
+
+    def expand(shape: Shape) -> list[Shape]:
+        expanded.add(shape)
+        progress(min(len(expanded), EXPANSIONS))
+        return sorted(space.neighbours(shape), key=rate)
+
+    # Each way of sharing the layers between the arrays first gets a descent of its own.
+    for limit in space.limits:
+        shape = min(space.seeds(limit), key=rate)
+        for _ in range(min(_GROWTH_STEPS, EXPANSIONS // 2 // len(space.limits))):
+            best = next((x for x in expand(shape) if x.byte_limit == limit), shape)
+            if rate(best) >= rate(shape):
+                break
+            shape = best
+    while queue and len(expanded) < EXPANSIONS:
+        if (shape := heapq.heappop(queue)[1]) not in expanded:
+            expand(shape)
+    return [estimate for _, estimate in sorted(tried.values(), key=lambda x: (x[0], x[1].shape))]

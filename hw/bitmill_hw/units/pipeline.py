@@ -1,0 +1,83 @@
+"""Registers for fixed-latency pipelines, which need no reset and no handshake."""
+
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from typing import Any
+
+from amaranth import Module, Mux, Signal, Value
+
+
+def _name(value: Any) -> str:
+    return str(getattr(Value.cast(value), "name", "stage"))
+
+
+def delay(m: Module, value: Any, cycles: int = 1, *, name: str = "") -> Any:
+    """`value`, some cycles later."""
+    assert cycles >= 0
+    name = name or _name(value)
+    for _ in range(cycles):
+        later = Signal(value.shape(), reset_less=True, name=name)
+        m.d.sync += later.eq(value)
+        value = later
+    return value
+
+
+def delay_strobe(m: Module, strobe: Any, cycles: int = 1, *, name: str = "") -> Any:
+    """Like `delay`, for signals that start things, and so must not outlive a reset."""
+    assert cycles >= 0
+    name = name or _name(strobe)
+    for _ in range(cycles):
+        later = Signal(strobe.shape(), name=name)
+        m.d.sync += later.eq(strobe)
+        strobe = later
+    return strobe
+
+
+def register(m: Module, shape: Any, value: Any, name: str) -> Any:
+    """`value` a cycle later, cut or extended to a shape."""
+    signal = Signal(shape, reset_less=True, name=name)
+    m.d.sync += signal.eq(value)
+    return signal
+
+
+def register_or_zero(m: Module, value: Value, enable: Value, name: str) -> Any:
+    """`value` or zero a cycle later, in the form that takes a flip-flop's own reset input."""
+    return register(m, value.shape(), Mux(enable, value, 0), name)
+
+
+def wire(m: Module, value: Any, *, name: str = "wire") -> Any:
+    """Give an expression a signal, so that its users share one copy of it."""
+    signal = Signal(value.shape(), name=name)
+    m.d.comb += signal.eq(value)
+    return signal
+
+
+def gate(value: Value, enable: Value) -> Value:
+    """`value` or zero, as one word-wide AND."""
+    return value & enable.replicate(len(value))
+
+
+def any_of(values: Iterable[Value]) -> Value:
+    return reduce(or_, values)
+
+
+def choose(index: Value, options: list[Any]) -> Any:
+    """The option at an index, as a tree of two-way choices. Any other index gives one of them."""
+    level = [Value.cast(option) for option in options]
+    for bit in index:
+        pairs = zip(level[::2], level[1::2], strict=False)
+        level = [Mux(bit, odd, even) for even, odd in pairs] + level[len(level) // 2 * 2 :]
+    return level[0]
+
+
+def countdown(m: Module, name: str, count: Value, load: Value, moves: Value) -> Signal:
+    """A loop of ``count + 1`` iterations, which starts again by itself. High in its last one."""
+    left = Signal(len(count), reset_less=True, name=f"{name}_left")
+    last = Signal(reset_less=True, name=f"{name}_last")
+    with m.If(load | moves):
+        with m.If(load | last):
+            m.d.sync += [left.eq(count), last.eq(count == 0)]
+        with m.Else():
+            m.d.sync += [left.eq(left - 1), last.eq(left == 1)]
+    return last
