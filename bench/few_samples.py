@@ -1,6 +1,6 @@
 """How well a pretrained float network converts from a few photographs.
 
-    python bench/few_samples.py DATA [--network timm/resnet18.a1_in1k] [--counts 1 4 31]
+    python bench/few_samples.py DATA [--network timm/resnet18.a1_in1k] [--counts 4 31]
 
 It calibrates on DATA/photos, and compares top-1 with the float network on DATA/voc_sample's images.
 """
@@ -25,11 +25,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--network", default="timm/resnet18.a1_in1k")
-    parser.add_argument("--counts", type=int, nargs="+", default=[1, 4, 31])
+    parser.add_argument("--counts", type=int, nargs="+", default=[4, 31])
     parser.add_argument("--sets", type=int, default=3, help="calibration sets of each size")
     options = parser.parse_args()
     network = timm.create_model(f"hf_hub:{options.network}", pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    config = timm.data.resolve_model_data_config(network)
+    transform = timm.data.create_transform(
+        **config | {"crop_pct": 0.875, "interpolation": "bilinear"}
+    )
     photos = photographs((options.data / "photos").iterdir(), transform)
     others = photographs((options.data / "voc_sample").rglob("*.jpg"), transform)
     with torch.no_grad():
