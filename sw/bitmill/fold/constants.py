@@ -11,8 +11,8 @@ from bitmill.fold.graph import (
     SampleTernary,
     Source,
     Sum,
-    blame,
 )
+from bitmill.fold.refusals import blame
 from bitmill.fold.steps import Linear, Quantizer, Rectifier, Step, column
 from bitmill.record import require
 

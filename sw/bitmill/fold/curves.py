@@ -2,17 +2,49 @@
 
 import numpy as np
 
+from bitmill.fold import staircase
 from bitmill.fold.graph import Observed
 from bitmill.fold.steps import Curve, Floats, Step
+from bitmill.fold.value import Value
 from bitmill.model import Encoding, signed, unsigned
 
 GATE_REACH = 12
+_UNEVEN, _LOPSIDED = 3, 12
 _FLAT = 1 / 1024
 """Where a curve moves less than this share of its span, the table need not follow it."""
 
 
 class Gate(Curve):
     """Rises from 0 to 1 within `GATE_REACH` of 0. Its table follows all of that rise."""
+
+
+def first_curve(value: Value) -> int | None:
+    return next((i for i, node in enumerate(value.pending) if isinstance(node.op, Curve)), None)
+
+
+def table_of(value: Value) -> Floats | None:
+    """What the steps make of each code, if they hold a curve and one table can do them all."""
+    encoding, at = value.type.encoding, value.pool_at
+    if first_curve(value) is None or not encoding.narrow:
+        return None
+    if at is not None and not value.direction(slice(at, None)).all():
+        return None
+    codes = np.arange(encoding.low, encoding.high + 1, encoding.step)
+    table = staircase.evaluate(value.steps, np.tile(codes, (value.type.channels, 1)))
+    return table[0] if alike(table) else None
+
+
+def uneven(result: Observed) -> bool:
+    """Whether one scale for all of a curve's channels would cost accuracy."""
+    return bool(result.peaks.max() > _UNEVEN * np.median(result.peaks)) or lopsided(result)
+
+
+def lopsided(result: Observed | None) -> bool:
+    """Whether one scale would drown the channels that matter most."""
+    if result is None:
+        return False
+    signal = np.linalg.norm(result.gain * result.peaks)
+    return bool(result.peaks.max() * np.linalg.norm(result.gain) > _LOPSIDED * signal)
 
 
 def alike(y: Floats) -> bool:

@@ -6,9 +6,10 @@ from typing import Self
 import numpy as np
 
 from bitmill.fold import staircase
-from bitmill.fold.graph import Convolution, Graph, Node, Source, require_exact
+from bitmill.fold.graph import Convolution, Graph, Node, Source
 from bitmill.fold.line import Line
 from bitmill.fold.products import has_bias, reads_directly
+from bitmill.fold.refusals import require_exact
 from bitmill.fold.rounding import Decision, Rounder, eight_bit_scale, uniform
 from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.value import Value, moved_pool

@@ -27,9 +27,8 @@ from bitmill.fold.graph import (
     SampleTernary,
     Source,
     Sum,
-    blame,
-    require_exact,
 )
+from bitmill.fold.refusals import blame, require_exact
 from bitmill.fold.rewrites import derive_observations, rewrite
 from bitmill.fold.rounding import Decision, Rounder
 from bitmill.fold.steps import Clip, Quantizer, Step, column

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.fold import grids
-from bitmill.fold.graph import Formula, Graph, Node, Product, Sum, blame
+from bitmill.fold.graph import Formula, Graph, Node, Product, Sum
+from bitmill.fold.refusals import blame
 from bitmill.fold.steps import (
     Clip,
     Column,

@@ -1,21 +1,17 @@
 """The graph of quantizers and float steps that every front end lowers to."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
-import pydantic
 from numpy.typing import NDArray
 
-from bitmill.errors import BitmillError
 from bitmill.fold.steps import Column, Floats, Step
 from bitmill.model import FILL, DepthToSpace, Encoding, MaxPool, Rounding, SpaceToDepth, SumPool
 from bitmill.model.ops import Padding, Pair
-from bitmill.record import first_problem
 
 Shape = tuple[int, int, int]
 Activation = Literal["none", "softmax", "log_softmax", "sigmoid", "relu"]
@@ -145,13 +141,15 @@ class Observed:
     """The magnitude that 8 bits should span, if each channel may have its own scale."""
     shared_reach: Column
     """The same, if all must share one."""
+    gain: Column
+    """Roughly how much noise in the channel moves the network's outputs."""
     zeros: Column
     """The share of values that are exactly 0, counted only where a `Formula` reads them."""
 
     @classmethod
     def of(cls, low: Column, high: Column, mean: Column, zeros: Column | float = 0) -> Self:
         reach = np.full_like(low, max(-low.min(), high.max()))
-        return cls(low, high, mean, reach, reach, np.zeros_like(low) + zeros)
+        return cls(low, high, mean, reach, reach, np.ones_like(low), np.zeros_like(low) + zeros)
 
     @property
     def peaks(self) -> Column:
@@ -252,31 +250,3 @@ class Graph:
             if node in live:
                 live.update(node.inputs)
         self.nodes = [node for node in self.nodes if node in live]
-
-
-class NeedsCalibration(BitmillError):
-    """Refuses a step that cannot be folded exactly, but could be rounded if there were samples."""
-
-
-class _InexactError(ValueError):
-    """What `blame` turns into `NeedsCalibration`."""
-
-
-def require_exact(condition: object, message: str) -> None:
-    """`require`, for a condition that a calibrated graph need not meet."""
-    if not condition:
-        raise _InexactError(message)
-
-
-def cause_of(error: ValueError) -> str:
-    return first_problem(error) if isinstance(error, pydantic.ValidationError) else str(error)
-
-
-@contextmanager
-def blame(noun: str, name: str) -> Iterator[None]:
-    """Turn a failed `require` into a message about the user's own layer."""
-    try:
-        yield
-    except ValueError as error:
-        kind = NeedsCalibration if isinstance(error, _InexactError) else BitmillError
-        raise kind(f"{noun} '{name}' cannot be deployed: {cause_of(error)}.") from error

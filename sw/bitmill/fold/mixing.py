@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from bitmill.fold.demands import Demand
-from bitmill.fold.graph import Blend, Node, require_exact
+from bitmill.fold.graph import Blend, Node
 from bitmill.fold.grids import divisions
 from bitmill.fold.products import has_bias
+from bitmill.fold.refusals import require_exact
 from bitmill.fold.rounding import HEADROOM, Rounder
 from bitmill.fold.store import can_hold
 from bitmill.fold.value import Value

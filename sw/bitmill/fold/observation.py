@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bitmill.fold import ranges
-from bitmill.fold.graph import Formula, Graph, Node, Observed, blame
+from bitmill.fold.graph import Formula, Graph, Node, Observed
 from bitmill.fold.plain import wants_examples
+from bitmill.fold.refusals import blame
 from bitmill.fold.steps import Floats, Step, column
 from bitmill.fold.view import View
 from bitmill.record import require

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from bitmill.fold import plain
 from bitmill.fold.claims import WeightError
 from bitmill.fold.demands import Demand
-from bitmill.fold.graph import Average, Convolution, Node, Pick, require_exact
+from bitmill.fold.graph import Average, Convolution, Node, Pick
+from bitmill.fold.refusals import require_exact
 from bitmill.fold.rounding import Rounder
 from bitmill.fold.staircase import narrowest
 from bitmill.fold.steps import Column, Floats, column

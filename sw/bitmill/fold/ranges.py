@@ -47,8 +47,10 @@ class Records:
 
 
 def choose(graph: Graph, records: dict[Node, Records]) -> None:
-    """Set the `reach` and `shared_reach` of what was observed at each recorded node."""
+    """Add the gains to what was observed, and the reaches of each recorded node."""
     gains = _gains(graph)
+    for node, gain in gains.items():
+        node.observed = node.observed and replace(node.observed, gain=gain)
     for node, record in records.items():
         if node in gains and node.observed is not None and record.peak.any():
             levels = 255 if node.observed.low.min() >= 0 else 127

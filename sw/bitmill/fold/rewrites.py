@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bitmill.fold.curves import GATE_REACH, Gate
+from bitmill.fold.curves import GATE_REACH, Gate, uneven
 from bitmill.fold.graph import (
     Blend,
     Convolution,
@@ -24,8 +24,6 @@ from bitmill.fold.steps import Curve, Floats, Quantizer, Step, column
 from bitmill.model import FILL
 
 _PROBE = np.linspace(-GATE_REACH, GATE_REACH, 49, dtype=np.float32)
-_UNEVEN = 3
-"""A table serves channels of which the largest is at most this many times the median."""
 
 
 def rewrite(graph: Graph) -> None:
@@ -106,8 +104,8 @@ def _gate_uneven_curves(graph: Graph) -> None:
     nodes = []
     for node in graph.nodes:
         if isinstance(node.op, Curve) and node.observed and node not in quantized:
-            peaks, (x,) = node.observed.peaks, node.inputs
-            if peaks.max() > _UNEVEN * np.median(peaks) and (gate := _gate(node.op, len(peaks))):
+            (x,) = node.inputs
+            if uneven(node.observed) and (gate := _gate(node.op, node.shape[0])):
                 nodes.append(Node(f"{node.name}.gate", gate, (x,), node.shape))
                 node.op, node.inputs = Product(), (x, nodes[-1])
         nodes.append(node)
@@ -162,7 +160,7 @@ def _after_move(node: Node) -> Observed:
         before = node.inputs[0].observed
         assert before is not None
         blocks = (numbers.reshape(node.shape[0], -1) for numbers in vars(before).values())
-        merges: Any = np.min, np.max, np.mean, np.max, np.max, np.mean
+        merges: Any = np.min, np.max, np.mean, np.max, np.max, np.mean, np.mean
         seen = Observed(
             *(column(merge(b, axis=1)) for merge, b in zip(merges, blocks, strict=True))
         )

@@ -9,9 +9,10 @@ import numpy as np
 from bitmill.fold import curves, staircase
 from bitmill.fold.claims import KNEE_ERROR
 from bitmill.fold.demands import Demand
-from bitmill.fold.graph import Node, Observed, require_exact
+from bitmill.fold.graph import Node, Observed
 from bitmill.fold.many_codes import instead_of_thresholds
-from bitmill.fold.steps import Column, Curve, Floats, Linear, Quantizer, Step, column
+from bitmill.fold.refusals import require_exact
+from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step, column
 from bitmill.fold.store import Store, can_hold
 from bitmill.fold.stretching import stretch
 from bitmill.fold.value import Value, moved_pool
@@ -107,7 +108,7 @@ class Rounder:
         """Round to 8 bits, on the calibrated range."""
         self._require_calibration("the tensor that it reads has no quantizer of at most 8 bits")
         value = self._before_last_table(value)
-        if (table := _table(value)) is not None:
+        if (table := curves.table_of(value)) is not None:
             encoding, unit, bias = curves.result_grid(
                 table.min(), table.max(), demand.zero_point, demand.signed
             )
@@ -116,7 +117,7 @@ class Rounder:
         encoding = signed(8) if demand.signed or extremes.min() < 0 else unsigned(8)
         bound = np.abs(extremes).max()
         scale = eight_bit_scale(value.observed, encoding, demand.per_channel, bound)
-        if _curve_at(value) is not None:
+        if curves.first_curve(value) is not None:
             return self._round_by_thresholds(value, uniform(scale, encoding))
         if encoding.low and demand.zero_point and isinstance(value.layer.gather, Multiply):
             # A gated activation dips a little below 0, which is not worth half of the codes.
@@ -139,9 +140,9 @@ class Rounder:
 
     def wide_at(self, value: Value, scale: float) -> Value:
         value = self._before_last_table(value)
-        if (table := _table(value)) is not None:
+        if (table := curves.table_of(value)) is not None:
             return self._look_up(value, table, WIDE, scale, 0)
-        if _curve_at(value) is not None:
+        if curves.first_curve(value) is not None:
             # Thresholds give 8 bits at most, so each channel spends them on its own range.
             seen, (least, most) = value.observed, value.extremes
             margin = (seen.high - seen.low) / 4 + scale
@@ -152,19 +153,16 @@ class Rounder:
 
     def _before_last_table(self, value: Value) -> Value:
         """Round the operand of each curve that all channels share, so that a table can do it."""
-        while (at := _curve_at(value)) is not None and _table(value) is None:
+        while (at := curves.first_curve(value)) is not None and curves.table_of(value) is None:
             head, node, rest = value.until(at), value.pending[at], value.pending[at + 1 :]
             assert isinstance(node.op, Step)
-            if (table := _table(head.then(node))) is not None:
+            if (table := curves.table_of(head.then(node))) is not None:
                 scale = wide_scale(np.abs(table).max() / HEADROOM)
                 value = self._look_up(head.then(node), table, WIDE, scale, 0).then(*rest)
                 continue
             low, high = curves.operand_range(node.op, head.observed, node.observed)
-            if not curves.alike(
-                node.op.apply(
-                    np.linspace([low] * value.type.channels, high, 256, axis=1, dtype=np.float32)
-                )
-            ):
+            x = np.tile(np.linspace(low, high, 256, dtype=np.float32), (value.type.channels, 1))
+            if curves.lopsided(node.observed) or not curves.alike(node.op.apply(x)):
                 break
             step = column(high - low) / unsigned(8).high
             value = self._from_origin(head, column(low), step).then(node, *rest)
@@ -228,22 +226,6 @@ class Rounder:
             return value
         pool = moved_pool(value.pending[at], value.direction(slice(at, None)))
         return value.extended(value.bounds, pool=pool)
-
-
-def _curve_at(value: Value) -> int | None:
-    return next((i for i, node in enumerate(value.pending) if isinstance(node.op, Curve)), None)
-
-
-def _table(value: Value) -> Floats | None:
-    """What the steps make of each code, if they hold a curve and one table can do them all."""
-    encoding, at = value.type.encoding, value.pool_at
-    if _curve_at(value) is None or not encoding.narrow:
-        return None
-    if at is not None and not value.direction(slice(at, None)).all():
-        return None
-    codes = np.arange(encoding.low, encoding.high + 1, encoding.step)
-    table = staircase.evaluate(value.steps, np.tile(codes, (value.type.channels, 1)))
-    return table[0] if curves.alike(table) else None
 
 
 def _one_affine(value: Value, scale: Column, encoding: Encoding) -> Affine | None:

@@ -4,7 +4,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from bitmill.fold.graph import Graph, Move, Node, Sum, require_exact
+from bitmill.fold.graph import Graph, Move, Node, Sum
+from bitmill.fold.refusals import require_exact
 from bitmill.fold.rounding import Rounder, wide_scale
 from bitmill.fold.steps import Clip, Column, column
 from bitmill.fold.store import Store, can_hold, whole_affine

@@ -11,7 +11,8 @@ from qonnx.core.datatype import DataType
 
 from bitmill.errors import BitmillError
 from bitmill.fold import Builder, NeedsCalibration, View, Watch
-from bitmill.fold.graph import Node, cause_of
+from bitmill.fold.graph import Node
+from bitmill.fold.refusals import cause_of
 from bitmill.fold.steps import Floats, Quantizer
 from bitmill.qonnx import activations, elementwise, layout, products, quantizers, windows
 from bitmill.qonnx.context import Context, Handlers, Site

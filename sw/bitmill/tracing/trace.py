@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bitmill.errors import BitmillError
 from bitmill.fold import Builder, View, Watch, blame, build
-from bitmill.fold.graph import cause_of
+from bitmill.fold.refusals import cause_of
 from bitmill.fold.steps import Floats
 from bitmill.record import require
 from bitmill.tracing import calls

@@ -176,9 +176,17 @@ def test_the_input_can_be_sliced_and_joined():
     assert difference(net, x)[1] < 0.01
 
 
-@pytest.mark.parametrize("curve", [nn.Hardswish(), nn.SiLU()])
+@pytest.mark.parametrize("curve", [nn.Hardswish(), nn.SiLU(), nn.ELU()])
 def test_one_large_channel_does_not_coarsen_a_curve_in_the_others(curve):
     net = nn.Sequential(nn.Conv2d(3, 8, 3), curve, nn.Conv2d(8, 4, 3, padding=1))
     net[0].weight.data[0] *= 300
     net[2].weight.data[:, 0] /= 300
+    assert difference(net, torch.randn(32, 3, 8, 8))[1] < 0.04
+
+
+@pytest.mark.parametrize("curve", [nn.Tanh(), nn.SiLU()])
+def test_one_small_channel_that_matters_survives_a_curve(curve):
+    net = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), curve, nn.Conv2d(8, 4, 1))
+    net[0].weight.data[0] /= 100
+    net[2].weight.data[:, 0] *= 300
     assert difference(net, torch.randn(32, 3, 8, 8))[1] < 0.04
