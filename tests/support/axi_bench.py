@@ -14,15 +14,13 @@ from bitmill import BitmillError
 from bitmill.model import INPUT
 from bitmill_hw import registers
 from bitmill_hw.compiler.program import compile_model
-from bitmill_hw.design import Backing
 from bitmill_hw.driver import Device
 from bitmill_hw.registers import Register
 from support import designs
 
-DESIGN = designs.lean().replace(
-    activation_words=32, weight_words=48, parameter_words=32, program_words=64,
-    backing=Backing(kind="axi", words=4096),
-)  # fmt: skip
+DESIGN = designs.altered(
+    designs.EXTERNAL, depths={"codes": 12, "bit_weights": 24, "byte_weights": 24, "thresholds": 12}
+)
 BASE = 0x9000_3000
 PAGE = 4096
 
@@ -114,8 +112,8 @@ def infer(system, samples):
 @cocotb.test(timeout_time=300, timeout_unit="us")
 async def a_tiled_model_runs_from_memory_at_a_base(dut):
     """AxiRam itself asserts that no burst crosses 4 KiB, and that WLAST ends each."""
-    assert PROGRAM.placement.off_chip
-    assert PROGRAM.residency.streamed
+    assert any(stage.stores for stage in PROGRAM.plan.body)
+    assert PROGRAM.plan.residency.streamed
     system = await start(dut)
     await infer(system, 3)
     assert system.sink.empty()
@@ -140,7 +138,7 @@ async def a_bus_error_is_a_message(dut, access):
 async def a_reset_in_a_burst_leaves_the_bus_in_order(dut, channel):
     system = await start(dut)
     await bridge(lambda: Device(DESIGN, system).load(PROGRAM))()
-    system.source.send_nowait(PROGRAM.job.inputs[INPUT].pack(MODEL.input.quantize(X[:1])))
+    system.source.send_nowait(PROGRAM.inputs[INPUT].pack(MODEL.input.quantize(X[:1])).tobytes())
     await system.control.write_dwords(Register.ENTRY, [PROGRAM.addresses[0], PROGRAM.addresses[-1]])
     await system.control.write_dword(Register.BATCHES, 1)
     await system.control.write_dword(Register.COMMAND, registers.command("run"))

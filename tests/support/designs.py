@@ -6,42 +6,77 @@ import numpy as np
 
 from bitmill import golden
 from bitmill.model import BIPOLAR, INPUT, TERNARY, Conv, Weights, signed, unsigned
-from bitmill_hw.design import Array, Backing, Design, Packer
+from bitmill_hw.budget import Budget
+from bitmill_hw.design import Array, Backing
+from bitmill_hw.frame import TENSOR_MEMORIES, Memory
 from bitmill_hw.sizing import size_design
+from bitmill_hw.sizing.general import every_unit
+from bitmill_hw.units.byte_array import ByteCore
+from bitmill_hw.units.transfer import Format, Transfers
 from bitmill_hw.verilog import accelerator_verilog
 from bitmill_sim.simulator import Simulator
 from support.random_models import Builder
 
-_EVERY_UNIT = {
-    "accumulator_bits": 30, "code_bits": 16, "affine": True, "delta_bits": 34, "extent_bits": 8,
-}  # fmt: skip
-_CRAMPED = {"activation_words": 384, "weight_words": 400, "step_words": 128, "program_words": 64}
 
-ROOMY = Design(
-    array=Array.parse("2x4x16"), family="xc7", units=2, comparators=2,
-    packer=Packer(channels=2, bits=8, taps=8, words=7), activation_words=1 << 15,
-    weight_words=1 << 16, parameter_words=1 << 16, step_words=1024, program_words=4096,
-    **_EVERY_UNIT,
+def altered(design, **fields):
+    """A copy of a design. A dictionary changes only those depths, or those of a unit's fields."""
+
+    def merged(old, new):
+        if not isinstance(new, dict):
+            return new
+        return old | new if isinstance(old, dict) else type(old)(**dict(old) | new)
+
+    return design.replace(**{x: merged(getattr(design, x), y) for x, y in fields.items()})
+
+
+def depths(tensors, tables, **others):
+    words = {x.key: tensors if x in TENSOR_MEMORIES else tables for x in Memory}
+    del words[Memory.BACKING.key]
+    return words | others
+
+
+def _general(array, channels, budget, *, groups, comparators, byte, words, multiplies=True):
+    """Every unit, with a bit array that takes any encoding."""
+    design = every_unit(Array.parse(array), channels, budget)
+
+    def codes(*sizes):
+        return {Format("codes", bits, count) for bits in sizes for count in (1, channels)}
+
+    pixels = [Format("bytes", 8, 3)] * (channels > 3)
+    loads = {*design.transfers.loads, *codes(4, 8), *pixels}
+    stores = {*design.transfers.stores, *codes(8), Format("values", 4, channels)}
+    return altered(
+        design, extent_bits=9, span_bits=6 * (design.rows > 1), depths=words,
+        bit_core={"groups": groups, "activation_bits": 8, "accumulator_bits": 30},
+        byte_core=ByteCore(accumulator_bits=30, **byte), borders={"bits": 30},
+        affine={"multiplies": multiplies}, thresholds={"comparators": comparators},
+        transfers=Transfers(loads=tuple(sorted(loads)), stores=tuple(sorted(stores))),
+    )  # fmt: skip
+
+
+_AXI, _INTERNAL = Backing(kind="axi", words=1 << 20), Backing(kind="internal", words=1 << 19)
+
+ROOMY = _general(
+    "2x4x16", 2, Budget("xc7"), groups=2, comparators=2, multiplies=False,
+    byte={"columns": 4, "weight_bits": 8, "paired": True, "concurrent": True},
+    words=depths(1 << 14, 1 << 15),
 )  # fmt: skip
-EXTERNAL = Design(
-    array=Array.parse("3x12x32"), bus_bits=32, units=3, comparators=3,
-    packer=Packer(channels=3, bits=8, taps=10, words=3), parameter_words=1024,
-    backing=Backing(kind="axi", words=1 << 20), **_EVERY_UNIT, **_CRAMPED,
+EXTERNAL = _general(
+    "3x8x24", 4, Budget("ecp5", bus_bits=32, backing=_AXI), groups=3, comparators=3,
+    byte={"columns": 8, "lanes": 3, "weight_bits": 9, "concurrent": True},
+    words=depths(96, 512, affines=32, program=128),
 )  # fmt: skip
-INTERNAL = Design(
-    array=Array.parse("1x5x22"), family="ice40", bus_bits=32, units=1, comparators=1,
-    packer=Packer(channels=1, bits=8, taps=22, words=3), parameter_words=1536,
-    backing=Backing(kind="internal", words=1 << 19), **_EVERY_UNIT, **_CRAMPED,
+INTERNAL = _general(
+    "1x5x8", 1, Budget("ice40", bus_bits=32, backing=_INTERNAL), groups=1, comparators=1,
+    byte={"columns": 2, "weight_bits": 9},
+    words=depths(900, 1024, program=128),
 )  # fmt: skip
-SPLIT = EXTERNAL.replace(
-    array=Array.parse("3x8x16"),
-    split=True,
-    program_words=1536,
-    units=2,
-    family="xc7",
-    packer=ROOMY.packer,
-)
-GENERAL = {"roomy": ROOMY, "external": EXTERNAL, "internal": INTERNAL, "split": SPLIT}
+ADDERS = _general(
+    "2x4x8", 4, Budget("xc7", backing=_AXI), groups=1, comparators=1,
+    byte={"columns": 12, "lanes": 3, "weight_bits": 1},
+    words=depths(200, 768, program=96),
+)  # fmt: skip
+GENERAL = {"roomy": ROOMY, "external": EXTERNAL, "internal": INTERNAL, "adders": ADDERS}
 
 LEAN_ARRAY = Array.parse("2x8x16")
 
@@ -71,7 +106,7 @@ def extreme_sums(activations, weights, channels):
 
 
 FULLEST = (unsigned(8), signed(8), 2 * LEAN_ARRAY.lanes)
-"""Its sums take the lean design's accumulators to within 1% of wrapping."""
+"""Its sums fill the lean design's accumulators."""
 
 
 @cache

@@ -3,34 +3,35 @@
 from dataclasses import replace
 
 from bitmill_hw import isa
-from bitmill_hw.compiler import tables
 from bitmill_hw.compiler.instructions import Compute
+from bitmill_hw.compiler.lowering import Lowering
 
 
 def flip_weight_bit(monkeypatch, layer, column):
-    """Flip one stored bit of a filter in a layer's first tile."""
-    weight_table = tables.weight_table
+    """Flip the sign of the first weight of a filter, in a layer of bipolar weights."""
+    add = Lowering.add
 
-    def corrupted(step, tiles):
-        table = weight_table(step, tiles)
-        if step.layer != layer or tiles.start:
-            return table
-        contents = bytearray(table.contents())
-        contents[column // 8] ^= 1 << column % 8
-        return replace(table, contents=lambda: bytes(contents))
+    def corrupted(lowering, added):
+        add(lowering, added)
+        for step in lowering.steps:
+            if added.name == step.layer == layer and step.filters:
+                values = step.filters.values().copy()
+                values[column, 0, 0, 0] *= -1
+                step.filters = replace(step.filters, values=lambda values=values: values)
 
-    monkeypatch.setattr(tables, "weight_table", corrupted)
+    monkeypatch.setattr(Lowering, "add", corrupted)
 
 
 def hang(monkeypatch, layer):
     """Make a layer's loops run on for as long as their counters allow."""
     fields = Compute.fields
 
-    def endless(instruction):
-        values = fields(instruction)
-        if instruction.step.layer == layer:
-            counts = isa.compute(instruction.step.design)["counts"].shape
-            values["counts"] |= {x: (1 << counts[x].width) - 1 for x in ("group", "ox", "oy")}
+    def endless(instruction, design):
+        values = fields(instruction, design)
+        if instruction.layer == layer:
+            counts = isa.operands(design, instruction.engine)["walk"].shape["counts"].shape
+            loops = "term", "x", "y", "tile"
+            values["walk"]["counts"] |= {x: (1 << counts[x].width) - 1 for x in loops}
         return values
 
     monkeypatch.setattr(Compute, "fields", endless)
