@@ -173,16 +173,16 @@ class Stager:
     ) -> float:  # fmt: skip
         work = self.work[steps.start : steps.stop]
         tasks = [self.tasks[step] for step in work if isinstance(step, Step)]
-        computing, parts = 0, 1
+        busy, parts = Counter[Engine](), 1
         for task in tasks:
             bands, chunks = min(count, task.step.result.height), len(residency.chunks(task))
             instructions = (
                 max(len(task.pieces), bands * len(task.pieces) // len(task.step.rows)) * chunks
             )
-            computing, parts = (
-                computing + task.work[2] + instructions * self.overhead,
-                max(parts, chunks),
-            )
+            busy[task.engine] += task.work[2] + instructions * self.overhead
+            parts = max(parts, chunks)
+        longest = max(busy.values(), default=0)
+        computing = longest + (busy.total() - longest) * (0.3 + 0.7 / count if ahead else 1)
         moves: list[list[Packed]] = [
             [self.stored(held) for held in side] for side in (loads, stores)
         ]

@@ -42,10 +42,10 @@ def allot(
     fabric: Fabric,
     demands: Mapping[Memory, Demand],
     blocks: float | None,
-    tables_first: bool = False,
+    thrift: float = 0.3,
 ) -> Allotment:
     """Every memory gets its least, even if that is over the budget, and then as much of its wish
-    as there is room for. Tensors come before large tables, unless `tables_first`."""
+    as there is room for. Tensors come before large tables. `thrift` favours small memories."""
     depths = {memory: demand.wish for memory, demand in demands.items()}
     in_luts: set[Memory] = set()
 
@@ -73,9 +73,9 @@ def allot(
         return fits
 
     def spread(memories: list[Memory]) -> None:
-        """Deepen the memory that is furthest from its wish, again and again."""
+        """Deepen the memory that is furthest from its wish and cheapest, again and again."""
         while memories := [x for x in memories if depths[x] < demands[x].wish]:
-            memory = min(memories, key=lambda x: depths[x] / demands[x].wish)
+            memory = min(memories, key=lambda x: depths[x] / demands[x].wish * area(x).blocks ** thrift)
             step = fabric.block_words * max(1, depths[memory] // (4 * fabric.block_words))
             if not grow(
                 memory, min(demands[memory].wish, (depths[memory] // step + 1) * step), room()
@@ -92,7 +92,7 @@ def allot(
             grow(
                 memory,
                 demands[memory].wish,
-                room() if tables_first else min(room(), _SMALL_SHARE * blocks),
+                min(room(), _SMALL_SHARE * blocks),
             )
         spread([memory for memory in demands if memory in TENSOR_MEMORIES])
         for memory in tables:

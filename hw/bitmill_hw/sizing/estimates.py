@@ -76,22 +76,22 @@ def least_words(tasks: Sequence[Task]) -> Words:
 
 
 def ring_words(job: Job, design: Design) -> Words:
-    """The words for one row of the largest step, and all that it reads."""
-    most = Words()
+    """The words for one row of the largest step, and for all that it reads.
+
+    Where a first layer could work ahead from a backing store, it has its own.
+    """
+    most, ahead = Words(), Words()
     for step in job.steps:
-        words, run = Words(), step.rows[0]
-        for index, held in enumerate((*step.reads, *step.writes)):
-            rows = (
-                run.taps[-1]
-                + run.pool[-1]
-                + 1
-                + (step.source.height * (step.picks is not None) if step.result.height == 1 else 0)
-                if index == 0
-                else 1
-            )
-            words[held.memory] += min(rows, held.tensor.height) * Banked(design, held).line
+        lows, highs = step.reach
+        words = Words(
+            {step.memory: int((highs[1:] - lows[:-1]).max()) * Banked(design, step.reads[0]).line}
+        )
+        for held in (*step.reads[1:], *step.writes):
+            words[held.memory] += Banked(design, held).line
         most |= words
-    return most
+        if step is job.steps[0] and step.memory == Memory.BYTES and design.backing:
+            ahead = Words({Memory.BYTES: 2 * words[Memory.BYTES]})
+    return most + ahead
 
 
 def _signature(step: Step) -> Hashable:

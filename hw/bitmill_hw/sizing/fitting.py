@@ -58,9 +58,10 @@ def _demands(jobs: Sequence[Job], roomy: Design) -> tuple[Words, Words]:
     for job in jobs:
         tasks = {step: Task(step, roomy) for step in job.steps}
         tables = total_words(whole_tables(tasks.values()))
-        tables[Memory.THRESHOLDS] = sum(
-            table_words(x)[0][Memory.THRESHOLDS] for x in tasks.values()
-        )
+        if not roomy.backing:
+            tables[Memory.THRESHOLDS] = sum(
+                table_words(x)[0][Memory.THRESHOLDS] for x in tasks.values()
+            )
         plan = Planner(job, tasks, roomy).plans()[0]
         wish |= tables + Words({memory: plan.words(memory) for memory in TENSOR_MEMORIES})
         least |= (least_words(list(tasks.values())) if roomy.backing else tables) + ring_words(
@@ -89,7 +90,7 @@ def _refusal(
     return OverBudget(f"{cause}. It has {shares}; layer '{largest.step.layer}' needs most")
 
 
-def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, tables_first: bool = False) -> Fitted:
+def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, thrift: float = 0.3) -> Fitted:
     """Raises `OverBudget` if the models cannot be made to fit."""
     tasks = [
         Task(step, sketch)
@@ -113,7 +114,7 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, tables_first: bool = 
             x: Demand(tuple(ram._replace(depth=0) for ram in y), max(2, least[x]), max(2, wish[x]))
             for x, y in rams.items()
         }
-        memories = allot(roomy.fabric, demands, budget.blocks, tables_first)
+        memories = allot(roomy.fabric, demands, budget.blocks, thrift)
         fields = {
             "depths": {
                 memory.key: memories.depths[memory]
