@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import pydantic
 from pydantic import model_validator
@@ -31,29 +33,42 @@ FORMAT_VERSION = 2
 """Of ``design.json``. It also covers the instruction and register layouts."""
 DESIGN_FILE = "design.json"
 VERILOG_FILE = "bitmill_accelerator.v"
+_AGAIN = "Make the design again with `bitmill generate`."
 
-_Stored = TypeVar("_Stored", bound=Record)
+
+def carry_over_advice(folder: str | Path) -> str:
+    command = shlex.join(["bitmill", "generate", "--from", str(folder), "-o", "NEW"])
+    return f"Carry it over, with --for MODEL for each model that it must run: {command}"
 
 
-def read_stored(
-    path: Path, kind: type[_Stored], version: int, *, unreadable: str, again: str, upgrade: str
-) -> tuple[_Stored, Any]:
-    """A design folder's JSON file, and the hash that it states. The keywords word its refusals."""
+def read_stored(folder: str | Path, kinds: Mapping[int, type[Record]]) -> tuple[Any, Any]:
+    """A folder's parameters, as the one of `kinds` for their version, and the hash beside them."""
+    path = Path(folder, DESIGN_FILE)
+    if not path.is_file():
+        raise BitmillError(
+            f"'{folder}' is not a design folder: it has no {DESIGN_FILE}. "
+            "Make one with `bitmill generate`."
+        )
     try:
         stored = dict(json.loads(path.read_bytes()))
-        found, stated_hash = stored.pop("version"), stored.pop("hash")
-        if not isinstance(found, int):
-            raise ValueError(f"its version is {found!r}, which is not a number")
-        if found != version:
+        version, stated_hash = stored.pop("version"), stored.pop("hash")
+        if type(version) is not int or version < 1:
+            raise ValueError(f"its version is {version!r}, which is not a positive number")
+        if version > FORMAT_VERSION:
             raise BitmillError(
-                f"'{path}' has format version {found!r}, and this bitmill reads version "
-                f"{version}. {upgrade}"
+                f"'{path}' has format version {version}, and this bitmill reads up to version "
+                f"{FORMAT_VERSION}. Upgrade bitmill."
             )
-        return kind.model_validate(stored), stated_hash
+        if version not in kinds:
+            raise BitmillError(
+                f"'{folder}' holds the accelerator of an earlier bitmill (format version "
+                f"{version}), which has other instructions.\n{carry_over_advice(folder)}"
+            )
+        return kinds[version].model_validate(stored), stated_hash
     except pydantic.ValidationError as error:
-        raise BitmillError(f"'{path}' is damaged: {first_problem(error)}. {again}") from None
+        raise BitmillError(f"'{path}' is damaged: {first_problem(error)}. {_AGAIN}") from None
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise BitmillError(f"'{path}' {unreadable} ({error}). {again}") from None
+        raise BitmillError(f"'{path}' is not a design description ({error}). {_AGAIN}") from None
 
 
 class Design(Frame):
@@ -123,21 +138,11 @@ class Design(Frame):
     @checked
     def load(cls, folder: str | Path) -> Self:
         """Read the parameters in a folder that `generate` wrote."""
-        path = Path(folder, DESIGN_FILE)
-        again = "Make the design again with `bitmill generate`."
-        if not path.is_file():
-            raise BitmillError(
-                f"'{folder}' is not a design folder: it has no {DESIGN_FILE}. "
-                "Make one with `bitmill generate`."
-            )
-        design, stated_hash = read_stored(
-            path,
-            cls,
-            FORMAT_VERSION,
-            unreadable="is not a design description",
-            again=again,
-            upgrade=again,
-        )
+        design: Self
+        design, stated_hash = read_stored(folder, {FORMAT_VERSION: cls})
         if stated_hash != f"{design.hash:08x}":
-            raise BitmillError(f"'{path}' was edited, and no longer describes its Verilog. {again}")
+            raise BitmillError(
+                f"'{Path(folder, DESIGN_FILE)}' was edited, and no longer describes its Verilog. "
+                + _AGAIN
+            )
         return design

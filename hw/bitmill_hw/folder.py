@@ -1,10 +1,12 @@
 """A design folder: the Verilog, and the parameters that it was made from."""
 
 import json
+import math
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from bitmill import files
 from bitmill.arguments import checked
@@ -13,9 +15,10 @@ from bitmill.model import Model
 from bitmill_hw.budget import Budget
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import Program, compile_model
-from bitmill_hw.design import DESIGN_FILE, VERILOG_FILE, Array, Design
-from bitmill_hw.sizing import size_design
-from bitmill_hw.verilog import accelerator_verilog, stated_hash
+from bitmill_hw.design import DESIGN_FILE, VERILOG_FILE, Array, Design, carry_over_advice
+from bitmill_hw.older import OlderDesign
+from bitmill_hw.sizing import Progress, size_design
+from bitmill_hw.verilog import accelerator_verilog, instruction_hash, stated_hash
 
 BOARD_FILE = "board.json"
 
@@ -29,17 +32,46 @@ def generate(
     force: bool = False,
     *,
     latency: bool = False,
+    cycles: float | None = None,
+    older: str | Path | None = None,
+    progress: Callable[[Progress], None] | None = None,
 ) -> Design:
     """Size a design for `models` or to `array`, and write it into the folder `output`.
 
-    With `latency`, the array's rows share one image, instead of taking a batch.
+    Parameters
+    ----------
+    latency, cycles, progress
+        As for `size_design`.
+    older
+        A design folder of any version. Its array and memory are kept where they fit, and without
+        a `budget` so are its family and ports.
     """
     with files.reserved(Path(output)):
         check_writable(Path(output), force)
         array = Array.parse(array) if isinstance(array, str) else array
-        design = size_design(models, array, budget, latency=latency)
+        old = None if older is None else OlderDesign(older)
+        design = choose_design(
+            models, array, budget or (old.budget if old else Budget()), old,
+            latency=latency, cycles=cycles, progress=progress,
+        )  # fmt: skip
         write_design(design, Path(output))
     return design
+
+
+def choose_design(
+    models: Sequence[Model],
+    array: Array | None,
+    budget: Budget,
+    older: OlderDesign | None = None,
+    **goal: Any,
+) -> Design:
+    """`size_design`, or its like for an older design."""
+    if (cycles := goal.get("cycles")) is not None:
+        if not models:
+            raise BitmillError("a frame rate needs a model to reach it with: give --for MODEL.")
+        if not 0 < cycles < math.inf:
+            raise BitmillError("the frame rate must be a number above 0.")
+    return (older.size_design if older else size_design)(models, array, budget, **goal)
 
 
 def check_writable(folder: Path, force: bool) -> None:
@@ -78,6 +110,14 @@ def compile_for_folder(
     model: Model, design: Design, folder: str | Path, layer: str | None = None
 ) -> Program:
     """`compile_model`, with a refusal that names the user's design folder."""
+    path = Path(folder, VERILOG_FILE)
+    verilog = path.read_bytes() if path.is_file() else b""
+    stated = stated_hash(verilog, "instructions")
+    if stated_hash(verilog) == design.hash and stated not in (None, instruction_hash(design)):
+        raise BitmillError(
+            f"'{path}' has the instructions of another version of bitmill.\n"
+            + carry_over_advice(folder)
+        )
     try:
         return compile_model(model, design, layer)
     except DoesNotFit as error:

@@ -1,15 +1,19 @@
 """A design as one self-contained Verilog file."""
 
 import hashlib
+import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import amaranth
 from amaranth import Value
 from amaranth.back import verilog
+from amaranth.lib import data
 
 from bitmill import files
+from bitmill_hw import isa
 from bitmill_hw.accelerator import Accelerator
 from bitmill_hw.design import Design
 from bitmill_hw.units import CELLS
@@ -44,6 +48,7 @@ def accelerator_verilog(design: Design) -> bytes:
     path = files.cache_folder("verilog") / f"{digest.hexdigest()[:24]}.v"
     if (text := files.recall(path)) is None:
         header = f"// bitmill design {design.hash:08x}: array {design.array}\n"
+        header += f"// bitmill instructions {instruction_hash(design):08x}\n"
         text = (header + _with_width_check(convert(Accelerator(design), TOP), design)).encode()
         files.keep(path, text)
     return text
@@ -60,7 +65,22 @@ def _with_width_check(text: str, design: Design) -> str:
     return re.sub(rf"module {TOP}\([^;]*;\n", lambda header: header[0] + check, text, count=1)
 
 
-def stated_hash(text: bytes) -> int | None:
-    """The design that a Verilog file says it was made from."""
-    found = re.search(rb"// bitmill design ([0-9a-f]{8})", text)
+def instruction_hash(design: Design) -> int:
+    """32 bits that follow the layout which this bitmill gives a design's instructions and tables."""
+
+    def fields(layout: data.Layout) -> Iterator[object]:
+        for name, field in layout:
+            inner = list(fields(field.shape)) if isinstance(field.shape, data.Layout) else []
+            yield name, field.offset, field.width, inner
+
+    machine = isa.machine(design)
+    layouts = {engine.name: list(fields(x)) for engine, x in machine.instructions.items()}
+    tables = {memory.name: sections for memory, sections in machine.tables.items()}
+    text = json.dumps([layouts, tables], sort_keys=True)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4])
+
+
+def stated_hash(text: bytes, of: Literal["design", "instructions"] = "design") -> int | None:
+    """What a Verilog file says of the design that it was made from, or of its instructions."""
+    found = re.search(rb"// bitmill %b ([0-9a-f]{8})" % of.encode(), text)
     return int(found[1], 16) if found else None

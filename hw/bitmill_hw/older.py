@@ -1,0 +1,124 @@
+"""Today's design for an older folder: what ``generate --from`` keeps of it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bitmill.model import Model
+from bitmill_hw import area, isa
+from bitmill_hw.budget import Budget, OverBudget
+from bitmill_hw.compiler.limits import DoesNotFit
+from bitmill_hw.compiler.program import compile_model
+from bitmill_hw.design import FORMAT_VERSION, Design, read_stored
+from bitmill_hw.frame import MAX_WORDS, Array, Memory
+from bitmill_hw.sizing import size_design
+from bitmill_hw.sizing.depths import Demand, allot
+from bitmill_hw.version1 import DesignVersion1
+
+_LEAST_WORDS = 256
+
+
+class OlderDesign:
+    """The parameters in a design folder of any version."""
+
+    def __init__(self, folder: str | Path) -> None:
+        kinds = {1: DesignVersion1, FORMAT_VERSION: Design}
+        self._old: DesignVersion1 | Design = read_stored(folder, kinds)[0]
+
+    @property
+    def budget(self) -> Budget:
+        """For a core alone, with the same ports."""
+        return Budget(self._old.family, bus_bits=self._old.bus_bits, backing=self._old.backing)
+
+    def size_design(
+        self, models: Sequence[Model], array: Array | None, budget: Budget, **goal: Any
+    ) -> Design:
+        """`size_design`, but with the older array and memory where they fit."""
+        old = self._old
+        budget = replace(budget, needs_backing=budget.needs_backing or bool(old.backing))
+        if not models:
+            return self._without_models(array, budget)
+        goal["latency"] = goal.get("latency") or (isinstance(old, DesignVersion1) and old.split)
+        try:
+            design = size_design(models, array or old.array, budget, **goal)
+        except OverBudget:
+            if array:
+                raise
+            design = size_design(models, None, budget, **goal)
+        with suppress(OverBudget, DoesNotFit):
+            deeper = self._deepened(design, budget, design.depth)
+            # Longer addresses make longer instructions, which the program memory may not hold.
+            frames = [[compile_model(x, y).frame_cycles for x in models] for y in (deeper, design)]
+            if max(frames[0]) <= (goal.get("cycles") or 1.01 * max(frames[1])):
+                return deeper
+        return design
+
+    def _without_models(self, array: Array | None, budget: Budget) -> Design:
+        """The models that it ran are unknown, so units are worth more than the array's size."""
+        old = self._old
+        if not budget.needs_backing:
+            budget = replace(budget, backing=None)
+        if isinstance(old, Design):
+            ports = {name: getattr(budget, name) for name in ("family", "bus_bits", "backing")}
+            if (array or old.array) != old.array or ports != {x: getattr(old, x) for x in ports}:
+                return size_design((), array or old.array, budget)
+            return _within(budget, old)
+        arrays = [array] if array else _shrinking(old.array)
+        ladders = zip(*(old.stand_ins(x, budget) for x in arrays), strict=True)
+        *roomier, least = (design for ladder in ladders for design in ladder)
+        for design in roomier:
+            with suppress(OverBudget):
+                return self._deepened(design, budget, lambda _: _LEAST_WORDS)
+        try:
+            return self._deepened(least, budget, lambda _: _LEAST_WORDS)
+        except OverBudget as refusal:
+            advice = "Give --for MODEL, to leave out the units that it does not need"
+            raise OverBudget(f"with the older units, {refusal.reason}. {advice}") from None
+
+    def _deepened(self, design: Design, budget: Budget, least: Callable[[Memory], int]) -> Design:
+        """With memories that hold what the older ones did, as far as the budget allows."""
+        old, rams, widths = self._old, isa.machine(design).rams, _word_bits(design)
+        if isinstance(old, Design):
+            had = _word_bits(old)
+            wishes = {x: old.depth(x) * had.get(x, 0) / width for x, width in widths.items()}
+        else:
+            wishes = old.depths(design, widths)
+        demands = {
+            x: Demand(tuple(rams[x]), least(x), max(least(x), min(math.ceil(y), MAX_WORDS)))
+            for x, y in wishes.items()
+        }
+        memories = allot(design.fabric, demands, budget.blocks, tables_first=not design.backing)
+        depths = {memory.key: depth for memory, depth in memories.depths.items()}
+        in_luts = tuple(sorted(memory.key for memory in memories.in_luts))
+        return _within(budget, design.replace(depths=depths, in_luts=in_luts))
+
+
+def _word_bits(design: Design) -> dict[Memory, int]:
+    """Of one copy of each memory, across its banks."""
+    machine = isa.machine(design)
+    tensors = {x: design.lanes * y.slots * y.bits for x, y in machine.storages.items()}
+    return tensors | {memory: sum(sections) for memory, sections in machine.tables.items()}
+
+
+def _within(budget: Budget, design: Design) -> Design:
+    if refusal := budget.refusal(design.array, area.estimate(design)):
+        raise refusal
+    return design
+
+
+def _shrinking(array: Array) -> Iterator[Array]:
+    """An array, and then ever smaller ones. Rows go first, as they no longer hold whole images."""
+    rows, columns, lanes = array.rows, array.columns, array.lanes
+    while True:
+        yield Array(rows=rows, columns=columns, lanes=lanes)
+        if rows > 1:
+            rows //= 2
+        elif lanes > max(16, 2 * columns):
+            lanes = 1 << (lanes - 1).bit_length() - 1
+        elif columns > 2:
+            columns //= 2
+        else:
+            return
