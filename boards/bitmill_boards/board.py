@@ -1,44 +1,33 @@
 """What bitmill knows of a board: plain data, which a user can also give as a TOML file."""
 
-from typing import Annotated, Any, Literal, Self
+from ipaddress import IPv4Address
+from typing import Any, Literal, Self
 
 import pydantic
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
 from bitmill.errors import BitmillError
 from bitmill.record import Record, first_problem, require
+from bitmill_boards import parts
+from bitmill_boards.bridges import Bridge
+from bitmill_boards.pins import Pin, Pins, Rgmii, Sdram, Word
 from bitmill_hw.design import BusBits, Family
 
-Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./-]*$")]
-"""Safe in a command, a constraint file and a Tcl script."""
-UsbId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{4}:[0-9a-f]{4}$")]
+Host = Literal["uart", "ethernet", "pynq"]
 
 _BAUD_TOLERANCE = 0.02
 _FEWEST_CYCLES_A_BIT = 4
-
-
-class Pin(Record):
-    site: Word
-    attributes: dict[Word, Word] = Field(default_factory=dict)
-    """As the family's constraint file spells them, such as ``IO_TYPE = "LVCMOS33"``."""
-
-
-class Pins(Record):
-    oscillator: Pin
-    rx: Pin
-    """Into the FPGA."""
-    tx: Pin
-
-
-class Bridge(Record):
-    """The chip between a board's USB socket and its UART."""
-
-    usb_ids: tuple[UsbId, ...]
-    mark: str | None = None
-    """Part of the USB maker or product name that this board is known to give."""
+_USUAL_BAUDS = {12_000_000: 8, 3_000_000: 4, 2_000_000: 4, 1_000_000: 4, 921_600: 4, 115_200: 4}
+"""With the cycles that a bit must last. The fastest leaves little time for a slow edge."""
+_FASTEST_SDRAM_MHZ = 125
 
 
 class Board(Record):
+    """A family and a part, a link to the host, and any memory beside the FPGA.
+
+    The resources default to those of the part.
+    """
+
     name: Word
     family: Family
     device: Word
@@ -57,61 +46,111 @@ class Board(Record):
     """The share of the LUTs that a design may take, and still route at `clock_mhz`."""
     bus_bits: BusBits = 32
 
-    host: Literal["uart", "pynq"] = "uart"
+    host: Host = "uart"
     pins: Pins | None = None
     held_high: tuple[Pin, ...] = ()
     """Pins that must be driven high for the board to keep running."""
-    bridge: Bridge | None = None
     oscillator_mhz: float = Field(gt=0)
     pll_pad: bool = False
     """On iCE40: the oscillator is on the pad that belongs to the PLL."""
     clock_mhz: float = Field(gt=0)
+
+    bridge: Bridge | None = None
     baud: int = Field(default=3_000_000, ge=300)
     frame_bytes: Literal[64, 128, 256, 512, 1024] = 1024
-    """The link's buffer holds one request and one reply of this size."""
+    """The longest payload on a UART. The link's buffers hold six of them."""
+    rgmii: Rgmii | None = None
+    ip: IPv4Address = IPv4Address("169.254.66.77")
+    sdram: Sdram | None = None
+
     loader: Word | None = None
     """The board's name in openFPGALoader."""
+    cable: Word | None = None
+    """The name there of the board's own programmer, if `loader` does not imply it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _resources_of_the_part(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        family, device = str(fields.get("family")), str(fields.get("device"))
+        if part := parts.find(family, device):
+            return {name: getattr(part, name) for name in parts.RESOURCES} | fields
+        require("luts" in fields or "device" not in fields, parts.unknown(family, device))
+        return fields
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(self.package or self.family == "xc7", f"{self.family} boards need a package")
+        for name in "rgmii", "sdram":
+            require(not getattr(self, name) or self.family == "ecp5", f"{name} needs an ECP5")
+        slow_enough = not self.sdram or self.clock_mhz <= _FASTEST_SDRAM_MHZ
+        require(slow_enough, f"its SDRAM runs at {_FASTEST_SDRAM_MHZ} MHz at most")
         if self.host == "pynq":
             require(self.family == "xc7", "PYNQ runs on Zynq parts, whose family is xc7")
-            return self
-        require(self.pins, "a board with a UART needs its pins")
-        clock = f"a clock of {self.clock_mhz:g} MHz"
-        require(
-            self.divisor >= _FEWEST_CYCLES_A_BIT,
-            f"{self.baud:,} baud is too fast for {clock}, as a bit takes at least "
-            f"{_FEWEST_CYCLES_A_BIT} cycles",
-        )
-        nearest = self.clock_mhz * 1e6 / self.divisor
-        require(
-            abs(nearest / self.baud - 1) <= _BAUD_TOLERANCE,
-            f"{clock} cannot make {self.baud:,} baud: the nearest rate is {nearest:,.0f}",
-        )
+        elif self.host == "ethernet":
+            require(self.rgmii, "it has no RGMII PHY that bitmill can use for Ethernet")
+            require(self.pins, "it needs the pin of its oscillator")
+            ip = self.ip
+            special = ip.is_multicast or ip.is_loopback or ip.is_reserved or not ip.packed[0]
+            require(not special, f"{ip} cannot be one host's address on a network")
+        else:
+            require(self.pins and self.pins.rx and self.pins.tx, "it has no pins for a UART")
+            self._check_baud()
         return self
 
-    @property
-    def divisor(self) -> int:
-        """Cycles in a UART bit."""
-        return round(self.clock_mhz * 1e6 / self.baud)
+    def _check_baud(self) -> None:
+        require(
+            self.clock_mhz * 1e6 >= _FEWEST_CYCLES_A_BIT * self.baud,
+            f"{self.baud:,} baud is too fast for a clock of {self.clock_mhz:g} MHz, as a bit takes "
+            f"at least {_FEWEST_CYCLES_A_BIT} cycles",
+        )
+        if self.bridge:
+            nearest = self.bridge.nearest_baud(self.baud)
+            require(
+                abs(nearest / self.baud - 1) <= _BAUD_TOLERANCE,
+                f"its {self.bridge.chip.upper()} cannot make {self.baud:,} baud: the nearest rate "
+                f"is {nearest:,.0f}",
+            )
+
+    def check_part(self) -> None:
+        """Refuse a part that the tools do not know, or claims to more than the part has."""
+        claims = {name: getattr(self, name) for name in parts.RESOURCES}
+        if problem := parts.problem(self.family, self.device, self.package, self.speed, claims):
+            raise BitmillError(f"board '{self.name}': {problem}.")
 
     def replace(self, **fields: Any) -> Self:
-        """A checked copy with some fields changed."""
+        """A checked copy with some fields changed. A slower clock may lower the baud rate."""
+        mhz, cycles = fields.get("clock_mhz"), _USUAL_BAUDS.get(self.baud, _FEWEST_CYCLES_A_BIT)
+        if isinstance(mhz, int | float) and mhz * 1e6 < cycles * self.baud:
+            fields.setdefault("baud", fastest_baud(mhz, self.baud))
         try:
             return type(self)(**dict(self) | fields)
         except pydantic.ValidationError as error:
             raise BitmillError(f"board '{self.name}': {first_problem(error)}.") from None
 
 
+def fastest_baud(clock_mhz: float, limit: int) -> int:
+    """The fastest of the usual rates that a clock allows, up to a limit."""
+    allowed = (baud for baud, cycles in _USUAL_BAUDS.items() if cycles * baud <= clock_mhz * 1e6)
+    return next((baud for baud in allowed if baud <= limit), limit)
+
+
 def pins_of(platform: Any) -> Pins:
-    """The default clock and the first UART of an Amaranth platform."""
+    """The default clock of an Amaranth platform, and its first UART if it has one."""
 
     def pin(signal: Any, *inherited: Any) -> Pin:
-        attributes = {k: str(v) for x in (*inherited, signal) for k, v in x.attrs.items()}
-        return Pin(site=signal.ios[0].names[0], attributes=attributes)
+        pads, attributes = signal.ios[0], attributes_of(platform, *inherited, signal)
+        if hasattr(pads, "n"):
+            return Pin(site=pads.p.names[0], negative=pads.n.names[0], attributes=attributes)
+        return Pin(site=pads.names[0], attributes=attributes)
 
-    uart = platform.lookup("uart")
-    lines = {line.name: pin(line, uart) for line in uart.ios if line.name in ("rx", "tx")}
+    uart = platform.resources.get(("uart", 0))
+    lines = {x.name: pin(x, uart) for x in (uart.ios if uart else ()) if x.name in ("rx", "tx")}
     return Pins(oscillator=pin(platform.lookup(platform.default_clk)), **lines)
+
+
+def attributes_of(platform: Any, *resources: Any) -> dict[str, str]:
+    """The attributes of an Amaranth resource and its parts. Some depend on the platform."""
+    pairs = (pair for resource in resources for pair in resource.attrs.items())
+    return {name: str(value(platform) if callable(value) else value) for name, value in pairs}

@@ -1,6 +1,9 @@
 """The boards that come with bitmill, and reading a user's own."""
 
+import tomllib
+from collections.abc import Mapping
 from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -9,62 +12,35 @@ import pydantic
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.record import first_problem
-from bitmill.settings import check_keys, read_toml
-from bitmill_boards.board import Board, Bridge, Pin, pins_of
-from bitmill_boards.parts import check_part
-from bitmill_boards.stored import read_board
+from bitmill.settings import check_keys, read_toml, unknown
+from bitmill_boards import families, parts, platforms, stored
+from bitmill_boards.board import Board, fastest_baud
+from bitmill_boards.bridges import Bridge
 from bitmill_hw.folder import BOARD_FILE
 
-
-def _wiring(platform_class: Any) -> dict[str, Any]:
-    platform = platform_class()
-    return {"pins": pins_of(platform), "oscillator_mhz": platform.default_clk_frequency / 1e6}
+_ADAPTER_BAUD = 1_000_000
+"""For a UART on a header. The common USB adapters all make it."""
+_SINCE_VERSION_2 = "bridge", "held_high", "sdram"
 
 
 @cache
-def boards() -> dict[str, Board]:
-    """The built-in boards by name, from small to large."""
-    from amaranth_boards.arty_a7 import ArtyA7_35Platform
-    from amaranth_boards.icebreaker import ICEBreakerPlatform
-    from amaranth_boards.tang_primer_20k import TangPrimer20kPlatform
-    from amaranth_boards.ulx3s import ULX3S_85F_Platform
+def _entries() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(resources.files("bitmill_boards").joinpath("boards.toml").read_text())
 
-    known = [
-        Board(
-            name="icebreaker", family="ice40", device="up5k", package="sg48",
-            luts=5280, block_rams=30, multipliers=8, spram_kib=128, fill=0.98,
-            clock_mhz=24, pll_pad=True, frame_bytes=256, loader="ice40_generic",
-            bridge=Bridge(usb_ids=("0403:6010",), mark="iCEBreaker"),
-            **_wiring(ICEBreakerPlatform),
-        ),
-        Board(
-            name="tang-primer-20k", family="gowin", device="GW2A-LV18PG256C8/I7",
-            package="GW2A-18C", luts=20736, block_rams=46, multipliers=48, fill=0.45,
-            clock_mhz=54, baud=2_000_000, frame_bytes=256, loader="tangprimer20k",
-            bridge=Bridge(usb_ids=("0403:6010",), mark="Sipeed"),
-            **_wiring(TangPrimer20kPlatform),
-        ),
-        Board(
-            name="arty-a7-35", family="xc7", device="xc7a35ticsg324-1L",
-            luts=20800, block_rams=100, multipliers=90, fill=0.7,
-            clock_mhz=100, loader="arty_a7_35t", **_wiring(ArtyA7_35Platform),
-            bridge=Bridge(usb_ids=("0403:6010",), mark="Digilent"),
-        ),
-        Board(
-            name="ulx3s-85f", family="ecp5", device="85k", package="CABGA381", speed="6",
-            luts=83640, block_rams=208, multipliers=156, fill=0.45,
-            clock_mhz=100, loader="ulx3s", **_wiring(ULX3S_85F_Platform),
-            bridge=Bridge(usb_ids=("0403:6015",), mark="ULX3S"),
-            # The ESP32's GPIO 0. While it floats, the ESP32 may take the FPGA back.
-            held_high=(Pin(site="L2", attributes={"IO_TYPE": "LVCMOS33"}),),
-        ),
-        Board(
-            name="pynq-z2", family="xc7", device="xc7z020clg400-1", host="pynq",
-            luts=53200, block_rams=280, multipliers=220, fill=0.75, bus_bits=64,
-            oscillator_mhz=50, clock_mhz=100,
-        ),
-    ]  # fmt: skip
-    return {board.name: board for board in known}
+
+def boards() -> dict[str, Board]:
+    """The built-in boards by name, family by family."""
+    return {name: _built_in(name) for name in _entries()}
+
+
+def names() -> list[str]:
+    """The names of the built-in boards."""
+    return list(_entries())
+
+
+def marks() -> set[str]:
+    """The names by which built-in boards make themselves known on USB."""
+    return {mark for x in _entries().values() if (mark := x.get("bridge", {}).get("mark"))}
 
 
 @checked
@@ -75,23 +51,72 @@ def find_board(board: str | Path | Board) -> Board:
     if Path(board).suffix.lower() == ".toml":
         return _read(Path(board))
     if Path(board).name == BOARD_FILE:
-        return read_board(Path(board))[0]
-    if str(board).lower() not in boards():
+        return _upgraded(stored.read_board(Path(board)))
+    return _built_in(str(board).lower())
+
+
+@cache
+def _built_in(name: str) -> Board:
+    if name not in _entries():
         raise BitmillError(
-            f"there is no board '{board}'. Choose {', '.join(boards())}, or give a .toml "
-            "file that describes your own."
+            f"{unknown('board', name, _entries())} `bitmill boards` lists them, and a .toml file "
+            "can describe your own."
         )
-    return boards()[str(board).lower()]
+    entry = _entry(name)
+    fields = _merged(
+        platforms.describe(entry.pop("platform")) if "platform" in entry else {}, entry
+    )
+    fields = families.FAMILIES[fields["family"]].defaults | fields
+    limit = Bridge(**fields["bridge"]).fastest_baud if "bridge" in fields else _ADAPTER_BAUD
+    return Board(name=name, **{"baud": fastest_baud(fields["clock_mhz"], limit)} | fields)
+
+
+def _entry(name: str) -> dict[str, Any]:
+    entry = dict(_entries()[name])
+    base = _entry(entry.pop("extends")) if "extends" in entry else {}
+    return _merged(base, entry, removing=False)
+
+
+def _merged(
+    base: Mapping[str, Any], changes: Mapping[str, Any], removing: bool = True
+) -> dict[str, Any]:
+    """Tables merge key by key. TOML has no null, so ``false`` takes a key's value away."""
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = _merged(merged[key], value, removing)
+        elif value is False and removing and key in merged:
+            del merged[key]
+        else:
+            merged[key] = value
+    return merged
 
 
 def _read(path: Path) -> Board:
     if not path.is_file():
         raise BitmillError(f"there is no board file '{path}'.")
     fields = read_toml(path)
-    check_keys(fields, Board.model_fields, "board")
+    check_keys(fields, [*Board.model_fields, "extends"], "board")
+    if "extends" in fields:
+        base = _built_in(str(fields.pop("extends")).lower())
+        inherited = base.model_dump(exclude=set(parts.RESOURCES) if "device" in fields else None)
+        if isinstance(mhz := fields.get("clock_mhz"), int | float):
+            inherited["baud"] = fastest_baud(mhz, base.baud)
+        fields = _merged(inherited, fields)
     try:
         board = Board.model_validate(fields)
-        check_part(board)
-        return board
     except pydantic.ValidationError as error:
         raise BitmillError(f"'{path}' does not describe a board: {first_problem(error)}.") from None
+    board.check_part()
+    return board
+
+
+def _upgraded(file: stored.StoredBoard) -> Board:
+    """A stored board. A built-in one gains the parts that its format had no place for."""
+    board = file.board
+    if file.version > 1 or board.name not in _entries():
+        return board
+    known = _built_in(board.name)
+    if (known.device, known.pins) != (board.device, board.pins):
+        return board
+    return board.replace(**{name: getattr(known, name) for name in _SINCE_VERSION_2})

@@ -12,14 +12,15 @@ from bitmill.arguments import checked
 from bitmill.batches import random_values
 from bitmill.errors import BitmillError, MismatchError
 from bitmill.model import INPUT, Model
+from bitmill_boards import links
 from bitmill_boards.engine import Engine, OtherDesign
 from bitmill_boards.folder import BoardDesign
-from bitmill_boards.link import Silent
+from bitmill_boards.links.ports import PortError
+from bitmill_boards.links.session import PROGRAMMING_ADVICE, Silent
 from bitmill_boards.programming import mentioning, program_fpga
 from bitmill_hw.registers import Register
 
 _SELF_TEST_BATCHES = 2
-_REAPPEAR_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,11 @@ class Deployment:
     samples: int
     """Random inputs on which the outputs equalled golden's."""
     retries: int
-    """Frames that the link sent again."""
+    """Packets that the link sent again."""
     flash_backup: Path | None = None
     """The file with what the board's flash held, if programming overwrote that."""
+    memory_tested: bool = False
+    """Whether the design uses SDRAM, whose data and address lines have then passed a test."""
 
 
 @checked
@@ -44,24 +47,32 @@ def deploy(
     design: str | Path,
     port: str | Path | None = None,
     progress: Callable[[str], None] = lambda step: None,
+    *,
+    cable: str | None = None,
 ) -> Deployment:
     """Program the FPGA unless it holds the design, load the model, and test it against golden.
 
-    The bitstream is built if need be. `progress` is told each step.
+    The bitstream is built if need be. `progress` is told each step. `cable` is openFPGALoader's
+    name for a programmer that is not part of the board.
     """
     target = BoardDesign.load(design)
-    programmed, backup = target.board.host == "pynq", None
+    link, backup = links.of(target.board), None
+    programmed = link.loads_the_bitstream
+    if cable and programmed:
+        raise BitmillError(f"board '{target.board.name}' programs itself. Leave --cable out.")
     try:
         engine = Engine(model, design, port)
     except (Silent, OtherDesign) as absence:
-        if is_virtual(Path(port or "")):
+        if programmed:
+            raise _stale(target) from None
+        if link.is_virtual(str(port)):
             raise BitmillError(
-                f"'{port}' is a pseudo-terminal with no virtual board for '{design}' behind it. "
+                f"'{port}' is on this computer, with no virtual board for '{design}' behind it. "
                 "Start one with `bitmill virtual-board DESIGN`, and use the port that it prints."
             ) from absence
-        backup = program_fpga(target, str(port), progress)
+        backup = program_fpga(target, str(port), progress, cable)
         with mentioning(backup):
-            engine, programmed = _reconnect(model, target, Path(port or "")), True
+            engine, programmed = _reconnect(model, target, str(port), link.start_seconds), True
     with engine, mentioning(backup):
         loaded = engine.link.read(Register.MODEL) != engine.program.tag
         if loaded:
@@ -69,32 +80,30 @@ def deploy(
             engine.device.load(engine.program)
         progress("Testing against the golden model")
         samples = _self_test(engine)
-        return Deployment(programmed, loaded, samples, engine.link.retries, backup)
+        retries = engine.link.retries
+        return Deployment(programmed, loaded, samples, retries, backup, engine.memory_tested)
 
 
-def is_virtual(port: Path) -> bool:
-    """Programming whatever is on USB cannot help a pseudo-terminal, and might do harm."""
-    return str(port.resolve()).startswith(("/dev/pts/", "/dev/ttys"))
+def _reconnect(model: Model, target: BoardDesign, port: str, seconds: float) -> Engine:
+    """A bridge that has done the programming loses its port for a moment, and a PHY its link."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return Engine(model, target.folder, port)
+        except OtherDesign:
+            raise _stale(target) from None
+        except (Silent, PortError) as absence:
+            if time.monotonic() > deadline:
+                problem = str(absence).replace(PROGRAMMING_ADVICE, "")
+                raise BitmillError(f"the FPGA was programmed, but {problem}") from None
+            time.sleep(0.1)
 
 
-def _reconnect(model: Model, target: BoardDesign, port: Path) -> Engine:
-    """A bridge that also does the programming loses its port for a moment."""
-    deadline = time.monotonic() + _REAPPEAR_SECONDS
-    while port.is_absolute() and not port.exists() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    try:
-        return Engine(model, target.folder, port)
-    except OtherDesign:
-        raise BitmillError(
-            f"the FPGA was programmed, but '{target.bitstream}' was not built from the files "
-            "that are in its folder now. Run `bitmill build`."
-        ) from None
-    except Silent:
-        raise BitmillError(
-            f"the FPGA was programmed, but the design does not answer on '{port}'. If the board "
-            "has two ports, the UART is usually the second. If the port is right, generate the "
-            "design with a lower --baud."
-        ) from None
+def _stale(target: BoardDesign) -> BitmillError:
+    return BitmillError(
+        f"the FPGA was programmed, but '{target.bitstream}' was not built from the files that are "
+        "in its folder now. Run `bitmill build`."
+    )
 
 
 def _self_test(engine: Engine) -> int:

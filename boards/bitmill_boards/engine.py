@@ -1,48 +1,32 @@
 """A board as a back end."""
 
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
+from numpy.typing import ArrayLike
+
 from bitmill.arguments import checked
+from bitmill.engine import Result
 from bitmill.errors import BitmillError
 from bitmill.model import Model
-from bitmill_boards import identity
+from bitmill_boards import identity, links, memories
 from bitmill_boards.folder import BoardDesign
-from bitmill_boards.link import SerialLink
-from bitmill_boards.ports import serial_ports
-from bitmill_boards.pynq_link import PynqLink
 from bitmill_hw.driver import Device, DeviceEngine
 from bitmill_hw.folder import compile_for_folder
-
-Link = SerialLink | PynqLink
 
 
 class OtherDesign(BitmillError):
     """The FPGA answers, but holds another design."""
 
 
-def connect(target: BoardDesign, port: str | Path | None) -> Link:
-    """A link to a board that holds this design."""
-    board = target.board
-    if board.host == "pynq":
-        if port is not None:
-            raise BitmillError(f"board '{board.name}' has no serial link. Leave --port out.")
-        return PynqLink(target)
-    if port is None:
-        found = ", ".join(serial_ports()) or "no USB serial port"
-        raise BitmillError(f"give the board's serial port with --port. This computer has {found}.")
-    expected = target.identity
-    link = SerialLink(str(port), board, target.design.bus_bits)
-    try:
-        if (held := link.read(identity.ADDRESS)) != expected:
-            raise OtherDesign(
-                f"the board on '{port}' holds design {held:08x}, and '{target.folder}' is design "
-                f"{expected:08x}: their Verilog, clock or link differ. Program the board with "
-                "`bitmill deploy`."
-            )
-    except BaseException:
-        link.close()
-        raise
-    return link
+@dataclass(frozen=True)
+class Rate:
+    """What an engine's calls have achieved, from their arrays to their answers."""
+
+    frames_per_second: float
+    simulated: bool
+    """Whether the seconds are a virtual board's own, in which the host takes no time."""
 
 
 class Engine(DeviceEngine):
@@ -51,13 +35,41 @@ class Engine(DeviceEngine):
     @checked
     def __init__(self, model: Model, design: str | Path, port: str | Path | None = None) -> None:
         target = BoardDesign.load(design)
-        program = compile_for_folder(model, target.design, design)
-        self.link = connect(target, port)
+        target.check_current()
+        program, expected = compile_for_folder(model, target.design, design), target.identity
+        self._hertz, self._frames, self._seconds = 1e6 * target.board.clock_mhz, 0, 0.0
+        place = None if port is None else str(port)
+        self.link = links.of(target.board).connect(place, target.folder, target.design)
         try:
+            if (held := self.link.read(identity.ADDRESS)) != expected:
+                raise OtherDesign(
+                    f"the board holds design {held:08x}, and '{design}' is design {expected:08x}: "
+                    "their Verilog, clock or link differ. Program the board with `bitmill deploy`."
+                )
+            self.memory_tested = memories.used_by(target.board, target.design).prepare(self.link)
             super().__init__(model, Device(target.design, self.link), program)
         except BaseException:
             self.close()
             raise
 
+    def __call__(self, x: ArrayLike) -> Result:
+        if not self._frames:
+            self.device.load(self.program)  # which is no part of the rate
+        began = self._now()
+        result = super().__call__(x)
+        self._seconds += self._now() - began
+        self._frames += len(result[0] if isinstance(result, tuple) else result)
+        return result
+
+    @property
+    def rate(self) -> Rate | None:
+        """None until the engine has been called."""
+        simulated = self.link.simulated_cycles is not None
+        return Rate(self._frames / self._seconds, simulated) if self._seconds else None
+
     def close(self) -> None:
         self.link.close()
+
+    def _now(self) -> float:
+        cycles = self.link.simulated_cycles
+        return time.perf_counter() if cycles is None else cycles / self._hertz

@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from bitmill import files
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
-from bitmill_boards import identity, plan, pll, sources, stored
-from bitmill_boards.board import Board
-from bitmill_boards.catalogue import boards, find_board
-from bitmill_boards.parts import check_part
+from bitmill_boards import families, identity, links, plan, sources, stored
+from bitmill_boards.board import Board, Host
+from bitmill_boards.catalogue import find_board, names
 from bitmill_hw import folder as core
 from bitmill_hw.design import VERILOG_FILE, Array, Design
 from bitmill_hw.folder import BOARD_FILE
@@ -25,20 +24,33 @@ class BoardDesign:
     folder: Path
     board: Board
     design: Design
+    version: int = stored.FORMAT_VERSION
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the board's files that go into the bitstream."""
+        return links.of(self.board).sources()
 
     @property
     def identity(self) -> int:
         """What a board reports that was built from the folder's files as they are now."""
-        return identity.of(self.board, self.design, self._contents(sources.hardware(self.board)))
+        return identity.of(self.board, self.design, self._contents(self.sources))
 
     @property
     def bitstream(self) -> Path:
         """Where a build leaves it."""
-        return self.folder / sources.BITSTREAMS[self.board.family]
+        return self.folder / families.of(self.board).bitstream_file
 
     def read(self, *names: str) -> dict[str, bytes]:
         """The accelerator's Verilog and some of the board's files, stamped with their identity."""
         return identity.stamped(self._contents(names), self.identity)
+
+    def check_current(self) -> None:
+        """Refuse a folder whose top level this bitmill cannot talk to."""
+        if self.version < stored.FORMAT_VERSION:
+            raise BitmillError(
+                f"'{self.folder}' has the link of an earlier bitmill. {stored.again(self.folder)}"
+            )
 
     def _contents(self, names: Iterable[str]) -> dict[str, bytes]:
         contents = {VERILOG_FILE: core.read_verilog(self.design, self.folder)}
@@ -56,12 +68,12 @@ class BoardDesign:
                 f"'{folder}' holds the accelerator alone, for no board. Make a design with "
                 "`bitmill generate --board BOARD`; `bitmill boards` lists them."
             )
-        board, belongs_to = stored.read_board(path)
-        if not belongs_to(design.hash):
+        file = stored.read_board(path)
+        if not file.belongs_to(design.hash):
             raise BitmillError(
                 f"'{path}' was edited, or belongs to another design. {stored.again(folder)}"
             )
-        return cls(Path(folder), board, design)
+        return cls(Path(folder), file.board, design, file.version)
 
 
 @checked
@@ -74,6 +86,8 @@ def generate(
     latency: bool = False,
     clock_mhz: float | None = None,
     baud: int | None = None,
+    link: Host | None = None,
+    ip: str | None = None,
     force: bool = False,
 ) -> BoardDesign:
     """Write the fastest design for `models` that fits a board, with the board's top level.
@@ -86,14 +100,10 @@ def generate(
         Take this array, and size only the memories and units.
     latency
         Let the array's rows share one image, instead of taking a batch.
-    clock_mhz, baud
-        Instead of the board's own.
+    clock_mhz, baud, link, ip
+        Instead of the board's own. The link is ``uart`` or ``ethernet``.
     """
-    changes = {"clock_mhz": clock_mhz, "baud": baud}
-    chosen = find_board(board).replace(**{k: v for k, v in changes.items() if v is not None})
-    check_part(chosen)
-    if chosen.host == "uart":
-        pll.pll_verilog(chosen)  # refuses a clock that it cannot make, before the search begins
+    chosen = _configured(find_board(board), clock_mhz=clock_mhz, baud=baud, host=link, ip=ip)
     folder = Path(output)
     with files.reserved(folder):
         core.check_writable(folder, force)
@@ -103,10 +113,25 @@ def generate(
         return write_design(folder, chosen, design, _option(board))
 
 
+def _configured(board: Board, **options: Any) -> Board:
+    """The board with the options that were given. It is checked before any search begins."""
+    changes = {name: value for name, value in options.items() if value is not None}
+    host = changes.get("host", board.host)
+    for name, needed in ("baud", "uart"), ("ip", "ethernet"):
+        if name in changes and host != needed:
+            raise BitmillError(
+                f"--{name} is for --link {needed}, and this design's link is {host}."
+            )
+    changed = board.replace(**changes)
+    changed.check_part()
+    links.of(changed).check()
+    return changed
+
+
 def _option(board: str | Path | Board) -> str | None:
     """What to give as ``--board`` to get this board again."""
     if isinstance(board, Board):
-        return board.name if boards().get(board.name) == board else None
+        return board.name if board.name in names() and find_board(board.name) == board else None
     return str(board)
 
 
@@ -124,10 +149,11 @@ def write_design(
     folder: Path, board: Board, design: Design, asked_as: str | None = None
 ) -> BoardDesign:
     """Replace the design in a folder. If any file cannot be written, the old one stays whole."""
-    texts = core.design_files(design) | sources.board_files(board, design)
+    link = links.of(board)
+    texts = core.design_files(design) | link.files(design)
     texts[BOARD_FILE] = stored.board_json(board, design.hash, asked_as)
     contents = {name: x.encode() if isinstance(x, str) else x for name, x in texts.items()}
-    hardware = {name: contents[name] for name in (VERILOG_FILE, *sources.hardware(board))}
+    hardware = {name: contents[name] for name in (VERILOG_FILE, *link.sources())}
     contents = identity.stamped(contents, identity.of(board, design, hardware))
     stale = _board_paths(folder) if (folder / BOARD_FILE).exists() else ()
     files.write_all({folder / name: content for name, content in contents.items()}, stale)

@@ -1,10 +1,10 @@
 """The FPGAs that the tools know, and what each holds."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import get_args
 
-from bitmill.errors import BitmillError
-from bitmill_boards.board import Board
 from bitmill_hw.design import Family
 
 
@@ -46,7 +46,7 @@ def _gowin(series: str, size: int, luts: int, block_rams: int, multipliers: int,
 
 
 def _xc7(name: str, luts: int, block_rams: int, multipliers: int) -> Part:
-    devices = rf"(?i)xc7{name}[il]?[a-z]{{3}}\d+-[123][a-z]*"
+    devices = rf"(?i)xc7{name}[a-z]{{3,5}}\d+-[123][a-z]*"
     return Part("xc7", f"xc7{name}", devices, luts, block_rams, multipliers)
 
 
@@ -97,30 +97,34 @@ PARTS = (
 )
 
 
-def find_part(family: str, device: str) -> Part | None:
+def find(family: str, device: str) -> Part | None:
     return next((p for p in PARTS if p.family == family and re.fullmatch(p.devices, device)), None)
 
 
-def check_part(board: Board) -> None:
-    """Refuse a board whose part the tools do not know, or that claims more than its part has."""
-    if problem := _problem(board):
-        raise BitmillError(f"board '{board.name}': {problem}.")
+def unknown(family: str, device: str) -> str:
+    """Say that there is no such part, and which there are."""
+    names = ", ".join(part.name for part in PARTS if part.family == family)
+    if not names:
+        return f"there is no family '{family}'. Choose {', '.join(get_args(Family))}"
+    whole = "a whole part number of " if family in ("gowin", "xc7") else ""
+    return f"the {family} tools have no device '{device}'. Give {whole}{names}"
 
 
-def _problem(board: Board) -> str | None:
-    part = find_part(board.family, board.device)
+def problem(
+    family: str, device: str, package: str | None, speed: str | None, claims: Mapping[str, int]
+) -> str | None:
+    """Say why no such part exists, or which of `RESOURCES` is more than it has."""
+    part = find(family, device)
     if part is None:
-        names = ", ".join(part.name for part in PARTS if part.family == board.family)
-        whole = "a whole part number of " if board.family in ("gowin", "xc7") else ""
-        return f"the {board.family} tools have no device '{board.device}'. Give {whole}{names}"
-    if part.packages and board.package not in part.packages.split():
+        return unknown(family, device)
+    if part.packages and package not in part.packages.split():
         choices = ", ".join(part.packages.split())
-        return f"device '{board.device}' has no package '{board.package}'. Choose {choices}"
-    speeds = _ECP5_SPEEDS[-1:] if board.device.startswith("um5g") else _ECP5_SPEEDS
-    if board.family == "ecp5" and board.speed not in (None, *speeds):
-        return f"device '{board.device}' has no speed '{board.speed}'. Choose {', '.join(speeds)}"
+        return f"device '{device}' has no package '{package}'. Choose {choices}"
+    speeds = _ECP5_SPEEDS[-1:] if device.startswith("um5g") else _ECP5_SPEEDS
+    if family == "ecp5" and speed not in (None, *speeds):
+        return f"device '{device}' has no speed '{speed}'. Choose {', '.join(speeds)}"
     die = next(other for other in PARTS if other.name == (part.die or part.name))
-    for name in RESOURCES:
-        if (claimed := getattr(board, name)) > (limit := getattr(die, name)):
-            return f"{name} is {claimed:,}, and device '{board.device}' has {limit:,}"
+    for name, claimed in claims.items():
+        if claimed > (limit := getattr(die, name)):
+            return f"{name} is {claimed:,}, and device '{device}' has {limit:,}"
     return None

@@ -7,55 +7,30 @@ from pathlib import Path
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
-from bitmill_boards import link
+from bitmill_boards import links, memories
 from bitmill_boards.board import Board
-from bitmill_boards.catalogue import boards, find_board
+from bitmill_boards.catalogue import find_board
 from bitmill_hw import area, sizing
 from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.program import compile_model
-from bitmill_hw.design import Array, Backing, Design
+from bitmill_hw.design import Array, Design
 
-PYNQ_MEMORY_BYTES = 1 << 26
-"""Half of the contiguous memory that PYNQ's image sets aside."""
-
-_LINK_LUTS = 420
-_PYNQ_SHELL = area.Area(luts=5_000, multipliers=0, blocks=8, memory_kib=16)
-"""An allowance for Vivado's DMA engine and interconnects."""
-_PYNQ_BYTES_A_CYCLE = 8
-
-
-def shell(board: Board) -> area.Area:
-    """What the board's top level takes, beside the accelerator."""
-    if board.host == "pynq":
-        return _PYNQ_SHELL
-    fabric = area.FABRICS[board.family]
-    luts, buffer = round(fabric.logic_share * _LINK_LUTS), area.Ram(2 * board.frame_bytes, 8, 8)
-    if buffers_in_luts(board):
-        return area.Area(luts + fabric.ram_luts(buffer), 0, 0, 0)
-    return area.Area(luts, 0, 0, 0) + area.ram_area(fabric, buffer)
-
-
-def buffers_in_luts(board: Board) -> bool:
-    """Whether the link's buffer is so small that a block RAM would be wasted on it."""
-    fabric = area.FABRICS[board.family]
-    return fabric.lut_ram_bits > 0 and 2 * 8 * board.frame_bytes <= fabric.block_bits // 4
+_ALTERNATIVES = "icebreaker", "tang-primer-20k", "arty-a7-35", "ulx3s-85f", "pynq-z2"
+"""Common boards, from small to large, that a refusal may suggest."""
 
 
 def budget(board: Board) -> Budget:
     """What is left for the accelerator, with room to route."""
-    taken = shell(board)
-    backing = None
-    if board.host == "pynq":
-        backing = Backing(kind="axi", words=PYNQ_MEMORY_BYTES * 8 // board.bus_bits)
-    elif board.spram_kib:
-        backing = Backing(kind="internal", words=board.spram_kib * 8192 // board.bus_bits)
+    memory = memories.of(board)
+    taken = links.of(board).area() + memory.area()
+    blocks = max(0, board.block_rams - taken.blocks)
     return Budget(
         family=board.family,
         luts=max(1, int(board.luts * board.fill) - taken.luts),
-        memory_kib=(board.block_rams - taken.blocks) * area.FABRICS[board.family].block_bits / 8192,
+        memory_kib=blocks * area.FABRICS[board.family].block_bits / 8192,
         multipliers=board.multipliers,
         bus_bits=board.bus_bits,
-        backing=backing,
+        backing=memory.backing(),
     )
 
 
@@ -66,7 +41,7 @@ def size_for(
     try:
         return sizing.size_design(models, array, budget(board), latency=latency)
     except OverBudget as refusal:
-        others = (other for other in boards().values() if other.name != board.name)
+        others = (find_board(name) for name in _ALTERNATIVES if name != board.name)
         roomier = next((other for other in others if _holds(other, models, array, latency)), None)
         advice = "Try a smaller network, or --board generic --external-memory."
         if roomier:
@@ -97,7 +72,7 @@ def _holds(board: Board, models: Sequence[Model], array: Array | None, latency: 
 
 def modelled_area(board: Board, design: Design) -> area.Area:
     """Of the whole top level."""
-    return area.estimate(design) + shell(board)
+    return area.estimate(design) + links.of(board).area() + memories.used_by(board, design).area()
 
 
 @dataclass(frozen=True)
@@ -117,8 +92,5 @@ def rates(board: Board, design: Design, model: Model) -> Rates:
         sum(tensor.beats for tensor in tensors) * design.bus_bits // 8
         for tensors in (program.job.inputs.values(), program.job.outputs)
     )
-    if board.host == "pynq":
-        seconds = max(sent, received) / _PYNQ_BYTES_A_CYCLE / hertz
-    else:
-        seconds = link.seconds_to_move(board, sent, received)
+    seconds = links.of(board).seconds_to_move(sent, received)
     return Rates(program.frame_cycles, hertz / program.frame_cycles, design.batch / seconds)

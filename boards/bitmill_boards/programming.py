@@ -1,6 +1,7 @@
 """Sending a bitstream to one board with openFPGALoader, without losing what its flash held."""
 
 import hashlib
+import re
 import shutil
 import subprocess
 import tempfile
@@ -11,40 +12,57 @@ from typing import Any
 
 from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill_boards import families
 from bitmill_boards.bitstream import build
 from bitmill_boards.board import Board
-from bitmill_boards.catalogue import boards
+from bitmill_boards.catalogue import marks
 from bitmill_boards.folder import BoardDesign
-from bitmill_boards.ports import usb_ports
+from bitmill_boards.links.ports import usb_ports
 
 LOADER = "openFPGALoader"
 LOADER_ADVICE = "Install it with `apt install openfpgaloader` or `brew install openfpgaloader`."
 
-_FTDI = 0x0403
+_FTDI, _FT4232H = 0x0403, 0x6011
 _SECTOR_BYTES = 1 << 16
 """The largest unit in which the loader erases a flash."""
 
 
 def program_fpga(
-    target: BoardDesign, port: str, progress: Callable[[str], None] = lambda step: None
+    target: BoardDesign,
+    port: str,
+    progress: Callable[[str], None] = lambda step: None,
+    cable: str | None = None,
 ) -> Path | None:
-    """Program the board behind a serial port. Returns the backup of its flash, if one was due."""
-    board = target.board
+    """Program the board on `port`, or on `cable`. Returns any backup of its flash."""
+    board, family = target.board, families.of(target.board)
     by_hand = f"Or program '{target.bitstream}' with another tool, and deploy again."
-    if board.loader is None:
-        raise BitmillError(f"board '{board.name}' names no `loader`. Add one. {by_hand}")
+    built_in = (board.loader or board.cable) and (
+        board.bridge.programs if board.bridge else board.host == "uart"
+    )
+    if cable is None and not built_in:
+        raise BitmillError(
+            f"the board does not hold this design, and '{board.name}' has no programmer that "
+            f"bitmill can find. Name one with --cable, as `{LOADER} --list-cables` does. {by_hand}"
+        )
+    if cable is not None and not re.fullmatch(r"\w[\w.-]*", cable):
+        raise BitmillError(f"'{cable}' is not a name from `{LOADER} --list-cables`.")
     if not shutil.which(LOADER):
         raise BitmillError(
             f"the board does not hold this design, and {LOADER}, which would program it, is not "
             f"on PATH. {LOADER_ADVICE} {by_hand}"
         )
-    _select(board, port)  # refuses before the long build
-    if board.family != "xc7" or not target.bitstream.is_file():
+    if family.loads_through_flash and not board.loader:
+        raise BitmillError(
+            f"board '{board.name}' names no `loader`, which an iCE40 needs. {by_hand}"
+        )
+    if cable is None:
+        _select(board, port)  # refuses before the long build
+    if family.flow(board).place or not target.bitstream.is_file():
         build(target.folder, progress)
-    command = [LOADER, "--board", board.loader, *_select(board, port)]
+    command = [LOADER, *(["--board", board.loader] if board.loader else [])]
+    command += ["--cable", cable] if cable else _select(board, port)
     backup = None
-    # The loader can configure an iCE40 only through its flash.
-    if board.family == "ice40":
+    if family.loads_through_flash:
         progress("Saving what the flash holds")
         backup = _save_flash(target, command)
     progress("Programming the FPGA")
@@ -65,7 +83,13 @@ def mentioning(backup: Path | None) -> Iterator[None]:
 
 
 def _select(board: Board, port: str) -> list[str]:
-    """The options that confine the loader to the USB device behind a port."""
+    """The options that confine the loader to the board's own USB device."""
+    device = _only_bridge(board) if "://" in port else _bridge_behind(board, port)
+    cable = "ft4232" if device.pid == _FT4232H else board.cable
+    return [*(["--cable", cable] if cable else []), *_address(device)]
+
+
+def _bridge_behind(board: Board, port: str) -> Any:
     place = Path(port).resolve()
     device = next((x for x in usb_ports() if Path(x.device).resolve() == place), None)
     if device is None or not _is_bridge(board, device):
@@ -74,14 +98,29 @@ def _select(board: Board, port: str) -> list[str]:
             f"'{port}' ({found}) is not the USB bridge of board '{board.name}', so nothing was "
             "programmed. `bitmill doctor` lists the ports."
         )
+    return device
+
+
+def _only_bridge(board: Board) -> Any:
+    """No serial port says which board is meant, so there must be no choice."""
+    devices = {tuple(_address(x)): x for x in usb_ports() if _is_bridge(board, x)}
+    if len(devices) != 1:
+        raise BitmillError(
+            f"the board does not hold this design, and {len(devices)} USB devices could be the "
+            f"programmer of '{board.name}'. Plug in that board alone, or give --cable."
+        )
+    return devices.popitem()[1]
+
+
+def _address(device: Any) -> list[str]:
     if sysfs := getattr(device, "usb_device_path", None):
         bus, address = (int(Path(sysfs, name).read_text()) for name in ("busnum", "devnum"))
         return ["--busdev-num", f"{bus}:{address}"]
     if device.serial_number:
         return [f"--ftdi-serial={device.serial_number}"]
     raise BitmillError(
-        f"the USB device behind '{port}' has no serial number, so {LOADER} cannot tell it from "
-        "others. Program it yourself, and deploy again."
+        f"the USB device behind '{device.device}' has no serial number, so {LOADER} cannot "
+        "tell it from others. Program it yourself, and deploy again."
     )
 
 
@@ -93,9 +132,8 @@ def _is_bridge(board: Board, device: Any) -> bool:
     """Many boards share one chip, so a device that gives another board's name is refused too."""
     if board.bridge is None:
         return bool(device.vid == _FTDI)
-    names = f"{device.manufacturer} {device.product}".lower()
-    marks = {known.bridge.mark for known in boards().values() if known.bridge} - {board.bridge.mark}
-    foreign = any(mark and mark.lower() in names for mark in marks)
+    given = f"{device.manufacturer} {device.product}".lower()
+    foreign = any(mark.lower() in given for mark in marks() if mark != board.bridge.mark)
     return _usb_id(device) in board.bridge.usb_ids and not foreign
 
 

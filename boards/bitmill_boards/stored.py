@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
@@ -13,7 +13,19 @@ from bitmill.record import first_problem
 from bitmill_boards.board import Board
 from bitmill_hw.folder import generate_command
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The top level beside a file of version 1 has an earlier link, which this host does not speak."""
+
+
+class StoredBoard(NamedTuple):
+    board: Board
+    version: int
+    fields: dict[str, Any]
+    stated_hash: Any
+
+    def belongs_to(self, design_hash: int) -> bool:
+        """Whether it is unedited, and was stored with the design that has this hash."""
+        return bool(self.stated_hash == _hash(design_hash, self.fields))
 
 
 def again(folder: str | Path) -> str:
@@ -22,13 +34,14 @@ def again(folder: str | Path) -> str:
 
 def board_json(board: Board, design_hash: int, asked_as: str | None) -> str:
     """The file's text. `asked_as` is the user's ``--board``, for advice to repeat."""
-    fields = board.model_dump()
+    fields = board.model_dump(mode="json")
     head = {"version": FORMAT_VERSION, "hash": _hash(design_hash, fields), "asked_as": asked_as}
     return json.dumps(head | fields, indent=2) + "\n"
 
 
-def read_board(path: Path) -> tuple[Board, Callable[[int], bool]]:
-    """The board, and a test of whether it was stored with the design that has some hash."""
+def read_board(path: Path) -> StoredBoard:
+    if not path.is_file():
+        raise BitmillError(f"there is no board file '{path}'.")
     try:
         fields = dict(json.loads(path.read_bytes()))
         version, stated_hash = fields.pop("version"), fields.pop("hash")
@@ -45,7 +58,7 @@ def read_board(path: Path) -> tuple[Board, Callable[[int], bool]]:
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         problem = f"does not describe a board ({error})"
         raise BitmillError(f"'{path}' {problem}. {again(path.parent)}") from None
-    return board, lambda design_hash: stated_hash == _hash(design_hash, fields)
+    return StoredBoard(board, version, fields, stated_hash)
 
 
 def _hash(design_hash: int, fields: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 from importlib import metadata
 
-from bitmill_boards.ports import serial_ports
+from bitmill_boards.links.ports import serial_ports
 from bitmill_boards.programming import LOADER, LOADER_ADVICE
 from bitmill_sim import verilator
 
@@ -51,6 +51,7 @@ def check_tools() -> list[Finding]:
             "Install Python's shared library. On Debian: `apt install libpython3-dev`.",
         ),
         Finding(LOADER, "deploy", shutil.which(LOADER), LOADER_ADVICE),
+        Finding("ssh", "PYNQ boards only", shutil.which("ssh"), "Install OpenSSH's client."),
         Finding(
             "Vivado",
             "Xilinx boards only",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bitmill import files
 from bitmill.errors import BitmillError
-from bitmill_boards import flows, sources
+from bitmill_boards import families, flows, sources
 from bitmill_boards.folder import BoardDesign
 
 _NETLIST = "netlist.v"
@@ -32,7 +32,7 @@ def with_cell_models(
         raise BitmillError(f"netlists can be simulated for {' and '.join(_MODELS)} boards only.")
     script = flows.synthesis_script(board, list(verilog), sources.TOP)
     if options := _UNMODELLED.get(board.family):
-        synthesize = f"{flows.flow(board).synthesize} {options} -top {sources.TOP}"
+        synthesize = f"{families.of(board).flow(board).synthesize} {options} -top {sources.TOP}"
         script = f"read_verilog {' '.join(verilog)}\n{synthesize} -run :map_ram\n"
         script += f"setattr -unset ram_style\n{synthesize} -run map_ram:\n"
     # Whole buses would look like combinational loops to Verilator.

@@ -13,6 +13,7 @@ def boards(as_json: JsonOption = False) -> None:
     JSON: boards.
     """
     import bitmill_boards
+    from bitmill_boards import families, links, memories
     from bitmill_hw.area import FABRICS
 
     known = bitmill_boards.boards()
@@ -21,10 +22,9 @@ def boards(as_json: JsonOption = False) -> None:
         return
     rows = []
     for board in known.values():
-        memory = board.block_rams * FABRICS[board.family].block_bits // 8192 + board.spram_kib
-        link = f"{board.baud / 1e6:g} Mbaud" if board.host == "uart" else "AXI"
-        tools = "Vivado" if board.family == "xc7" else "open"
-        sizes = f"{board.luts:,}", memory, f"{board.clock_mhz:g}"
-        rows.append((board.name, board.family, *sizes, link, tools))
-    print_table(("board", "family", ">LUTs", ">RAM, KiB", ">MHz", "link", "tools"), rows)
+        block_kib = board.block_rams * FABRICS[board.family].block_bits // 8192
+        tools = "open" if families.of(board).flow(board).place else "Vivado"
+        sizes = f"{board.luts:,}", block_kib, memories.of(board), f"{board.clock_mhz:g}"
+        rows.append((board.name, board.family, *sizes, links.of(board), tools))
+    print_table(("board", "family", ">LUTs", ">RAM, KiB", "memory", ">MHz", "link", "tools"), rows)
     print("\n`generic` is the core alone. For a board of your own, give --board FILE.toml.")

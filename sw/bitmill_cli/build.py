@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def build(design: DesignArgument, as_json: JsonOption = False) -> None:
     """Make a design's bitstream with open tools. It fails if timing is not met.
 
-    JSON: bitstream, clock_mhz, fmax_mhz, resources, cached.
+    JSON: bitstream, clock_mhz, fmax_mhz, link_fmax_mhz, resources, cached.
     """
     import bitmill_boards
 
@@ -42,3 +42,5 @@ def print_build(result: "Build") -> None:
         f"\nWrote {result.bitstream}{', from the cache' * result.cached}. It runs at "
         f"{result.clock_mhz:g} MHz, and could reach {result.fmax_mhz:.1f} (post-route)."
     )
+    if result.link_fmax_mhz:
+        print(f"Its Ethernet runs at 125 MHz, and could reach {result.link_fmax_mhz:.1f}.")

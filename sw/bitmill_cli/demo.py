@@ -34,7 +34,7 @@ def demo(
     """Go from 8×8 digits to a bitstream and a virtual board. No data is fetched.
 
     JSON: accuracy, model, design, bit_exact, cycles_per_frame, latency_cycles, layers, bitstream,
-    clock_mhz, fmax_mhz, resources, answers, labels.
+    clock_mhz, fmax_mhz, link_fmax_mhz, resources, answers, labels.
     """
     from bitmill_cli.demo_folder import claimed
 

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -34,7 +34,9 @@ DesignOption = Annotated[
 ]
 PortOption = Annotated[
     str | None,
-    typer.Option("--port", metavar="PORT", help="The board's serial port, such as /dev/ttyUSB1."),
+    typer.Option(
+        "--port", metavar="PORT", help="The board: /dev/ttyUSB1, udp://ADDRESS or ssh://USER@HOST."
+    ),
 ]
 ThreadsOption = Annotated[
     int, typer.Option("--threads", min=1, metavar="N", help="Threads, with --on cpu.")
@@ -67,3 +69,17 @@ def open_engine(
     from bitmill import cpu
 
     return cpu.Engine(model, threads=threads)
+
+
+def measured_rate(engine: "Engine") -> dict[str, Any]:
+    """What a board has achieved, as keys of a report. Other back ends give none."""
+    rate = getattr(engine, "rate", None)
+    return (
+        {"frames_per_second": rate.frames_per_second, "simulated": rate.simulated} if rate else {}
+    )
+
+
+def print_rate(rate: dict[str, Any]) -> None:
+    if rate:
+        clock = ", in simulated time" * rate["simulated"]
+        print(f"The board gave {rate['frames_per_second']:,.1f} frames/s through its link{clock}.")

@@ -13,7 +13,9 @@ from bitmill_cli.engines import (
     OnOption,
     PortOption,
     ThreadsOption,
+    measured_rate,
     open_engine,
+    print_rate,
 )
 from bitmill_cli.progress import progress_bar
 
@@ -49,7 +51,7 @@ def evaluate(
     """Measure a classifier's accuracy, a regression's error, or a detector's mAP.
 
     JSON: accuracy, top5, samples, notes. In place of the first two, a regression has rmse and mae,
-    and a detector map and average_precision.
+    and a detector map and average_precision. A board adds frames_per_second and simulated.
     """
     from bitmill import evaluation, load
 
@@ -62,9 +64,11 @@ def evaluate(
         result: Any = evaluation.evaluate(
             engine, data, split=part, samples=samples, progress=progress
         )
+    rate = measured_rate(engine)
     if as_json:
-        print_json(asdict(result))
+        print_json(asdict(result) | rate)
         return
+    print_rate(rate)
     if not model.detector:
         print(result)
         return

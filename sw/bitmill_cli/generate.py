@@ -44,6 +44,13 @@ def generate(
     baud: Annotated[
         int | None, typer.Option(metavar="N", help="Instead of the board's usual rate.")
     ] = None,
+    link: Annotated[
+        Literal["uart", "ethernet"] | None,
+        typer.Option(metavar="uart|ethernet", help="Instead of the board's usual link."),
+    ] = None,
+    ip: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="For Ethernet. Default: 169.254.66.77.")
+    ] = None,
     family: Annotated[
         Literal["ecp5", "ice40", "gowin", "xc7"] | None,
         typer.Option(
@@ -83,7 +90,8 @@ def generate(
     loaded = {path: bitmill.load(path) for path in models or ()}
     speeds: dict[str, dict[str, Any]] = {}
     if board == "generic":
-        _refuse({"--clock": clock, "--baud": baud}, "needs a board: `bitmill boards` lists them")
+        given: dict[str, Any] = {"--clock": clock, "--baud": baud, "--link": link, "--ip": ip}
+        _refuse(given, "needs a board: `bitmill boards` lists them")
         backing = axi_memory() if external_memory else None
         budget = Budget(
             family or "ecp5", luts, memory_kib, backing=backing, needs_backing=external_memory
@@ -105,6 +113,8 @@ def generate(
             latency=latency,
             clock_mhz=clock,
             baud=baud,
+            link=link,
+            ip=ip,
             force=force,
         )
         design, chosen = made.design, made.board

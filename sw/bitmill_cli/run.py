@@ -12,7 +12,9 @@ from bitmill_cli.engines import (
     OnOption,
     PortOption,
     ThreadsOption,
+    measured_rate,
     open_engine,
+    print_rate,
 )
 from bitmill_cli.progress import progress_bar
 
@@ -50,7 +52,8 @@ def run(
     """Run a model on images or arrays.
 
     JSON: predictions, shapes, output. A prediction has input, class, label and score. A detector
-    adds box to each, and with --draw lists its pictures. A regression has values instead.
+    adds box to each, and with --draw lists its pictures. A regression has values instead. A board
+    adds frames_per_second and simulated.
     """
     from bitmill import load, prediction
 
@@ -61,8 +64,9 @@ def run(
         open_engine(model, on, design, port, threads) as engine,
     ):
         results = request.run(engine, progress)
+    rate = measured_rate(engine)
     if as_json:
-        print_json(_report(request, results))
+        print_json(_report(request, results) | rate)
         return
     rows = _print_values(request, results) if model.regression else _print_predictions(results)
     if rows > _ROWS_SHOWN:
@@ -71,6 +75,7 @@ def run(
         print(f"No box scores above {request.min_score:g}. --min-score sets that limit.")
     if draw:
         print(f"Drew the boxes in {draw}.")
+    print_rate(rate)
     shapes = " and ".join(map(str, request.shapes))
     if output:
         print(f"Wrote outputs of shape {shapes} to {output}.")

@@ -16,7 +16,7 @@ from bitmill_cli.progress import steps
 def virtual_board(
     design: DesignArgument,
     faults: Annotated[
-        float, typer.Option(metavar="SHARE", help="Lose or corrupt this share of the link's bytes.")
+        float, typer.Option(metavar="SHARE", help="Damage this share of the link's bytes.")
     ] = 0.0,
     seed: Annotated[
         int, typer.Option(min=0, metavar="N", help="For faults and power-up contents.")
@@ -26,7 +26,7 @@ def virtual_board(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Simulate a board behind a serial port, until Ctrl-C.
+    """Simulate a board behind a serial or UDP port, until Ctrl-C.
 
     JSON: port.
     """

@@ -77,13 +77,13 @@ def test_synthesis_keeps_every_row_of_a_port(tmp_path):
 def test_the_synthesized_netlist_is_exact(tmp_path, name, clock_mhz):
     model, x = boards.two_layers()
     board = bitmill_boards.find_board(name)
-    board = board.replace(clock_mhz=clock_mhz, baud=clock_mhz * 250_000, frame_bytes=64)
+    board = board.replace(sdram=None, clock_mhz=clock_mhz, baud=3_000_000, frame_bytes=64)
     design = plan.size_for(board, [model], Array.parse(boards.ARRAY))
     shallow = dict.fromkeys(isa.DEPTH_FIELDS.values(), 128)
     design = design.replace(**shallow, backing=plan.budget(board).backing)
     folder = write_design(tmp_path, board, design).folder
     with (
-        bitmill_sim.VirtualBoard(folder, netlist=True) as virtual,
+        bitmill_sim.VirtualBoard(folder, netlist=True, round_trip=0) as virtual,
         bitmill_boards.Engine(model, folder, virtual.port) as engine,
     ):
         np.testing.assert_array_equal(engine(x[:3]), golden.Engine(model)(x[:3]))

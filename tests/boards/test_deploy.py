@@ -16,8 +16,9 @@ import bitmill_boards
 import bitmill_sim
 import reference
 from bitmill import BitmillError, MismatchError
-from bitmill_boards import deployment, link, programming
-from bitmill_boards.link import SerialLink
+from bitmill_boards import deployment, programming
+from bitmill_boards.links import session
+from bitmill_boards.links.uart import Uart
 from bitmill_hw import compile_model
 from bitmill_hw.registers import Register
 from support import boards
@@ -33,7 +34,8 @@ def model(tmp_path):
 @pytest.fixture
 def silent(tmp_path, monkeypatch):
     """A link to a terminal with nothing behind it."""
-    monkeypatch.setattr(link, "_FIRST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(session, "_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(Uart, "start_seconds", 0)
     ends = os.openpty()
     (tmp_path / "port").symlink_to(os.ttyname(ends[1]))
     yield tmp_path / "port"
@@ -51,7 +53,7 @@ def usb(silent, tmp_path, monkeypatch):
         manufacturer="FTDI", product="Dual RS232-HS", usb_device_path=str(tmp_path),
     )  # fmt: skip
     monkeypatch.setattr("serial.tools.list_ports.comports", lambda: [device])
-    monkeypatch.setattr(deployment, "is_virtual", lambda port: False)
+    monkeypatch.setattr(Uart, "is_virtual", lambda *_: False)
     return device
 
 
@@ -95,7 +97,9 @@ def test_deploy_run_and_eval_through_a_faulty_link(command, icebreaker, model, t
             )
             picture = images / "blue" / "0.png"
             on_golden = command("run", model, picture, "--on", "golden", "--json").out
-            assert command("run", model, picture, "--on", "board", *where).out == on_golden
+            on_board = json.loads(command("run", model, picture, "--on", "board", *where).out)
+            assert on_board.pop("simulated") and 0 < on_board.pop("frames_per_second") < 1000
+            assert on_board == json.loads(on_golden)
         finally:
             server.terminate()
     assert server.returncode == 128 + signal.SIGTERM
@@ -104,7 +108,7 @@ def test_deploy_run_and_eval_through_a_faulty_link(command, icebreaker, model, t
 def test_the_self_test_finds_wrong_contents_and_a_second_deploy_mends_them(icebreaker, virtual):
     model, other = (boards.two_layers(seed)[0] for seed in (0, 1))
     bitmill_boards.deploy(other, icebreaker.folder, virtual.port)
-    with SerialLink(virtual.port, icebreaker.board, 32) as host:
+    with boards.connect(icebreaker, virtual.port) as host:
         host.write(Register.MODEL, compile_model(model, icebreaker.design).tag)
     with pytest.raises(MismatchError, match="differs from the golden model"):
         bitmill_boards.deploy(model, icebreaker.folder, virtual.port)
@@ -154,7 +158,7 @@ def test_another_clock_or_edited_verilog_is_another_design(icebreaker, virtual, 
     [
         (None, "apt install openfpgaloader"),
         ("echo unable to open ftdi device; exit 1", "ftdi device\n.*udev rules.*\n.*flash-backup"),
-        ("true", "was programmed, but the design does not answer"),
+        ("true", "was programmed, but nothing answers"),
     ],
 )
 def test_programming_fails(icebreaker, silent, loader, script, message):

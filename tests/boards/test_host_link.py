@@ -1,190 +1,261 @@
-"""The link's two ends together: the host's Python, and the gateware down to its UART pins."""
+"""The link's two ends together: the host's Python, and the gateware down to its pins."""
 
-from types import SimpleNamespace
+import random
+import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 import serial
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import bitmill_boards
 import bitmill_sim
-from bitmill import BitmillError, MismatchError, golden
-from bitmill_boards import frames, link
-from bitmill_boards.frames import Kind
-from bitmill_boards.link import SerialLink
+from bitmill import BitmillError, golden
+from bitmill_boards import links
+from bitmill_boards.links import packets, session, uart
+from bitmill_boards.links.packets import Kind
+from bitmill_boards.links.session import Session
+from bitmill_boards.links.transport import PacketTransport
 from bitmill_hw import registers
+from bitmill_hw.driver import Device, DeviceEngine
 from bitmill_hw.registers import Register
 from support import boards
-
-FLAG = bytes([frames.FLAG])
-bodies = st.lists(st.sampled_from(b"\x7e\x7d\x5e\x5d\x00\xff"), min_size=1, max_size=40).map(bytes)
+from support.boards import assert_runs, connect
 
 
-def request(tag, kind, register=0, payload=b""):
-    header = frames.REQUEST.const({"tag": tag, "kind": kind, "register": register >> 2})
-    return frames.encode(bytes([header.as_bits(), *payload]), frames.REQUEST_SEED)
+@pytest.fixture(params=["icebreaker", "colorlight"])
+def target(request):
+    return request.getfixturevalue(request.param)
 
 
-def connect(target, board):
-    return SerialLink(board.port, target.board, target.design.bus_bits)
+@pytest.fixture
+def port(target):
+    with boards.quick(target) as board:
+        yield board.port
 
 
-def assert_runs(target, board, seed=0):
-    model, x = boards.two_layers(seed)
-    with bitmill_boards.Engine(model, target.folder, board.port) as engine:
-        np.testing.assert_array_equal(engine(x), golden.Engine(model)(x))
-        return engine.link.retries
+def open_wire(target, port):
+    return links.of(target.board).open_wire(port)
 
 
-@settings(derandomize=True, deadline=None)
-@given(bodies, st.data())
-def test_a_damaged_frame_never_gives_another_body(body, data):
-    wire = bytearray(frames.encode(body, frames.REPLY_SEED))
-    assert frames.decode(bytes(wire[1:-1]), frames.REPLY_SEED) == body
-    assert frames.FLAG not in wire[1:-1]
-    assert frames.decode(bytes(wire[1:-1]), frames.REQUEST_SEED) is None
-    place = data.draw(st.integers(0, len(wire) - 1))
-    wire[place : place + 1] = data.draw(st.binary(max_size=2))
-    decoded = {frames.decode(part, frames.REPLY_SEED) for part in bytes(wire).split(FLAG)}
-    assert decoded <= {None, body}
+def transport(target, wire):
+    host = PacketTransport(wire, links.of(target.board).sizes(), target.design.bus_bits)
+    host.write(Register.MEMORY_BASE, 0)
+    return host
 
 
-def test_registers_keep_bytes_that_look_like_framing(icebreaker, virtual):
-    with connect(icebreaker, virtual) as host:
-        for value in 0x7E7E7E7E, 0x7D7D7D7D, 0x5E7D5D7E, 0, 0xFFFFFFFF:
+def test_the_host_packs_the_layouts_that_the_gateware_has():
+    fields = {"tag": 1, "kind": 2, "session": 3, "received": 4, "sequence": 5}
+    packed = packets.REQUEST_STRUCT.pack(1, 2 | 3 << 2, 4, 5)
+    assert packets.REQUEST.const(fields).as_bits() == int.from_bytes(packed, "little")
+    assert 8 * packets.REPLY_STRUCT.size == packets.REPLY.size
+
+
+def test_registers_keep_bytes_that_look_like_framing(target, port):
+    with connect(target, port) as host:
+        for value in 0xC0C0C0C0, 0xDBDBDBDB, 0xDCDBDDDB, 0xDDC0DCC0, 0, 0xFFFFFFFF:
             host.write(Register.MODEL, value)
             assert host.read(Register.MODEL) == value
 
 
-def test_every_layer_is_exact(icebreaker, virtual):
-    model, x = boards.two_layers()
-    with bitmill_boards.Engine(model, icebreaker.folder, virtual.port) as engine:
-        np.testing.assert_equal(engine.trace(x), golden.Engine(model).trace(x))
-
-
-def test_a_board_never_answers_with_another_model(icebreaker, virtual):
+def test_every_layer_is_exact_and_of_the_right_model(target, port):
     for seed in 0, 1, 0:
-        assert_runs(icebreaker, virtual, seed)
+        model, x = boards.two_layers(seed)
+        with bitmill_boards.Engine(model, target.folder, port) as engine:
+            np.testing.assert_equal(engine.trace(x[:2]), golden.Engine(model).trace(x[:2]))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_lost_and_corrupt_bytes_cost_only_time(icebreaker, seed):
-    with bitmill_sim.VirtualBoard(icebreaker.folder, faults=0.002, seed=seed) as board:
-        assert assert_runs(icebreaker, board) > 0
+@pytest.mark.parametrize("faults", [0.002, 0.006])
+def test_damaged_bytes_cost_only_time(target, faults, monkeypatch):
+    monkeypatch.setattr(session, "_WAIT_SECONDS", 0.015)
+    with boards.quick(target, faults=faults, seed=1) as board:
+        assert assert_runs(target, board.port) > 0
 
 
-def test_a_wide_bus_rows_and_an_inexact_baud_rate(tmp_path):
+class Hostile:
+    """A wire that loses, damages, repeats and reorders packets, and replays very old ones."""
+
+    def __init__(self, wire, seed):
+        self.wire, self.random = wire, random.Random(seed)
+        self.history, self.held = {"in": [], "out": []}, {"in": [], "out": []}
+
+    def __getattr__(self, name):
+        return getattr(self.wire, name)
+
+    def mangle(self, way, batch):
+        result, self.held[way] = self.held[way][1:], self.held[way][:1]
+        for packet in batch:
+            self.history[way].append(packet)
+            match self.random.randrange(16):
+                case 0:
+                    pass
+                case 1:
+                    place = self.random.randrange(len(packet) + 1)
+                    result.append(packet[:place] + b"\1\2\3\4" + packet[place + 4 :])
+                case 2:
+                    result += packet, packet
+                case 3 | 4:
+                    self.held[way].insert(0, packet)
+                case 5 | 6:
+                    result += self.random.choice(self.history[way]), packet
+                case _:
+                    result.insert(len(result) - self.random.randrange(2), packet)
+        return result
+
+    def send(self, batch):
+        self.wire.send(self.mangle("out", batch))
+
+    def receive(self, seconds):
+        return self.mangle("in", self.wire.receive(seconds))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_hostile_wire_changes_no_answer(target, port, seed, monkeypatch):
+    monkeypatch.setattr(session, "_WAIT_SECONDS", 0.01)
+    model, x = boards.two_layers(seed)
+    x = np.concatenate([x] * 4)
+    with transport(target, Hostile(open_wire(target, port), seed)) as host:
+        engine = DeviceEngine(model, Device(target.design, host))
+        np.testing.assert_array_equal(engine(x), golden.Engine(model)(x))
+        assert host.retries > 0
+
+
+def test_answers_that_fill_the_buffer_many_times_over(target, port, monkeypatch):
+    monkeypatch.setattr(session, "_WAIT_SECONDS", 0.01)
+    sizes, word = links.of(target.board).sizes(), 4
+    values = np.random.default_rng(0).integers(2**32, size=3 * sizes.outbox // word, dtype="<u4")
+    write, read = (operation | Register.MODEL for operation in (1, 0))
+    commands = np.stack([np.full_like(values, write), values, np.full_like(values, read)], axis=1)
+    with closing(Hostile(open_wire(target, port), 2)) as wire:
+        assert Session(wire, sizes).transfer(commands.tobytes(), 10**6) == values.tobytes()
+
+
+def test_several_requests_are_in_flight_and_the_model_knows_the_rate(icebreaker):
+    """The board drops input after a job's end, so only the link limits this."""
+    link, size = links.of(icebreaker.board), 30_000
+    data = np.random.default_rng(0).bytes(size)
+    with bitmill_sim.VirtualBoard(icebreaker.folder) as board:
+        model = boards.two_layers()[0]
+        with bitmill_boards.Engine(model, icebreaker.folder, board.port) as engine:
+            stream = next(iter(engine.program.streams.values()))
+            began = engine.link.simulated_cycles
+            engine.link.exchange(registers.command("obey"), stream + data, 0, 10**5)
+            seconds = (engine.link.simulated_cycles - began) / 24e6
+    assert link.seconds_to_move(size + len(stream), 0) == pytest.approx(seconds, rel=0.1)
+    assert size / seconds > 0.8 * icebreaker.board.baud / 10
+
+
+def test_a_wide_bus_and_a_bit_of_no_whole_number_of_cycles(tmp_path):
     arty = bitmill_boards.find_board("arty-a7-35").replace(bus_bits=64, frame_bytes=64)
-    target = boards.generate(tmp_path, arty, "2x2x16", clock_mhz=25, baud=4_100_000)
-    with bitmill_sim.VirtualBoard(target.folder, faults=0.001) as board:
-        assert_runs(target, board)
+    target = boards.generate(tmp_path, arty, "2x2x16")
+    assert target.board.clock_mhz * 1e6 / target.board.baud == 100 / 12
+    with boards.quick(target) as board:
+        assert assert_runs(target, board.port) == 0
 
 
-def test_a_repeated_request_is_answered_but_not_obeyed(icebreaker, virtual):
-    with serial.Serial(virtual.port, timeout=20) as port:
-        for tag, value in (1, 11), (1, 22):
-            port.write(request(tag, Kind.WRITE, Register.MODEL, value.to_bytes(4, "little")))
-            assert port.read(1) == FLAG
-            assert frames.decode(port.read_until(FLAG)[:-1], frames.REPLY_SEED) == bytes([tag])
-    with connect(icebreaker, virtual) as host:
-        assert host.read(Register.MODEL) == 11
+@pytest.mark.parametrize("seed", range(2))
+def test_well_formed_nonsense_cannot_wedge_the_board(target, port, seed):
+    """Requests that are obeyed, with any commands, and payloads that are ragged or too long."""
+    rng = np.random.default_rng(seed)
+    with closing(open_wire(target, port)) as wire:
+        number = state = 0
+        for size in rng.choice([0, 1, 4, 4, 8, 40, 1100, 1460], 30):
+            flags = int(rng.choice([Kind.DATA, Kind.REWIND])) | state & 0xFC
+            header = packets.REQUEST_STRUCT.pack(0, flags, int(rng.integers(1 << 16)), number)
+            wire.send([packets.sealed(header + rng.bytes(size), packets.REQUEST_SEED)])
+            wire.send([packets.sealed(rng.bytes(size % 8), packets.REQUEST_SEED)])
+            wire.send([packets.sealed(bytes(8), packets.REQUEST_SEED)])
+            deadline, replies = time.monotonic() + 20, []
+            while not replies and time.monotonic() < deadline:
+                replies = [x for x in wire.receive(1) if len(x) >= 16]
+            _, state, _, number, _, _ = packets.REPLY_STRUCT.unpack_from(replies[-1])
+        assert number > 0
+        while wire.receive(0.1):
+            pass
+    assert_runs(target, port)
 
 
-def test_garbage_and_damaged_requests_change_nothing(icebreaker, virtual):
-    rng = np.random.default_rng(0)
-    with connect(icebreaker, virtual) as host:
-        host.write(Register.MODEL, 1234)
-    with serial.Serial(virtual.port) as port:
-        for tag in range(60):
-            damaged = bytearray(request(tag % 4, Kind.WRITE, Register.MODEL, bytes(4)))
-            damaged[rng.integers(1, len(damaged) - 1)] ^= 1 << rng.integers(8)
-            port.write(damaged + rng.bytes(rng.integers(20)))
-        port.write(FLAG + bytes(4) + FLAG + bytes(1200) + FLAG + b"\x7d" + FLAG)
-    with connect(icebreaker, virtual) as host:
-        assert host.read(Register.MODEL) == 1234
-    assert_runs(icebreaker, virtual)
+@pytest.mark.parametrize("sends", [7, 10, 14, 18])
+def test_a_host_killed_in_mid_packet_leaves_no_trace(icebreaker, virtual, monkeypatch, sends):
+    write, left = serial.Serial.write, iter(range(sends, -1, -1))
 
-
-@pytest.mark.parametrize("seed", range(3))
-def test_well_formed_nonsense_cannot_wedge_the_board(icebreaker, virtual, seed):
-    """Right checksums around any header, and payloads that are ragged or too long."""
-    rng, frame_bytes = np.random.default_rng(seed), icebreaker.board.frame_bytes
-    sizes = [0, 1, 3, 4, 4, 4, 5, 8, frame_bytes - 1, frame_bytes, frame_bytes + 1, 3 * frame_bytes]
-    with serial.Serial(virtual.port, timeout=0.02) as port:
-        for size in rng.choice(sizes, 40):
-            port.write(frames.encode(rng.bytes(1 + size), frames.REQUEST_SEED))
-            port.read(4096)
-    assert_runs(icebreaker, virtual)
-
-
-@pytest.mark.parametrize("writes", [12, 15, 20, 26, 33])
-def test_a_host_killed_in_mid_frame_leaves_no_trace(icebreaker, virtual, monkeypatch, writes):
-    """While it loads the model, and while it runs it."""
-    write, left = serial.Serial.write, iter(range(writes, -1, -1))
-
-    def dying(port, frame):
+    def dying(port, content):
         if next(left):
-            return write(port, frame)
-        write(port, frame[: len(frame) // 2])
+            return write(port, content)
+        write(port, content[: len(content) * 2 // 3])
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(serial.Serial, "write", dying)
-        assert_runs(icebreaker, virtual)
-    assert_runs(icebreaker, virtual)
+        for seed in 0, 1, 0:
+            assert_runs(icebreaker, virtual.port, seed)
+    assert_runs(icebreaker, virtual.port, seed=1)
 
 
-def test_an_engine_that_was_interrupted_can_be_used_again(icebreaker, virtual, monkeypatch):
+def test_an_engine_that_was_interrupted_can_be_used_again(target, port, monkeypatch):
     model, x = boards.two_layers()
-    ask, streams = SerialLink._ask, iter(range(2, -1, -1))
+    take = Session._take
 
-    def interrupted(host, kind, *arguments, **options):
-        if kind == Kind.STREAM and not next(streams):
+    def interrupted(self, reply, answers):
+        if len(answers) > 8:
             raise KeyboardInterrupt
-        return ask(host, kind, *arguments, **options)
+        return take(self, reply, answers)
 
-    with bitmill_boards.Engine(model, icebreaker.folder, virtual.port) as engine:
-        engine.device.load(engine.program)
+    with bitmill_boards.Engine(model, target.folder, port) as engine:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(SerialLink, "_ask", interrupted)
-            engine(x[::-1])
+            patch.setattr(Session, "_take", interrupted)
+            engine(np.concatenate([x[::-1]] * 20))
         np.testing.assert_array_equal(engine(x), golden.Engine(model)(x))
 
 
-def test_a_hung_job_is_reported_and_the_board_recovers(icebreaker, virtual):
+def test_a_hung_job_times_out_and_the_board_recovers(target, port):
     model, x = boards.two_layers()
-    with bitmill_boards.Engine(model, icebreaker.folder, virtual.port) as engine:
-        with pytest.raises(MismatchError, match="timed out while waiting"):
-            engine.device._obey(b"", 0, "waiting")
-        # No job is running, so nothing takes this input, and the cycle counter stands still.
-        with pytest.raises(TimeoutError):
-            engine.link.exchange(registers.command("acknowledge"), bytes(1024), 0, 10)
+    with bitmill_boards.Engine(model, target.folder, port) as engine:
+        # The first job waits for instructions. Then none runs, so nothing takes the input.
+        for command, data in ("obey", b""), ("acknowledge", bytes(20_000)):
+            with pytest.raises(TimeoutError):
+                engine.link.exchange(registers.command(command), data, 0, 10)
         np.testing.assert_array_equal(engine(x), golden.Engine(model)(x))
+
+
+def test_a_paused_host_is_not_taken_for_a_hung_job():
+    """The board's clock leaps once, and the job ends soon afterwards."""
+
+    class Leaping:
+        port, advice, bytes_per_second = "", "", 1e9
+        clocks = iter([0, 0, 0, 1, 30_000, 30_001, 30_002])
+        sequence = 0
+
+        def send(self, batch):
+            tag, flags, _, _ = packets.REQUEST_STRUCT.unpack_from(batch[-1])
+            obeyed, clock = flags & 3 != Kind.PROBE, next(self.clocks)
+            self.sequence += obeyed
+            flags = obeyed | (clock == 30_002) << 1
+            body = packets.REPLY_STRUCT.pack(tag, flags, 0, self.sequence, 0, clock)
+            self.receive = lambda _: [packets.sealed(body, packets.REPLY_SEED)]
+
+    host = Session(Leaping(), packets.Sizes(1, 64, 64, 256, 128))
+    assert host.transfer(b"", patience=100_000) == b""
+    assert host.cycles == 30_002 * 1024
 
 
 def test_a_board_that_goes_away(icebreaker, virtual):
-    with connect(icebreaker, virtual) as host:
+    with connect(icebreaker, virtual.port) as host:
         virtual.close()
         with pytest.raises(BitmillError, match="lost the serial port"):
             host.read(Register.MODEL)
 
 
 def test_an_echo_is_not_an_answer(icebreaker, monkeypatch):
-    monkeypatch.setattr(link, "_FIRST_WAIT_SECONDS", 0)
-    monkeypatch.setattr(link, "open_port", lambda *_: serial.serial_for_url("loop://", timeout=0))
-    with pytest.raises(link.Silent, match="nothing answers on 'echo' at 3,000,000 baud"):
-        SerialLink("echo", icebreaker.board, 32)
+    class Echo:
+        port, advice, bytes_per_second, heard = "echo", "", 1e9, ()
 
+        def send(self, batch):
+            self.heard = [packets.sealed(x, packets.REQUEST_SEED) for x in batch]
 
-def test_a_paused_host_is_not_taken_for_a_hung_job(icebreaker):
-    """The board's counter leaps once, and the job ends soon afterwards."""
-    host = SerialLink.__new__(SerialLink)
-    host._board, host._job_open = icebreaker.board, False
-    counts = iter([0, 10**9, 10**9 + 1, 10**9 + 2])
-    busy, done = (SimpleNamespace(done=x, holding=False) for x in (False, True))
-    replies = iter([(busy, b"")] * 3 * link._POLLS_BETWEEN_CHECKS + [(done, b"answer")])
-    host.write, host.read = (lambda *_: None), (lambda _: next(counts))
-    host._ask = lambda *_, **__: next(replies)
-    assert host.exchange(0, b"", 6, cycles=1000) == b"answer"
+        def receive(self, seconds):
+            return self.heard
+
+    monkeypatch.setattr(session, "_WAIT_SECONDS", 0.001)
+    with pytest.raises(session.Silent, match="nothing answers on 'echo'"):
+        Session(Echo(), uart.Uart(icebreaker.board).sizes())

@@ -12,11 +12,15 @@ from bitmill.errors import BitmillError
 _READ_SECONDS = 0.01
 
 
+class PortError(BitmillError):
+    """A serial port cannot be opened."""
+
+
 def open_port(port: str, baud: int) -> serial.Serial:
     try:
         opened = serial.Serial(port, baud, timeout=_READ_SECONDS, write_timeout=10, exclusive=True)
     except (serial.SerialException, ValueError) as error:
-        raise BitmillError(_why_not(port, baud, error)) from None
+        raise PortError(_why_not(port, baud, error)) from None
     # Linux otherwise lets an FTDI bridge sit on each reply for 16 ms. Other ports lack the setting.
     with suppress(ValueError, AttributeError, NotImplementedError):
         opened.set_low_latency_mode(True)

@@ -1,0 +1,50 @@
+"""The chips between a board's USB socket and its UART."""
+
+from typing import Literal, NamedTuple
+
+from bitmill.record import Record
+
+ChipName = Literal["ft2232h", "ft231x", "ft232r", "bl702", "cp2102", "cp2103"]
+
+_FTDI_STEPS = 8
+
+
+class _Chip(NamedTuple):
+    usb_ids: tuple[str, ...]
+    fastest_baud: int
+    divides: bool
+    """Whether its rates are the fastest over 1, 1.5, or any number of eighths from 2 up."""
+
+
+_CHIPS: dict[ChipName, _Chip] = {
+    "ft2232h": _Chip(("0403:6010", "0403:6011"), 12_000_000, True),  # and the FT4232H
+    "ft231x": _Chip(("0403:6015",), 3_000_000, True),
+    "ft232r": _Chip(("0403:6001",), 3_000_000, True),
+    "bl702": _Chip(("0403:6010",), 2_000_000, False),  # Sipeed's, which poses as an FT2232
+    "cp2102": _Chip(("10c4:ea60",), 921_600, False),
+    "cp2103": _Chip(("10c4:ea60",), 1_000_000, False),
+}
+
+
+class Bridge(Record):
+    chip: ChipName
+    mark: str | None = None
+    """Part of the USB maker or product name that this board is known to give."""
+    programs: bool = True
+    """Whether the same USB device also programs the FPGA."""
+
+    @property
+    def usb_ids(self) -> tuple[str, ...]:
+        return _CHIPS[self.chip].usb_ids
+
+    @property
+    def fastest_baud(self) -> int:
+        return _CHIPS[self.chip].fastest_baud
+
+    def nearest_baud(self, baud: int) -> float:
+        """The rate that the chip makes when it is asked for this one."""
+        fastest = self.fastest_baud
+        if not _CHIPS[self.chip].divides:
+            return min(baud, fastest)
+        divisors = 1, 1.5, max(2, round(_FTDI_STEPS * fastest / baud) / _FTDI_STEPS)
+        return min((fastest / divisor for divisor in divisors), key=lambda rate: abs(rate - baud))

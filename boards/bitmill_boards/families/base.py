@@ -1,0 +1,77 @@
+"""What every FPGA family offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from bitmill_boards.board import Board
+from bitmill_boards.pins import Pin, Port
+
+
+@dataclass(frozen=True)
+class Flow:
+    """The tools' commands. They run in a folder, on relative paths."""
+
+    synthesize: str
+    """For Yosys."""
+    place: Sequence[str] = ()
+    """Empty where there is no open place-and-route."""
+    pack: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class PllSetting:
+    """An instance of a PLL, between the nets ``oscillator``, ``clock`` and ``locked``."""
+
+    mhz: float
+    cell: str
+    parameters: Mapping[str, object]
+    ports: Mapping[str, str]
+    before: str = ""
+    """Verilog that precedes the instance."""
+
+
+class Family(ABC):
+    """A family's PLL, constraints and tools."""
+
+    constraints_file: ClassVar[str]
+    bitstream_file: ClassVar[str]
+    defaults: ClassVar[dict[str, Any]]
+    """The fields that its built-in boards share."""
+    resources: ClassVar[dict[str, str]] = {}
+    """What nextpnr calls each resource."""
+    loads_through_flash: ClassVar[bool] = False
+    """Whether openFPGALoader can configure it only by overwriting its flash."""
+
+    @abstractmethod
+    def pll_settings(self, board: Board) -> Iterator[PllSetting]:
+        """Every setting within the PLL's ranges. Of two for one frequency, the better is first."""
+
+    @abstractmethod
+    def flow(self, board: Board) -> Flow: ...
+
+    @abstractmethod
+    def place_pin(self, port: str, pin: Pin) -> list[str]:
+        """The constraints for one bit of a port."""
+
+    def constrain_timing(self, ports: Mapping[str, Port]) -> list[str]:
+        return []
+
+    def oscillator_pins(self, oscillator: Pin) -> tuple[Pin, ...]:
+        """The pins that the top level must name. Most tools infer a pair's other half."""
+        return (oscillator,)
+
+    def files(self, board: Board, ports: Mapping[str, Port]) -> dict[str, str]:
+        """What the tools need beside the Verilog, by name."""
+        lines = [
+            line
+            for name, port in ports.items()
+            for bit, pin in enumerate(port.pins)
+            for line in self.place_pin(f"{name}[{bit}]" if port.pins[1:] else name, pin)
+        ]
+        return {self.constraints_file: "\n".join(lines + self.constrain_timing(ports)) + "\n"}
+
+
+def settings_of(pin: Pin) -> str:
+    return " ".join(f"{name}={value}" for name, value in pin.attributes.items())

@@ -1,0 +1,126 @@
+"""The bridge from a stream of commands to the core's registers and streams."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth.lib import stream, wiring
+from amaranth.lib.wiring import In, Out
+
+from bitmill_boards.links.packets import COMMAND, Operation
+
+
+class Bridge(wiring.Component):
+    """Carries out commands in order. No handshake passes through it without a register.
+
+    Parameters
+    ----------
+    core
+        The accelerator's signature.
+    readable
+        By address, registers of the top level that a host reads as it does the core's.
+
+    Members
+    -------
+    enable : In
+        No command is begun while this is low.
+    idle : Out
+        Every command that was taken has been carried out, and its answers have been taken.
+    """
+
+    def __init__(self, bits: int, core: wiring.Signature, readable: Mapping[int, Value]) -> None:
+        self._readable, beats = readable, stream.Signature(bits)
+        buses = {name: core.members[name].flip() for name in ("s_axi", "s_axis", "m_axis")}
+        own = {"commands": In(beats), "answers": Out(beats), "enable": In(1), "idle": Out(1)}
+        super().__init__(buses | own | {"interrupt": In(1)})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        bus, inputs, outputs = self.s_axi, self.s_axis, self.m_axis
+        word, filled = self._gather(m)
+        command, forwarding, reading = Signal(COMMAND, reset_less=True), Signal(), Signal()
+        register = Signal.like(inputs.tdata)
+        m.d.comb += register.eq(bus.rdata)
+        for address, value in self._readable.items():
+            with m.If(command.register == address >> 2):
+                m.d.comb += register.eq(value)
+        taken = self._scatter(
+            m,
+            Mux(reading, register, outputs.tdata),
+            reading & bus.rvalid | forwarding & outputs.tvalid,
+        )
+        m.d.comb += [
+            inputs.tdata.eq(word),
+            outputs.tready.eq(forwarding & taken),
+            Cat(bus.awaddr[2:], bus.araddr[2:]).eq(command.register.replicate(2)),
+            bus.wdata.eq(word),
+            bus.wstrb.eq(-1),
+            bus.bready.eq(1),
+            bus.rready.eq(~reading | taken),
+        ]
+
+        with m.FSM():
+            with m.State("decode"):
+                m.d.comb += self.idle.eq(~filled & ~self.answers.valid)
+                m.d.sync += command.eq(word)
+                with m.If(filled & self.enable):
+                    m.d.sync += filled.eq(0)
+                    with m.Switch(COMMAND(word[: COMMAND.size]).operation):
+                        for operation in Operation:
+                            with m.Case(operation):
+                                m.next = operation.name
+            with m.State(Operation.READ.name):
+                m.d.comb += bus.arvalid.eq(1)
+                with m.If(bus.arready):
+                    m.next = "answer"
+            with m.State("answer"):
+                m.d.comb += reading.eq(1)
+                with m.If(bus.rvalid & taken):
+                    m.next = "decode"
+            with m.State(Operation.WRITE.name):
+                m.d.comb += [bus.awvalid.eq(filled), bus.wvalid.eq(filled)]
+                with m.If(filled & bus.wready):
+                    m.d.sync += filled.eq(0)
+                    m.next = "written"
+            with m.State("written"):
+                with m.If(bus.bvalid):
+                    m.next = "decode"
+            with m.State(Operation.STREAM.name):
+                m.d.comb += [forwarding.eq(1), inputs.tvalid.eq(filled & ~self.interrupt)]
+                # A job that has ended early takes no more, so the rest of its input is dropped.
+                with m.If(filled & (inputs.tready | self.interrupt)):
+                    m.d.sync += [filled.eq(0), command.more.eq(command.more - 1)]
+                    with m.If(command.more == 0):
+                        m.next = "decode"
+            with m.State(Operation.FINISH.name):
+                m.d.comb += forwarding.eq(1)
+                with m.If(self.interrupt & ~outputs.tvalid):
+                    m.next = "decode"
+        return m
+
+    def _gather(self, m: Module) -> tuple[Signal, Signal]:
+        """Join beats into a bus word. Returns it, and a flag that its user must lower."""
+        beat, word, filled = (
+            self.commands,
+            Signal.like(self.s_axis.tdata, reset_less=True),
+            Signal(),
+        )
+        parts = len(word) // len(beat.payload)
+        part = Signal(range(parts))
+        m.d.comb += beat.ready.eq(~filled)
+        with m.If(beat.valid & ~filled):
+            m.d.sync += word.eq(Cat(word[len(beat.payload) :], beat.payload))
+            m.d.sync += [part.eq(part + 1), filled.eq(part == parts - 1)]
+        return word, filled
+
+    def _scatter(self, m: Module, word: Value, valid: Value) -> Value:
+        """Cut a steady bus word into answers. Returns whether a valid one is now taken whole."""
+        beat = self.answers
+        parts = len(word) // len(beat.payload)
+        part = Signal(range(parts))
+        with m.If(beat.valid):
+            m.d.sync += beat.valid.eq(~beat.ready)
+        with m.Else():
+            m.d.sync += beat.payload.eq(word.word_select(part, len(beat.payload)))
+            m.d.sync += [beat.valid.eq(valid), part.eq(part + valid)]
+        return ~beat.valid & (part == parts - 1)
