@@ -184,9 +184,11 @@ class Planner:
         for held in lasting:
             room[held.memory] -= stager.size[held]
         loads = self._loads(range(length)), self._loads(range(length, len(stager.work)))
+        stager.turn = 0
         if length:
             head = self._head(length, room, off_chip, residency, lasting, loads)
             room.subtract(head.words)
+            stager.turn = 0.7 * loads[0][Engine.BYTES] / head.count
         # The next batch's head cannot overwrite what it handed over until that has been read.
         last_reader = max((stager.life[held].stop for held in lasting), default=0)
         afterwards = sum(self._loads(range(last_reader, len(stager.work))).values())

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from bitmill_hw import isa
-from bitmill_hw.compiler.cycles import Clock
-from bitmill_hw.compiler.instructions import Instruction, conflict
+from bitmill_hw.compiler.cycles import Clock, duration
+from bitmill_hw.compiler.instructions import Compute, Instruction, conflict
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.sequencer import Engine, When
 
@@ -57,6 +57,13 @@ def _predecessors(instructions: Sequence[Instruction]) -> dict[Instruction, set[
     return before
 
 
+def _shares(machine: isa.Machine, instructions: Sequence[Instruction]) -> dict[Instruction, float]:
+    """Each instruction's share of its batch's work."""
+    cycles = {x: duration(machine, x)[1] for x in instructions}
+    totals = {when: sum(y for x, y in cycles.items() if x.when == when) for when in When}
+    return {x: y / totals[x.when] for x, y in cycles.items()}
+
+
 def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> list[Issued]:
     """Each engine keeps the order of a batch's instructions. Whichever can start first goes next."""
     before = _predecessors(instructions)
@@ -66,10 +73,15 @@ def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> list[
     clock, order = Clock(machine, machine.design.backing is not None), []
     latest: dict[Engine, Instruction] = {}
     issued: set[Instruction] = set()
+    shares, done = _shares(machine, instructions), dict.fromkeys(When, 0.0)
     while queues:
         ready = {x[0]: _waits(x[0], latest) for x in queues.values() if before[x[0]] <= issued}
+        # The next batch's long turns on the byte array must not come between a layer's chunks.
+        ours, last = queues.get((Engine.BYTES, When.BEHIND)), latest.get(Engine.BYTES)
+        if ours and isinstance(last, Compute) and isinstance(ours[0], Compute) and last.task is ours[0].task and last.rows == ours[0].rows:
+            ready = {x: y for x, y in ready.items() if (x.engine, x.when) != (Engine.BYTES, When.AHEAD)}
         chosen = min(
-            ready, key=lambda x: (clock.earliest(x.engine, ready[x]), x.when == When.AHEAD)
+            ready, key=lambda x: (clock.earliest(x.engine, ready[x]), done[x.when])
         )
         queue = chosen.engine, chosen.when
         queues[queue].popleft()
@@ -78,6 +90,7 @@ def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> list[
         clock.issue(chosen, ready[chosen])
         latest[chosen.engine] = chosen
         issued.add(chosen)
+        done[chosen.when] += shares[chosen]
         order.append(chosen)
     return with_waits(order, loops=True)
 

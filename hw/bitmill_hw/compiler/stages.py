@@ -79,6 +79,8 @@ class Stager:
         machine = isa.machine(design)
         self.overhead = machine.latency + machine.instruction_beats[Engine.COMPUTE] + _FETCH_CYCLES
         """The cycles between two instructions of an engine."""
+        self.turn = 0.0
+        """How long a step may have to wait for the byte array, while that works a batch ahead."""
         self.bands = cache(self._bands)
         self.stored = cache(self._stored)
 
@@ -173,14 +175,14 @@ class Stager:
     ) -> float:  # fmt: skip
         work = self.work[steps.start : steps.stop]
         tasks = [self.tasks[step] for step in work if isinstance(step, Step)]
-        busy, parts = Counter[Engine](), 1
+        busy, parts, waiting = Counter[Engine](), 1, 0.0
         for task in tasks:
             bands, chunks = min(count, task.step.result.height), len(residency.chunks(task))
             instructions = (
                 max(len(task.pieces), bands * len(task.pieces) // len(task.step.rows)) * chunks
             )
             busy[task.engine] += task.work[2] + instructions * self.overhead
-            parts = max(parts, chunks)
+            parts, waiting = max(parts, chunks), waiting + bands * self.turn * (task.engine == Engine.BYTES)
         longest = max(busy.values(), default=0)
         computing = longest + (busy.total() - longest) * (0.3 + 0.7 / count if ahead else 1)
         moves: list[list[Packed]] = [
@@ -206,7 +208,7 @@ class Stager:
             beats = tables + sum(self.stored(x).beats(x.tensor.height) for x in (*loads, *stores))
             moving = max(moving, beats * backing.cycles_per_beat)
         exposed = (inward + outward) / (count if ahead else 1) + tables / (parts * count + 2)
-        return max(computing + exposed, moving)
+        return max(computing + exposed, moving) + waiting
 
     def partition(
         self, first: int, room: Words, off_chip: frozenset[Held], residency: Residency,

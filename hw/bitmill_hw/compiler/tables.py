@@ -8,8 +8,10 @@ from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.tasks import Table, Task
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Memory
+from bitmill_hw.units.sequencer import Engine
 
 _LOAD_CYCLES = 50
+_LONGEST_TURN = 6000
 
 
 def whole_tables(tasks: Collection[Task]) -> dict[Table, Task]:
@@ -37,6 +39,9 @@ class Residency:
         self, design: Design, tasks: Sequence[Task], pinned: Collection[Task] = ()
     ) -> None:
         self.design, self._beats = design, isa.machine(design).word_beats
+        # Work that goes on a batch ahead needs turns on the engine that the rest has too.
+        shares = any(task.engine == Engine.COMPUTE for task in pinned)
+        self._longest = _LONGEST_TURN if shares else 1 << 40
         whole = whole_tables(tasks)
         self.streamed = {x for x, words in total_words(whole).items() if words > design.depth(x)}
         if self.streamed and not design.backing:
@@ -91,7 +96,8 @@ class Residency:
 
     def _cut(self, task: Task) -> list[range]:
         """Chunks of which two fit at once, so that one can load while the other is in use."""
-        tiles = size = task.kernel.tiles
+        tiles = task.kernel.tiles
+        size = max(1, min(tiles, int(tiles * self._longest / task.work[2])))
         for piece in task.pieces if self.streamed else ():
             for table in task.tables(piece, range(1)):
                 if table.words > self.room.get(table.memory, table.words):
