@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -9,7 +10,6 @@ from typing import NamedTuple
 from bitmill.arguments import checked
 from bitmill.model import Conv, Model
 from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget
-from bitmill_hw.compiler.steps import Job
 from bitmill_hw.design import Design
 from bitmill_hw.fabric import Area
 from bitmill_hw.frame import Array
@@ -144,9 +144,8 @@ def _choose(
             break
         report(Progress(search.EXPANSIONS + attempt, total))
         estimate, *queue = queue
-        jobs = [workload.job(estimate.shape) for workload in estimators[0].workloads]
         try:
-            fitted = _fit(estimate, jobs, budgets)
+            fitted = _fit(estimate, estimators)
         except OverBudget as refusal:
             refusals.append(refusal)
             # After two misses, make for shapes that leave ever more room.
@@ -182,14 +181,13 @@ def _choose(
     return chosen.design
 
 
-def _fit(estimate: Estimate, jobs: list[Job], budgets: list[Budget]) -> Fitted:
+def _fit(estimate: Estimate, estimators: list[Estimator]) -> Fitted:
     """With the budget that the estimate was made for, or else with a backing store."""
-    if estimate.budget.backing is None and budgets[1:]:
-        try:
-            return fit(estimate.shape, jobs, estimate.budget)
-        except OverBudget:
-            pass
-    return fit(estimate.shape, jobs, budgets[-1])
+    shape, first, last = estimate.shape, estimators[0], estimators[-1]
+    if estimate.budget != last.budget:
+        with suppress(OverBudget):
+            return fit(shape, first.jobs(shape), first.budget)
+    return fit(shape, last.jobs(shape), last.budget)
 
 
 def _alternatives(estimates: Sequence[Estimate], luts: int) -> tuple[Alternative, ...]:

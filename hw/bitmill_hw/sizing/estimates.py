@@ -214,10 +214,13 @@ class _Workload:
 class Estimator:
     def __init__(self, models: Sequence[Model], budget: Budget, latency: bool) -> None:
         self.workloads = [_Workload(model, budget) for model in models]
-        self._budget, self._latency = budget, latency
+        self.budget, self._latency = budget, latency
+
+    def jobs(self, shape: Shape) -> list[Job]:
+        return [workload.job(shape) for workload in self.workloads]
 
     def __call__(self, shape: Shape) -> Estimate:
-        budget, least, wish = self._budget, Words(), Words()
+        budget, least, wish = self.budget, Words(), Words()
         loads = []
         for workload in self.workloads:
             job, cores = workload.job(shape), workload.cores(shape)

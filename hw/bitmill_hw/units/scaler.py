@@ -59,8 +59,9 @@ class Borders(Part):
         )
         bordered, words = timeline.field(time - 1, "bordered"), []
         fill, sections = around.fills[Memory.BORDERS], self.tables(frame)[Memory.BORDERS]
-        for row, kind in enumerate(timeline.tag(asked).place.borders):
-            address = register(m, len(first), first + kind, "border_address")
+        place = timeline.tag(asked).place
+        for row, kind in enumerate(place.x_classes):
+            address = register(m, len(first), first + place.y_class + kind, "border_address")
             word = table_ram(m, frame, f"borders{row}", Memory.BORDERS, fill, address, sections)
             words.append(register_or_zero(m, word, bordered, "borders"))
 

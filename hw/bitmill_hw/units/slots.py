@@ -46,9 +46,14 @@ class Places:
 
     @property
     def layout(self) -> data.StructLayout:
-        """`rows` are those whose pixel lies in the result."""
-        borders = data.ArrayLayout(range(self.border_classes**2), self.rows)
-        return data.StructLayout({"move": Move, "rows": self.rows, "borders": borders})
+        """`rows` are those whose pixel lies in the result. A row's border class is the sum of
+        `y_class` and its own of `x_classes`."""
+        count = self.border_classes
+        classes = {
+            "y_class": range(count * (count - 1) + 1),
+            "x_classes": data.ArrayLayout(range(count), self.rows),
+        }
+        return data.StructLayout({"move": Move, "rows": self.rows, **classes})
 
     def tag(self, engines: int) -> data.StructLayout:
         """A slot repeats for each round of its thresholds. A `ragged` one has the last channels."""

@@ -16,7 +16,7 @@ from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units import reader
 from bitmill_hw.units.core import CONTROL
 from bitmill_hw.units.memory import fill_layout, table_ram
-from bitmill_hw.units.pipeline import countdown, delay, delay_strobe, wire
+from bitmill_hw.units.pipeline import countdown, delay, delay_strobe, register_or_zero, wire
 from bitmill_hw.units.slots import Move, Places, jump, walk_layout
 
 
@@ -275,9 +275,6 @@ class Walker(wiring.Component):
             m.d.sync += [x.eq(x + step) for x in window.x]
             m.d.sync += window.phase.eq(Mux(leaps, 0, window.phase + order.x_step))
 
-        def passed(name: str, position: Value, edges: Any) -> Any:
-            return sum(delay(m, position >= edge, name=name) for edge in edges)
-
         place = self.place
         m.d.comb += self.placed.eq(delay_strobe(m, ended, 2, name="placed"))
         m.d.comb += place.move.eq(delay(m, move, 2))
@@ -287,7 +284,7 @@ class Walker(wiring.Component):
         else:
             m.d.comb += place.rows.eq(1)
         if self._nest.places.border_classes > 1:
-            line = passed("below_edge", window.y, order.y_edges) * order.x_classes
-            line = wire(m, line[: len(place.borders[0])], name="line_class")
-            for border, x in zip(place.borders, window.x, strict=True):
-                m.d.sync += border.eq(line + passed("past_edge", x, order.x_edges))
+            above = (register_or_zero(m, order.x_classes, window.y >= y, "y_class") for y in order.y_edges)
+            m.d.sync += place.y_class.eq(sum(above))
+            for kind, x in zip(place.x_classes, window.x, strict=True):
+                m.d.sync += kind.eq(sum(delay(m, x >= edge, name="past") for edge in order.x_edges))
