@@ -35,7 +35,6 @@ class Engine(DeviceEngine):
     @checked
     def __init__(self, model: Model, design: str | Path, port: str | Path | None = None) -> None:
         target = BoardDesign.load(design)
-        target.check_current()
         program, expected = compile_for_folder(model, target.design, design), target.identity
         self._hertz, self._frames, self._seconds = 1e6 * target.board.clock_mhz, 0, 0.0
         place = None if port is None else str(port)

@@ -1,6 +1,6 @@
 """A design folder for a board: the core's files, and the board's beside them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,8 @@ from bitmill_boards.catalogue import find_board, names
 from bitmill_hw import folder as core
 from bitmill_hw.design import VERILOG_FILE, Array, Design
 from bitmill_hw.folder import BOARD_FILE
+from bitmill_hw.older import OlderDesign
+from bitmill_hw.sizing import Progress
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,6 @@ class BoardDesign:
     folder: Path
     board: Board
     design: Design
-    version: int = stored.FORMAT_VERSION
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -44,13 +45,6 @@ class BoardDesign:
     def read(self, *names: str) -> dict[str, bytes]:
         """The accelerator's Verilog and some of the board's files, stamped with their identity."""
         return identity.stamped(self._contents(names), self.identity)
-
-    def check_current(self) -> None:
-        """Refuse a folder whose top level this bitmill cannot talk to."""
-        if self.version < stored.FORMAT_VERSION:
-            raise BitmillError(
-                f"'{self.folder}' has the link of an earlier bitmill. {stored.again(self.folder)}"
-            )
 
     def _contents(self, names: Iterable[str]) -> dict[str, bytes]:
         contents = {VERILOG_FILE: core.read_verilog(self.design, self.folder)}
@@ -73,7 +67,7 @@ class BoardDesign:
             raise BitmillError(
                 f"'{path}' was edited, or belongs to another design. {stored.again(folder)}"
             )
-        return cls(Path(folder), file.board, design, file.version)
+        return cls(Path(folder), file.board, design)
 
 
 @checked
@@ -84,22 +78,33 @@ def generate(
     array: Array | str | None = None,
     *,
     latency: bool = False,
+    fps: float | None = None,
+    luts: int | None = None,
+    older: str | Path | None = None,
     clock_mhz: float | None = None,
     baud: int | None = None,
     link: Host | None = None,
     ip: str | None = None,
     force: bool = False,
+    progress: Callable[[Progress], None] | None = None,
 ) -> BoardDesign:
     """Write the fastest design for `models` that fits a board, with the board's top level.
 
     Parameters
     ----------
     board
-        A name from `boards`, a TOML file, or a `Board`.
+        A name from `boards`, a TOML file, a design's ``board.json``, or a `Board`.
     array
         Take this array, and size only the memories and units.
     latency
-        Let the array's rows share one image, instead of taking a batch.
+        Minimize the cycles of one image alone, instead of those of a frame in a long run.
+    fps
+        Take the smallest design that reaches this many frames a second at the core.
+    luts
+        The most to use, with the link.
+    older
+        A design folder of any version, whose array and memory are kept where they fit. Give its
+        ``board.json`` as `board` to keep the clock and the link too.
     clock_mhz, baud, link, ip
         Instead of the board's own. The link is ``uart`` or ``ethernet``.
     """
@@ -109,7 +114,10 @@ def generate(
         core.check_writable(folder, force)
         files.refuse_overwrite(*_board_paths(folder), force=force)
         array = Array.parse(array) if isinstance(array, str) else array
-        design = plan.size_for(chosen, models, array, latency=latency)
+        design = plan.size_for(
+            chosen, models, array, latency=latency, fps=fps, luts=luts, progress=progress,
+            older=None if older is None else OlderDesign(older),
+        )  # fmt: skip
         return write_design(folder, chosen, design, _option(board))
 
 
@@ -132,7 +140,7 @@ def _option(board: str | Path | Board) -> str | None:
     """What to give as ``--board`` to get this board again."""
     if isinstance(board, Board):
         return board.name if board.name in names() and find_board(board.name) == board else None
-    return str(board)
+    return None if Path(board).name == BOARD_FILE else str(board)
 
 
 def _board_paths(folder: Path) -> list[Path]:

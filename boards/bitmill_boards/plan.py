@@ -1,8 +1,10 @@
 """Choosing a design for a board, and what to expect of it there."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
@@ -10,24 +12,29 @@ from bitmill.model import Model
 from bitmill_boards import links, memories
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import find_board
-from bitmill_hw import area, sizing
+from bitmill_hw import area
 from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Array, Design
+from bitmill_hw.fabric import FABRICS, Area
+from bitmill_hw.folder import choose_design, cycles_a_frame
+from bitmill_hw.older import OlderDesign
 
-_ALTERNATIVES = "icebreaker", "tang-primer-20k", "arty-a7-35", "ulx3s-85f", "pynq-z2"
+_ALTERNATIVES = "icebreaker", "tang-primer-20k", "ulx3s-85f", "pynq-z2"
 """Common boards, from small to large, that a refusal may suggest."""
+_XILINX_BLOCK_FILL = 0.95
+"""Vivado may map a memory onto more blocks than the model does."""
 
 
-def budget(board: Board) -> Budget:
-    """What is left for the accelerator, with room to route."""
+def budget(board: Board, luts: int | None = None) -> Budget:
+    """What is left for the accelerator, with room to route. `luts` limits the whole top level."""
     memory = memories.of(board)
     taken = links.of(board).area() + memory.area()
-    blocks = max(0, board.block_rams - taken.blocks)
+    usable = int(board.block_rams * (_XILINX_BLOCK_FILL if board.family == "xc7" else 1))
     return Budget(
         family=board.family,
-        luts=max(1, int(board.luts * board.fill) - taken.luts),
-        memory_kib=blocks * area.FABRICS[board.family].block_bits / 8192,
+        luts=max(1, min(int(board.luts * board.fill), luts or board.luts) - taken.luts),
+        memory_kib=max(0, usable - taken.blocks) * FABRICS[board.family].block_bits / 8192,
         multipliers=board.multipliers,
         bus_bits=board.bus_bits,
         backing=memory.backing(),
@@ -35,20 +42,55 @@ def budget(board: Board) -> Budget:
 
 
 def size_for(
-    board: Board, models: Sequence[Model] = (), array: Array | None = None, *, latency: bool = False
+    board: Board,
+    models: Sequence[Model] = (),
+    array: Array | None = None,
+    *,
+    fps: float | None = None,
+    luts: int | None = None,
+    older: OlderDesign | None = None,
+    **goal: Any,
 ) -> Design:
-    """The fastest design that fits. A refusal gives the numbers, and a board that would do."""
+    """The fastest design that fits, or the smallest that reaches `fps`. The other keywords are
+    those of `size_design`. A refusal gives the numbers, and a board that would do."""
+
+    def sized(board: Board) -> Design:
+        cycles = None if fps is None else cycles_a_frame(board.clock_mhz, fps)
+        return choose_design(models, array, budget(board, luts), older, cycles=cycles, **goal)
+
     try:
-        return sizing.size_design(models, array, budget(board), latency=latency)
+        return sized(board)
     except OverBudget as refusal:
-        others = (find_board(name) for name in _ALTERNATIVES if name != board.name)
-        roomier = next((other for other in others if _holds(other, models, array, latency)), None)
-        advice = "Try a smaller network, or --board generic --external-memory."
-        if roomier:
-            advice = f"It fits on --board {roomier.name}."
+        reason = refusal.reason
+    if budget(board, luts) != budget(board):
+        taken = links.of(board).area() + memories.of(board).area()
         raise BitmillError(
-            f"this does not fit on board '{board.name}': {refusal.reason}.\n{advice}"
-        ) from None
+            f"this does not fit in {luts:,} LUTs of board '{board.name}', of which its link and "
+            f"memory take {taken.luts:,}: {reason}.\nRaise --luts, or leave it out."
+        )
+    advice = "Try a smaller network, or --board generic --external-memory."
+    if fps:
+        advice = "Try a lower --fps, or leave it out to get the fastest design."
+    for other in _roomier(board):
+        with suppress(OverBudget):
+            sized(other)
+            advice = f"It fits on --board {other.name}."
+            break
+    raise BitmillError(f"this does not fit on board '{board.name}': {reason}.\n{advice}")
+
+
+def _roomier(board: Board) -> list[Board]:
+    """The common boards that have clearly more logic or more memory. Each takes a search."""
+
+    def sizes(board: Board) -> tuple[float, float]:
+        has = budget(board)
+        backed = has.backing.words * has.bus_bits / 8192 if has.backing else 0
+        return has.luts or 0, (has.memory_kib or 0) + backed
+
+    def has_more(other: Board) -> bool:
+        return any(x > 1.25 * y for x, y in zip(sizes(other), sizes(board), strict=True))
+
+    return list(filter(has_more, map(find_board, _ALTERNATIVES)))
 
 
 @checked
@@ -62,15 +104,7 @@ def fit_check(board: str | Path | Board) -> Callable[[Model], None]:
     return check
 
 
-def _holds(board: Board, models: Sequence[Model], array: Array | None, latency: bool) -> bool:
-    try:
-        sizing.size_design(models, array, budget(board), latency=latency)
-    except OverBudget:
-        return False
-    return True
-
-
-def modelled_area(board: Board, design: Design) -> area.Area:
+def modelled_area(board: Board, design: Design) -> Area:
     """Of the whole top level."""
     return area.estimate(design) + links.of(board).area() + memories.used_by(board, design).area()
 
@@ -89,8 +123,8 @@ class Rates:
 def rates(board: Board, design: Design, model: Model) -> Rates:
     program, hertz = compile_model(model, design), board.clock_mhz * 1e6
     sent, received = (
-        sum(tensor.beats for tensor in tensors) * design.bus_bits // 8
-        for tensors in (program.job.inputs.values(), program.job.outputs)
+        sum(packed.size for packed in stream.values())
+        for stream in (program.inputs, program.outputs)
     )
     seconds = links.of(board).seconds_to_move(sent, received)
-    return Rates(program.frame_cycles, hertz / program.frame_cycles, design.batch / seconds)
+    return Rates(program.frame_cycles, hertz / program.frame_cycles, program.batch / seconds)

@@ -66,12 +66,17 @@ def choose_design(
     **goal: Any,
 ) -> Design:
     """`size_design`, or its like for an older design."""
-    if (cycles := goal.get("cycles")) is not None:
-        if not models:
-            raise BitmillError("a frame rate needs a model to reach it with: give --for MODEL.")
-        if not 0 < cycles < math.inf:
-            raise BitmillError("the frame rate must be a number above 0.")
+    if goal.get("cycles") is not None and not models:
+        raise BitmillError("a frame rate needs a model to reach it with: give --for MODEL.")
     return (older.size_design if older else size_design)(models, array, budget, **goal)
+
+
+def cycles_a_frame(clock_mhz: float, fps: float) -> float:
+    """The most that a frame may take."""
+    for name, value in ("clock", clock_mhz), ("frame rate", fps):
+        if not 0 < value < math.inf:
+            raise BitmillError(f"the {name} must be a number above 0, not {value:g}.")
+    return clock_mhz * 1e6 / fps
 
 
 def check_writable(folder: Path, force: bool) -> None:

@@ -85,7 +85,7 @@ class Backing(Record):
     """Behind an AXI4 master, or a single-port RAM such as the iCE40 UltraPlus has."""
     words: int = Field(ge=64, le=1 << 29)
     """Of the bus's width."""
-    cycles_per_beat: float = Field(default=0, ge=0)
+    cycles_per_beat: float = Field(default=0.0, ge=0)
     """What each beat, read or written, takes of a memory that cannot do both at once at full rate."""
 
 

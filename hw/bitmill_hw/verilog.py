@@ -66,7 +66,7 @@ def _with_width_check(text: str, design: Design) -> str:
 
 
 def instruction_hash(design: Design) -> int:
-    """32 bits that follow the layout which this bitmill gives a design's instructions and tables."""
+    """32 bits that follow the layout of a design's instructions and tables."""
 
     def fields(layout: data.Layout) -> Iterator[object]:
         for name, field in layout:

@@ -51,7 +51,7 @@ class DesignVersion1(Record):
         bits = {
             Memory.CODES: narrow, Memory.BYTES: narrow, Memory.VALUES: tensors / 2,
             Memory.BIT_WEIGHTS: weights, Memory.BYTE_WEIGHTS: weights / 4,
-            Memory.VECTOR_WEIGHTS: weights / 16,
+            Memory.VECTOR_WEIGHTS: weights / 32,
         }  # fmt: skip
         words = {
             Memory.THRESHOLDS: slots * (1 if self.affine else 2), Memory.AFFINES: slots / 2,

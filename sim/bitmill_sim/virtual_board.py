@@ -74,7 +74,6 @@ class VirtualBoard(Closing):
             raise BitmillError(
                 f"board '{board.name}' has no wire to simulate. Use --on sim instead."
             )
-        target.check_current()
         if not 0 <= faults <= MOST_FAULTS:
             raise BitmillError(f"the share of damaged bytes must be from 0 to {MOST_FAULTS}.")
         round_trip = link.round_trip_seconds if round_trip is None else round_trip

@@ -10,7 +10,8 @@ import pytest
 import bitmill_boards
 import bitmill_hw
 from bitmill import BitmillError, golden
-from bitmill.model import INPUT, Input, unsigned
+from bitmill.model import BIPOLAR, INPUT, Input, Rounding, signed, unsigned
+from bitmill_hw import driver
 from bitmill_hw.header import c_header
 from bitmill_sim.executable import verilate
 from support import boards, designs
@@ -41,6 +42,18 @@ int main(void) {
 """
 
 
+def output_stream(model, program, layers):
+    """What docs/soc.md says that the core sends, made without the driver."""
+    parts, word = [], program.design.bus_bits // 8
+    for name in dict.fromkeys(output.layer for output in model.outputs):
+        kind = model.types[name]
+        values = np.moveaxis(layers[name], 1, 3).reshape(len(layers[name]), -1)
+        short = kind.low >= -(1 << 15) and kind.high < 1 << 15
+        data = values.astype("<i2" if short else "<i4", order="C").view(np.uint8)
+        parts.append(np.pad(data, ((0, -len(data) % program.batch), (0, -data.shape[1] % word))))
+    return np.hstack(parts).tobytes()
+
+
 def through_c(model, x, design, folder):
     """C's results for golden's integers, and what it prints after them. Checks its packing."""
     program, engine = bitmill_hw.compile_model(model, design), golden.Engine(model)
@@ -48,12 +61,9 @@ def through_c(model, x, design, folder):
     (folder / "main.c").write_text(PROGRAM)
     strict = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"
     subprocess.run(["cc", *strict, f"-DCOUNT={len(x)}", "main.c", "-lm"], cwd=folder, check=True)
-    layers, batches = engine.trace(x), -(-len(x) // design.batch)
-    names = {tensor: name for name, tensor in program.job.layers.items()}
-    parts = [tensor.pack(layers[names[tensor]]) for tensor in program.job.outputs]
-    stream = np.hstack([np.frombuffer(part, np.uint8).reshape(batches, -1) for part in parts])
-    reply = subprocess.check_output([folder / "a.out"], input=x.tobytes() + stream.tobytes())
-    packed = program.job.inputs[INPUT].pack(engine.quantize(x))
+    stream = output_stream(model, program, engine.trace(x))
+    reply = subprocess.check_output([folder / "a.out"], input=x.tobytes() + stream)
+    packed = driver._pack(program, {INPUT: engine.quantize(x)}, slice(None))[INPUT].tobytes()
     assert reply[: len(packed)] == packed
     expected = engine(x)
     flat = np.hstack(
@@ -74,14 +84,36 @@ def test_c_packs_and_scales_as_python_does(tmp_path, seed):
 
 
 @needs_cc
-@pytest.mark.parametrize("name", ["external", "split"])
-def test_an_output_in_bundles_and_strips(tmp_path, name):
-    builder, design = Builder(0, (2, 11, 8), unsigned(3)), designs.GENERAL[name]
-    builder.layer(builder.conv(2, (1, 1), unsigned(1)), quantize=unsigned(2))
-    (output,) = bitmill_hw.compile_model(builder.model(), design).job.outputs
-    assert (output.bundle, output.strip) == (4, 4 if design.split else None)
+@pytest.mark.parametrize("name", ["external", "adders"])
+def test_a_dense_network_takes_a_sample_in_each_row(tmp_path, name):
+    builder, design = Builder(0, (3, 3, 1), signed(3), samples=7), designs.GENERAL[name]
+    builder.layer(builder.conv(6, (3, 1), BIPOLAR), quantize=unsigned(2))
+    builder.layer(builder.conv(5, (1, 1), BIPOLAR))
+    assert bitmill_hw.compile_model(builder.model(), design).batch == design.rows > 1
     results, expected, _ = through_c(builder.model(), builder.x, design, tmp_path)
     np.testing.assert_array_equal(results, expected)
+
+
+@needs_cc
+@pytest.mark.parametrize(
+    ("ending", "tolerance"),
+    [
+        ({"activation": "relu"}, 0),
+        ({"rounding": Rounding(step=0.3, low=-4, high=3)}, 0),
+        ({"activation": "sigmoid"}, 1e-6),
+        ({"activation": "softmax", "axis": 0}, 1e-6),
+        ({"activation": "log_softmax", "axis": 1}, 1e-5),
+        ({"activation": "softmax", "rounding": Rounding(step=1 / 16, low=0, high=15)}, 0),
+    ],
+)
+def test_every_ending(tmp_path, ending, tolerance):
+    builder = Builder(0, (2, 4, 6), unsigned(3))
+    builder.layer(builder.conv(4, (2, 2), BIPOLAR))
+    model, edge = builder.model(), {"scale": np.float32([0.11, -0.07, 0.05, -0.13])}
+    model = model.replace(outputs=[model.outputs[0].model_copy(update=edge | ending)])
+    results, expected, _ = through_c(model, builder.x, designs.ROOMY, tmp_path)
+    assert len(np.unique(expected)) > 5
+    np.testing.assert_allclose(results, expected, rtol=0, atol=tolerance)
 
 
 @needs_cc

@@ -19,8 +19,8 @@ from bitmill_boards.links.base import Connection, Link
 from bitmill_boards.links.ssh import SshTransport
 from bitmill_boards.top import core_signature
 from bitmill_hw import registers, verilog
-from bitmill_hw.fabric import Area
 from bitmill_hw.design import Design
+from bitmill_hw.fabric import Area
 
 _IO_PLL_MHZ = 1000
 _SHELL = Area(luts=5_000, multipliers=0, blocks=8, memory_kib=16)

@@ -7,8 +7,8 @@ from amaranth import Const, Module, Value
 
 from bitmill_boards.board import Board
 from bitmill_boards.pins import Port
-from bitmill_hw.fabric import Area
 from bitmill_hw.design import Backing
+from bitmill_hw.fabric import Area
 
 
 class Memory:

@@ -14,13 +14,15 @@ from bitmill_boards.memories.gateware.controller import CAS_LATENCY, Controller,
 from bitmill_boards.memories.gateware.port import AxiPort
 from bitmill_boards.memories.gateware.self_test import SelfTest
 from bitmill_boards.pins import LONGEST_DELAY_NS, Port, Sdram
-from bitmill_hw.fabric import Area
 from bitmill_hw.design import Backing
+from bitmill_hw.fabric import Area
 from bitmill_hw.registers import Register
 
 FAULTS_ADDRESS = 0x38
 """The register with the data bits that failed the self-test."""
 
+_LOST_CYCLES = 0.15
+"""For each beat, to refreshes and changes of row."""
 _LUTS = 900
 _WINDOW_CENTRE_NS = 8.75
 """From a clock edge in the FPGA to the middle of the data that it calls for, less half a period.
@@ -62,7 +64,8 @@ class SdramMemory(Memory):
         return f"{self._chip.bits >> 23} MiB SDRAM"
 
     def backing(self) -> Backing:
-        return Backing(kind="axi", words=self._chip.bits // self.board.bus_bits)
+        words, cycles = self._chip.bits // self.board.bus_bits, self.geometry.burst + _LOST_CYCLES
+        return Backing(kind="axi", words=words, cycles_per_beat=cycles)
 
     def area(self) -> Area:
         return Area(_LUTS * (32 + self.board.bus_bits) // 64, 0, 0, 0)
