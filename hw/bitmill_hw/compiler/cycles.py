@@ -85,7 +85,7 @@ def _transfer_cycles(machine: isa.Machine, transfer: Transfer) -> tuple[int, int
         waits = external + 1 if external else 0
         return chunks, _DONE + waits + LOAD_LATENCY * isinstance(transfer, TensorTransfer)
     trip = storer.store_latency(design, machine.notice(transfer.memory))
-    if design.frugal:
+    if storer.is_paced(design, backed):
         return transfer.chunks * (trip + 1) + transfer.beats, _DONE + external
     return chunks, trip + _DONE + external
 

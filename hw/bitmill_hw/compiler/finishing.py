@@ -22,6 +22,8 @@ from bitmill_hw.units.unit import Unit
 from bitmill_hw.units.vector import VALUE_BITS
 from bitmill_hw.units.writer import Quantizer, Writer
 
+_DIP_STEPS = 3
+
 
 class Finish:
     """Only its tables depend on a model's numbers, so a design also holds the model retrained."""
@@ -48,9 +50,12 @@ class Finish:
 
     @property
     def most_levels(self) -> int:
-        """After a retraining, a staircase may turn, and take each step twice."""
+        """After a retraining, a staircase may turn, and take steps twice. One of many steps is
+        given room only for a dip, unless it turns already."""
         assert self.threshold
-        return max(self.threshold.levels.shape[1], 2 * (self.threshold.encoding.count - 1))
+        levels, steps = self.threshold.levels.shape[1], self.threshold.encoding.count - 1
+        turns = steps if levels > steps else min(steps, _DIP_STEPS)
+        return max(levels, steps + turns)
 
     @property
     def pool(self) -> int:

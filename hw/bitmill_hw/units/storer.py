@@ -14,6 +14,9 @@ from bitmill_hw.units.pipeline import any_of, choose, delay, delay_strobe, gate,
 from bitmill_hw.units.transfer import Format, Raster
 from bitmill_hw.units.vector import VALUE_BITS
 
+_CREDITS = 32
+"""The chunks that may be on their way at once."""
+
 
 class Source(NamedTuple):
     """A tensor memory, and the cycles by which a read of it must be claimed."""
@@ -36,9 +39,11 @@ def source_port(frame: Frame, storage: Storage) -> wiring.Signature:
     )
 
 
-def credits(frame: Frame) -> int:
-    """The chunks that may be on their way at once."""
-    return 1 if frame.frugal else 32
+def is_paced(frame: Frame, backed: Any) -> Any:
+    """Whether chunks must go one at a time. A frugal design has no queue, and only its own backing
+    store is sure to take each beat at once."""
+    never_stalls = frame.backing is not None and frame.backing.kind == "internal"
+    return frame.frugal and (backed == 0 if never_stalls else True)
 
 
 def store_latency(frame: Frame, notice: int) -> int:
@@ -61,13 +66,15 @@ class Storer:
         )
         storing, owed = (
             wire(m, raster.running & order.outward, name="storing"),
-            Signal(range(credits(frame) + 1)),
+            Signal(range(_CREDITS + 1)),
         )
+        paced = is_paced(frame, order.backed if frame.backing else 0)
+        spent = owed[0] & paced if frame.frugal else owed[-1]
         claims, arrivals = [], []
         for memory, port in ports.items():
             ours = delay(m, order.memory == memory, name=f"from_{memory.key}")
             claims.append(port.claim)
-            m.d.comb += port.claim.eq(storing & ours & ~port.reserved & ~owed[-1])
+            m.d.comb += port.claim.eq(storing & ours & ~port.reserved & ~spent)
             m.d.comb += port.probing.eq(delay_strobe(m, port.claim, sources[memory].notice + 1))
             slot = raster.address + (paired & raster.part[0] if memory == Memory.VALUES else 0)
             m.d.comb += port.probe.eq(slot >> (sources[memory].storage.slots - 1).bit_length())
@@ -139,7 +146,7 @@ class Storer:
             m.d.comb += sink.payload.eq(Cat(beat, ended))
         else:
             m.submodules.queue = queue = fifo.SyncFIFOBuffered(
-                width=frame.bus_bits + 1, depth=credits(frame) + 1
+                width=frame.bus_bits + 1, depth=_CREDITS + 1
             )
             m.d.comb += [
                 queue.w_data.eq(Cat(beat, ended)),
