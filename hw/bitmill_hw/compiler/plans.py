@@ -20,7 +20,9 @@ _SHARES = (0.5, 0.2, 0)
 """Of a memory: a tensor that is larger goes to the backing store between stages."""
 _RETRIES = (1, 0.85, 0.7)
 """Of a memory, to plan for, where buffers that add up to it do not pack into it."""
-_LEAST_CHUNK_CYCLES = 600
+_HEAD_SHARES = ((1 / 3, True), (1 / 2, True), (1 / 2, False), (1, False))
+"""Of a memory, for the head to take, and whether its rings let a writer work a band ahead."""
+_LEAST_CHUNK_CYCLES = 1000
 
 
 class Buffer(NamedTuple):
@@ -233,22 +235,19 @@ class Planner:
         self, length: int, room: Counter[Memory], off_chip: frozenset[Held], residency: Residency,
         lasting: frozenset[Held], loads: tuple[Counter[Engine], Counter[Engine]],
     ) -> Stage:  # fmt: skip
-        """Bands short enough to slip between the body's instructions, in a third of the memory."""
+        """Bands short enough to slip between the body's instructions, in little memory."""
         stager, steps = self._stager, range(length)
         counts, ours = stager.counts(steps), loads[0][Engine.BYTES]
         chunk = max(_LEAST_CHUNK_CYCLES, loads[1].total() / 32)
         least = ours / chunk if loads[1][Engine.BYTES] else min(4, ours / chunk)
         counts = [count for count in counts if count >= least] or counts[-1:]
         spare = room - stager.peak(range(length, len(stager.work)), lasting, residency)
-        for share in (1 / 3, 1 / 2, 1):
-            for ahead in (True, False):
-                for count in counts:
-                    stage = stager.stage(steps, count, ahead, off_chip, residency, lasting)
-                    if all(
-                        stage.words.get(x, 0) <= max(words * share, spare[x] or words * share)
-                        for x, words in room.items()
-                    ):
-                        return stage
+        for share, ahead in _HEAD_SHARES:
+            for count in counts:
+                stage = stager.stage(steps, count, ahead, off_chip, residency, lasting)
+                allowed = {x: max(words * share, spare[x] or words * share) for x, words in room.items()}
+                if all(stage.words.get(x, 0) <= words for x, words in allowed.items()):
+                    return stage
         memory = min(room, key=lambda x: room[x] - stage.words.get(x, 0))
         words = self._depths[memory] - room[memory] + stage.words.get(memory, 0)
         raise limits.short_of(self._design, memory, stager.work[length - 1].layer, words)
