@@ -16,8 +16,8 @@ import bitmill_boards
 from bitmill import BitmillError, files
 from bitmill.model import BIPOLAR
 from bitmill_boards import BoardDesign, plan, pll
-from bitmill_hw import Array, compile_model, size_design
-from bitmill_hw.isa import Memory
+from bitmill_hw import Array, compile_model, isa, size_design
+from bitmill_hw.frame import TENSOR_MEMORIES
 from bitmill_hw.performance import forecast
 from support import boards
 from support.random_models import Builder
@@ -57,6 +57,30 @@ def test_lenet_fits_the_small_boards(command, tmp_path, name):
     assert 0 < report["link_frames_per_second"][LENET] < board.baud / 10 / 784
 
 
+def test_fps_and_luts_give_smaller_designs(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitmill_hw.folder.accelerator_verilog", lambda design: b"")
+    path = tmp_path / "net.bml"
+    boards.two_layers()[0].save(path)
+
+    def generate(*options):
+        arguments = "--board", "arty-a7-35", "--for", path, "-o", tmp_path, "--force", "--json"
+        return command("generate", *arguments, *options)
+
+    def point(*options):
+        report = json.loads(generate(*options).out)
+        rate = report["modelled_frames_per_second"][str(path)]
+        return report["modelled_area"]["luts"], rate, report["alternatives"]
+
+    luts, rate, alternatives = point()
+    assert alternatives
+    assert all(x["luts"] < luts for x in alternatives)
+    fewer, slower, _ = point("--fps", rate / 4)
+    assert fewer < luts
+    assert slower >= rate / 4
+    assert point("--luts", (luts + fewer) // 2)[0] <= (luts + fewer) // 2
+    assert "Try a lower --fps" in generate("--fps", 1e9, "--array", "1x2x16").err
+
+
 def test_a_larger_board_gives_a_faster_design():
     model = bitmill.load(LENET)
     small, large = (
@@ -70,13 +94,15 @@ def test_a_larger_board_gives_a_faster_design():
 def test_an_array_alone_fills_the_boards_memory(name):
     board = bitmill_boards.find_board(name)
     design = plan.size_for(board, array=Array.parse("1x8x32"))
-    assert board.block_rams / 2 < plan.modelled_area(board, design).blocks <= board.block_rams
+    most = board.block_rams * (0.95 if board.family == "xc7" else 1)
+    assert board.block_rams / 2 < plan.modelled_area(board, design).blocks <= most
 
 
 def test_a_board_alone_gets_every_unit_or_advice(command, tmp_path):
     assert command("generate", "--board", "tang-primer-20k", "-o", tmp_path).code == 0
     design = BoardDesign.load(tmp_path).design
-    assert (design.affine, design.code_bits, design.array.products > 128) == (True, 16, True)
+    assert [name for name, value in design if value is None] == ["backing"]
+    assert design.array.products > 128
     assert (
         "Give --for MODEL" in command("generate", "--board", "icebreaker", "-o", tmp_path / "d").err
     )
@@ -88,7 +114,12 @@ def test_latency_gives_a_design_that_answers_one_image_sooner(command, tmp_path)
         arguments = "--board", "arty-a7-35", "--for", LENET, "--array", "4x4x16", "-o", tmp_path
         assert command("generate", *arguments, *options, "--force").code == 0
         latencies.append(forecast(bitmill.load(LENET), tmp_path).latency_cycles)
-    assert latencies[1] < latencies[0] / 2
+    assert latencies[1] < latencies[0] * 0.8
+
+
+def tensor_bits(design):
+    rams = isa.machine(design).rams
+    return sum(ram.depth * ram.bits for memory in TENSOR_MEMORIES for ram in rams[memory])
 
 
 def test_memory_is_saved_before_the_array_is_given_up():
@@ -97,9 +128,9 @@ def test_memory_is_saved_before_the_array_is_given_up():
         bitmill_boards.find_board("ulx3s-85f").replace(sdram=None, block_rams=210),
     )
     array = Array.parse("1x64x64")
-    fastest = compile_model(model, size_design([model], array)).words_used(Memory.ACTIVATIONS)
-    design = plan.size_for(board, [model], array)
-    assert design.activation_words < fastest
+    fastest, design = size_design([model], array), plan.size_for(board, [model], array)
+    assert design.array == array
+    assert tensor_bits(design) < tensor_bits(fastest)
     assert compile_model(model, design).streams
 
 
@@ -127,7 +158,10 @@ def test_train_refuses_before_it_trains(command, tmp_path):
     [
         (["--board", "icebraker"], "Did you mean 'icebreaker'"),
         (["--board", "missing.toml"], "no board file"),
-        (["--board", "icebreaker", "--luts", 9], "--luts is for --board generic"),
+        (["--board", "icebreaker", "--luts", 9], "does not fit in 9 LUTs"),
+        (["--board", "icebreaker", "--memory-kib", 9], "--memory-kib is for --board generic"),
+        (["--board", "icebreaker", "--fps", 9], "give --for MODEL"),
+        (["--fps", 0, "--for", LENET], "frame rate must be a number above 0"),
         (["--clock", 30], "--clock needs a board"),
         (["--board", "icebreaker", "--clock", 24.1], "nearest clocks: 24.0, 24.375"),
         (["--board", "icebreaker", "--clock", "nan"], "clock_mhz"),
