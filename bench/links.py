@@ -104,15 +104,16 @@ def wire(arguments, folder):
 def sink(server, sizes):
     """Answers at once as a board would that has no core."""
     sequence = consumed = 0
+    asking, answering = sizes.request_header.packer, sizes.reply_header.packer
     while True:
         request, host = server.recvfrom(2048)
         if request:
-            tag, flags, _, number = packets.REQUEST_STRUCT.unpack_from(request)
+            tag, flags, _, number = asking.unpack_from(request)
             if obeyed := number == sequence and flags & 3 != packets.Kind.PROBE:
                 sequence += 1
-                consumed += len(request) - packets.REQUEST_STRUCT.size - packets.CRC_BYTES
+                consumed += len(request) - asking.size - packets.CRC_BYTES
             place = consumed % (2 * sizes.inbox) // sizes.beat
-            reply = packets.REPLY_STRUCT.pack(tag, 2 | obeyed, place, sequence, 0, 0)
+            reply = answering.pack(tag, 2 | obeyed, place, 0, 0, sequence)
             server.sendto(packets.sealed(reply, packets.REPLY_SEED), host)
 
 

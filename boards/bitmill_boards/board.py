@@ -58,7 +58,7 @@ class Board(Record):
     bridge: Bridge | None = None
     baud: int = Field(default=3_000_000, ge=300)
     frame_bytes: Literal[64, 128, 256, 512, 1024] = 1024
-    """The longest payload on a UART. The link's buffers hold six of them."""
+    """The longest payload on a UART. The link's buffers hold five or six of them."""
     rgmii: Rgmii | None = None
     ip: IPv4Address = IPv4Address("169.254.66.77")
     sdram: Sdram | None = None

@@ -26,7 +26,7 @@ HOST_IP, HOST_MAC = "169.254.255.254", "0a:ff:fe:fd:fc:fb"
 
 
 def probe(tag=7, ether=(), ip=(), udp=(), padding=0):
-    body = packets.REQUEST_STRUCT.pack(tag, 0, 0, 0) + bytes(padding)
+    body = bytes([tag]) + bytes(7 + padding)
     return (
         Ether(**{"src": HOST_MAC, "dst": BOARD_MAC} | dict(ether))
         / IP(**{"src": HOST_IP, "dst": BOARD_IP} | dict(ip))

@@ -44,13 +44,6 @@ def transport(target, wire):
     return host
 
 
-def test_the_host_packs_the_layouts_that_the_gateware_has():
-    fields = {"tag": 1, "kind": 2, "session": 3, "received": 4, "sequence": 5}
-    packed = packets.REQUEST_STRUCT.pack(1, 2 | 3 << 2, 4, 5)
-    assert packets.REQUEST.const(fields).as_bits() == int.from_bytes(packed, "little")
-    assert 8 * packets.REPLY_STRUCT.size == packets.REPLY.size
-
-
 def test_registers_keep_bytes_that_look_like_framing(target, port):
     with connect(target, port) as host:
         for value in 0xC0C0C0C0, 0xDBDBDBDB, 0xDCDBDDDB, 0xDDC0DCC0, 0, 0xFFFFFFFF:
@@ -156,19 +149,20 @@ def test_a_wide_bus_and_a_bit_of_no_whole_number_of_cycles(tmp_path):
 @pytest.mark.parametrize("seed", range(2))
 def test_well_formed_nonsense_cannot_wedge_the_board(target, port, seed):
     """Requests that are obeyed, with any commands, and payloads that are ragged or too long."""
-    rng = np.random.default_rng(seed)
+    rng, sizes = np.random.default_rng(seed), links.of(target.board).sizes()
+    requests, answers = sizes.request_header.packer, sizes.reply_header.packer
     with closing(open_wire(target, port)) as wire:
         number = state = 0
         for size in rng.choice([0, 1, 4, 4, 8, 40, 1100, 1460], 30):
             flags = int(rng.choice([Kind.DATA, Kind.REWIND])) | state & 0xFC
-            header = packets.REQUEST_STRUCT.pack(0, flags, int(rng.integers(1 << 16)), number)
+            header = requests.pack(0, flags, int(rng.integers(1 << 16)), number)
             wire.send([packets.sealed(header + rng.bytes(size), packets.REQUEST_SEED)])
-            wire.send([packets.sealed(rng.bytes(size % 8), packets.REQUEST_SEED)])
-            wire.send([packets.sealed(bytes(8), packets.REQUEST_SEED)])
+            wire.send([packets.sealed(rng.bytes(size % 6), packets.REQUEST_SEED)])
+            wire.send([packets.sealed(bytes(requests.size), packets.REQUEST_SEED)])
             deadline, replies = time.monotonic() + 20, []
             while not replies and time.monotonic() < deadline:
-                replies = [x for x in wire.receive(1) if len(x) >= 16]
-            _, state, _, number, _, _ = packets.REPLY_STRUCT.unpack_from(replies[-1])
+                replies = [x for x in wire.receive(1) if len(x) > answers.size + 3]
+            _, state, *_, number = answers.unpack_from(replies[-1])
         assert number > 0
         while wire.receive(0.1):
             pass
@@ -221,20 +215,22 @@ def test_a_hung_job_times_out_and_the_board_recovers(target, port):
 def test_a_paused_host_is_not_taken_for_a_hung_job():
     """The board's clock leaps once, and the job ends soon afterwards."""
 
+    sizes = packets.Sizes(1, 64, 64, 256, 128)
+
     class Leaping:
         port, advice, bytes_per_second = "", "", 1e9
         clocks = iter([0, 0, 0, 1, 30_000, 30_001, 30_002])
         sequence = 0
 
         def send(self, batch):
-            tag, flags, _, _ = packets.REQUEST_STRUCT.unpack_from(batch[-1])
+            tag, flags, _, _ = sizes.request_header.packer.unpack_from(batch[-1])
             obeyed, clock = flags & 3 != Kind.PROBE, next(self.clocks)
             self.sequence += obeyed
             flags = obeyed | (clock == 30_002) << 1
-            body = packets.REPLY_STRUCT.pack(tag, flags, 0, self.sequence, 0, clock)
+            body = sizes.reply_header.packer.pack(tag, flags, 0, 0, clock, self.sequence)
             self.receive = lambda _: [packets.sealed(body, packets.REPLY_SEED)]
 
-    host = Session(Leaping(), packets.Sizes(1, 64, 64, 256, 128))
+    host = Session(Leaping(), sizes)
     assert host.transfer(b"", patience=100_000) == b""
     assert host.cycles == 30_002 * 1024
 

@@ -123,8 +123,8 @@ class PacketLink(Link):
 
     def seconds_to_move(self, sent: float, received: float) -> float:
         sizes, crc = self.sizes(), packets.CRC_BYTES
-        request = self.seconds_on_the_wire(sizes.request + packets.REQUEST_STRUCT.size + crc)
-        reply = self.seconds_on_the_wire(sizes.reply + packets.REPLY_STRUCT.size + crc)
+        request = self.seconds_on_the_wire(sizes.request + sizes.request_header.packer.size + crc)
+        reply = self.seconds_on_the_wire(sizes.reply + sizes.reply_header.packer.size + crc)
         requests, replies = sent / sizes.request, received / sizes.reply
         # A request's room comes back only with a later reply, so most of one packet's lies idle.
         requests_in_flight = (sizes.inbox - crc) / sizes.request - 0.75

@@ -8,6 +8,7 @@ import enum
 import struct
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 
 from amaranth.lib import data
 
@@ -37,21 +38,26 @@ SESSION_BITS = 6
 CLOCK_SHIFT = 10
 """A reply's `clock` counts units of 1,024 cycles."""
 
-REQUEST = data.StructLayout(
-    {"tag": 8, "kind": 2, "session": SESSION_BITS, "received": 16, "sequence": 32}
-)
-"""The board obeys only the request that has the next `sequence` number of its `session`."""
-REPLY = data.StructLayout(
-    {
-        "tag": 8, "obeyed": 1, "idle": 1, "session": SESSION_BITS, "consumed": 16, "sequence": 32,
-        "position": 16, "clock": 16,
-    }
-)  # fmt: skip
-"""`received`, `consumed` and `position` count beats, modulo twice the size of their buffer."""
+REQUEST_FIELDS = {"tag": 8, "kind": 2, "session": SESSION_BITS, "received": 16}
+"""Then comes `sequence`. The board obeys only the next sequence number of its `session`."""
+REPLY_FIELDS = {
+    "tag": 8, "obeyed": 1, "idle": 1, "session": SESSION_BITS, "consumed": 16, "position": 16,
+    "clock": 16,
+}  # fmt: skip
+"""Then comes `sequence`, the number that the board awaits.
 
-# The host packs these layouts with `struct`, which is many times faster.
-REQUEST_STRUCT = struct.Struct("<BBHI")
-REPLY_STRUCT = struct.Struct("<BBHIHH")
+`received`, `consumed` and `position` count beats, modulo twice the size of their buffer.
+"""
+
+
+class Header:
+    """The layout of a header, for the gateware and for the host."""
+
+    def __init__(self, fields: dict[str, int], sequence_bits: int) -> None:
+        self.layout = data.StructLayout(fields | {"sequence": sequence_bits})
+        words = "H" * ((self.layout.size - sequence_bits) // 16 - 1)
+        self.packer = struct.Struct(f"<BB{words}{'H' if sequence_bits == 16 else 'I'}")
+        """It is many times faster than the layout. The fields of the second byte are one value."""
 
 
 def sealed(body: bytes, seed: int) -> bytes:
@@ -71,7 +77,7 @@ class Operation(enum.IntEnum):
     """Wait for the interrupt. Here and in STREAM, the core's output joins the answers."""
 
 
-COMMAND = data.StructLayout({"operation": 2, "register": 4, "more": 12})
+COMMAND = data.StructLayout({"operation": 2, "register": 4, "more": 10})
 
 
 @dataclass(frozen=True)
@@ -88,3 +94,16 @@ class Sizes:
     """The board's buffer for commands, which bounds what may be in flight."""
     outbox: int
     """Its buffer for answers, which keeps them until the host has them."""
+
+    @property
+    def sequence_bits(self) -> int:
+        """A network may deliver a copy very late. A serial line cannot, and its parts are small."""
+        return 16 if self.beat == 1 else 32
+
+    @cached_property
+    def request_header(self) -> Header:
+        return Header(REQUEST_FIELDS, self.sequence_bits)
+
+    @cached_property
+    def reply_header(self) -> Header:
+        return Header(REPLY_FIELDS, self.sequence_bits)

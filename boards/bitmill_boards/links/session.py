@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from bitmill.errors import BitmillError
 from bitmill_boards.links import packets
-from bitmill_boards.links.packets import CRC_BYTES, REPLY_STRUCT, REQUEST_STRUCT, Kind, Sizes
+from bitmill_boards.links.packets import CRC_BYTES, Kind, Sizes
 
 PROGRAMMING_ADVICE = "Program the board with `bitmill deploy`. "
 
@@ -24,8 +24,7 @@ _MOST_RESENDS = 200
 _WITNESSES = 3
 """So many replies must show another host, as a late copy of an old packet can look like one."""
 _LEAST_CHECKS = 8
-_SEQUENCES = 1 << 32
-_OBEYED, _IDLE = (1 << packets.REPLY[name].offset - 8 for name in ("obeyed", "idle"))
+_OBEYED, _IDLE = 1, 2
 
 
 class Silent(BitmillError):
@@ -62,9 +61,9 @@ class _Reply(NamedTuple):
     tag: int
     flags: int
     consumed: int
-    sequence: int
     position: int
     clock: int
+    sequence: int
     payload: bytes
 
 
@@ -81,6 +80,8 @@ class Session:
         """What the board's own clock has counted since the session opened."""
         self.simulated = False
         self._wire, self._sizes = wire, sizes
+        self._sequences = 1 << sizes.sequence_bits
+        self._pack, self._unpacker = sizes.request_header.packer.pack, sizes.reply_header.packer
         self._tag = secrets.randbelow(_TAGS)
         self._awaited: dict[int, int] = {}
         """For each tag sent since the last going back, the sequence number that is due by then."""
@@ -130,7 +131,7 @@ class Session:
                     )
                 continue
             reply = self._ask(Kind.OPEN, _PROBES)
-            if reply.flags & _OBEYED and reply.sequence == (before + 1) % _SEQUENCES:
+            if reply.flags & _OBEYED and reply.sequence == (before + 1) % self._sequences:
                 self._awaited.clear()
                 return
         raise self._too_noisy()
@@ -177,12 +178,12 @@ class Session:
         self._tag = tag = (self._tag + 1) % _TAGS
         self._awaited[tag] = sequence + (request.kind != Kind.PROBE)
         flags = request.kind | self._session << 2
-        header = REQUEST_STRUCT.pack(tag, flags, request.received, sequence % _SEQUENCES)
+        header = self._pack(tag, flags, request.received, sequence % self._sequences)
         return packets.sealed(header + request.payload, packets.REQUEST_SEED)
 
     def _replies(self, probes: int) -> list[_Reply]:
         """Wait for whole replies. In a silence, probe: the answer shows what was lost."""
-        wire, shortest = self._wire, REPLY_STRUCT.size + CRC_BYTES
+        wire, header = self._wire, self._unpacker
         backlog = (self._sent - self._accepted + self._sizes.reply) / wire.bytes_per_second
         for attempt in range(probes):
             wait = _WAIT_SECONDS * _BACK_OFF**attempt + 2 * backlog
@@ -192,9 +193,9 @@ class Session:
                 if packets.STILL_SIMULATING in arrived:
                     self.simulated, deadline = True, time.monotonic() + wait
                 if replies := [
-                    _Reply._make((*REPLY_STRUCT.unpack_from(x), x[REPLY_STRUCT.size : -CRC_BYTES]))
+                    _Reply._make((*header.unpack_from(x), x[header.size : -CRC_BYTES]))
                     for x in arrived
-                    if len(x) >= shortest
+                    if len(x) >= header.size + CRC_BYTES
                     and zlib.crc32(x, packets.REPLY_SEED) == packets.CRC_RESIDUE
                 ]:
                     return replies
@@ -210,7 +211,7 @@ class Session:
     def _take(self, reply: _Reply, answers: bytearray) -> bool:
         """Learn from a reply. Returns whether it tells of all that was sent, and misses nothing."""
         sizes, flight = self._sizes, self._in_flight
-        ahead = (reply.sequence - self._confirmed) % _SEQUENCES
+        ahead = (reply.sequence - self._confirmed) % self._sequences
         if ahead > len(flight) or reply.flags >> 2 != self._session:
             self._strangers |= {reply.tag} & {self._tag}
             if len(self._strangers) == _WITNESSES:

@@ -63,7 +63,7 @@ class SerialPort:
 
 
 class Uart(PacketLink):
-    luts = 910
+    luts = 790
     round_trip_seconds = 0.001
     start_seconds = 5
 
@@ -72,8 +72,9 @@ class Uart(PacketLink):
 
     def sizes(self) -> Sizes:
         payload = self.board.frame_bytes
+        outbox = payload if payload <= _LONGEST_REPLY else 2 * payload
         reply = min(payload, _LONGEST_REPLY)
-        return Sizes(beat=1, request=payload, reply=reply, inbox=4 * payload, outbox=2 * payload)
+        return Sizes(beat=1, request=payload, reply=reply, inbox=4 * payload, outbox=outbox)
 
     def ports(self) -> dict[str, Port]:
         pins = self.board.pins

@@ -1,9 +1,9 @@
 """The bridge from a stream of commands to the core's registers and streams."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -39,16 +39,10 @@ class Bridge(wiring.Component):
         bus, inputs, outputs = self.s_axi, self.s_axis, self.m_axis
         word, filled = self._gather(m)
         command, forwarding, reading = Signal(COMMAND, reset_less=True), Signal(), Signal()
-        register = Signal.like(inputs.tdata)
-        m.d.comb += register.eq(bus.rdata)
-        for address, value in self._readable.items():
-            with m.If(command.register == address >> 2):
-                m.d.comb += register.eq(value)
-        taken = self._scatter(
-            m,
-            Mux(reading, register, outputs.tdata),
-            reading & bus.rvalid | forwarding & outputs.tvalid,
-        )
+        valid = reading & bus.rvalid | forwarding & outputs.tvalid
+        choices = [(command.register == at >> 2, x) for at, x in self._readable.items()]
+        choices = [(~reading, outputs.tdata), *choices, (Const(1), bus.rdata)]
+        taken = self._scatter(m, choices, valid)
         m.d.comb += [
             inputs.tdata.eq(word),
             outputs.tready.eq(forwarding & taken),
@@ -113,14 +107,16 @@ class Bridge(wiring.Component):
             m.d.sync += [part.eq(part + 1), filled.eq(part == parts - 1)]
         return word, filled
 
-    def _scatter(self, m: Module, word: Value, valid: Value) -> Value:
-        """Cut a steady bus word into answers. Returns whether a valid one is now taken whole."""
-        beat = self.answers
-        parts = len(word) // len(beat.payload)
+    def _scatter(self, m: Module, choices: Sequence[tuple[Value, Value]], valid: Value) -> Value:
+        """Cut the first chosen word into answers. Returns whether it is now taken whole."""
+        beat, bits = self.answers, len(self.answers.payload)
+        parts = len(self.m_axis.tdata) // bits
         part = Signal(range(parts))
         with m.If(beat.valid):
             m.d.sync += beat.valid.eq(~beat.ready)
         with m.Else():
-            m.d.sync += beat.payload.eq(word.word_select(part, len(beat.payload)))
             m.d.sync += [beat.valid.eq(valid), part.eq(part + valid)]
+            for chosen, word in reversed(choices):
+                with m.If(chosen):
+                    m.d.sync += beat.payload.eq(word.word_select(part, bits))
         return ~beat.valid & (part == parts - 1)

@@ -10,7 +10,7 @@ from bitmill_boards.links import packets
 from bitmill_boards.links.gateware.beats import arriving, leaving, wire_signature
 from bitmill_boards.links.gateware.crc import Crc
 from bitmill_boards.links.gateware.ring import Ring
-from bitmill_boards.links.packets import REPLY, REQUEST, Kind, Sizes
+from bitmill_boards.links.packets import Kind, Sizes
 
 _VERDICT = data.StructLayout({"whole": 1, "obeyed": 1, "rewind": 1, "opened": 1})
 
@@ -32,8 +32,8 @@ class Inbox(wiring.Component):
         super().__init__(
             {
                 "requests": In(arriving(bits)), "commands": Out(stream.Signature(bits)),
-                "verdict": Out(_VERDICT), "header": Out(REQUEST),
-                "session": Out(packets.SESSION_BITS), "sequence": Out(32),
+                "verdict": Out(_VERDICT), "header": Out(sizes.request_header.layout),
+                "session": Out(packets.SESSION_BITS), "sequence": Out(sizes.sequence_bits),
                 "consumed": Out(range(2 * sizes.inbox // sizes.beat)), "drained": Out(1),
             }
         )  # fmt: skip
@@ -47,11 +47,12 @@ class Inbox(wiring.Component):
         m.submodules.crc = crc = Crc(bits, packets.REQUEST_SEED)
         wiring.connect(m, ring.o, wiring.flipped(self.commands))
 
-        header_beats, crc_beats = REQUEST.size // bits, packets.CRC_BYTES // sizes.beat
+        layout = sizes.request_header.layout
+        header_beats, crc_beats = layout.size // bits, packets.CRC_BYTES // sizes.beat
         count, spoilt = Signal(range(header_beats + crc_beats + 1)), Signal()
         long_enough = count == header_beats + crc_beats
-        expected = Signal(REQUEST)
-        checked = Const(REQUEST.const({"session": -1, "sequence": -1}).as_bits(), REQUEST.size)
+        expected = Signal(layout)
+        checked = Const(layout.const({"session": -1, "sequence": -1}).as_bits(), layout.size)
         m.d.comb += [
             expected.session.eq(self.session),
             expected.sequence.eq(self.sequence),
@@ -116,7 +117,8 @@ class Outbox(wiring.Component):
         super().__init__(
             {
                 "answers": In(stream.Signature(bits)), "replies": Out(leaving(bits)),
-                "verdict": In(_VERDICT), "header": In(REQUEST), "state": In(REPLY),
+                "verdict": In(_VERDICT), "header": In(sizes.request_header.layout),
+                "state": In(sizes.reply_header.layout),
                 "sender": In(address_bits), "recipient": Out(address_bits), "length": Out(11),
             }
         )  # fmt: skip
@@ -137,9 +139,10 @@ class Outbox(wiring.Component):
         with m.Elif(ring.write):
             m.d.sync += ring.head.eq(ring.head + 1)
 
-        clock = Signal(packets.CLOCK_SHIFT + REPLY["clock"].width, reset_less=True)
+        layout = sizes.reply_header.layout
+        clock = Signal(packets.CLOCK_SHIFT + layout["clock"].width, reset_less=True)
         tag, asker = Signal(8, reset_less=True), Signal.like(self.sender, reset_less=True)
-        asked, obeyed, rewinding, fields = Signal(), Signal(), Signal(), Signal(REPLY)
+        asked, obeyed, rewinding, fields = Signal(), Signal(), Signal(), Signal(layout)
         m.d.sync += clock.eq(clock + 1)
         m.d.comb += [
             fields.eq(self.state),
@@ -149,8 +152,8 @@ class Outbox(wiring.Component):
             fields.clock.eq(clock[packets.CLOCK_SHIFT :]),
         ]
 
-        header, size = Signal(REPLY.size, reset_less=True), Signal.like(ring.head, reset_less=True)
-        header_beats, crc_beats = REPLY.size // bits, packets.CRC_BYTES // sizes.beat
+        header, size = Signal(layout.size, reset_less=True), Signal.like(ring.head, reset_less=True)
+        header_beats, crc_beats = layout.size // bits, packets.CRC_BYTES // sizes.beat
         count, most = Signal(range(header_beats)), sizes.reply // sizes.beat
         moves = out.valid & out.ready
         m.d.comb += [crc.data.eq(out.payload.data), crc.enable.eq(moves)]
@@ -166,14 +169,18 @@ class Outbox(wiring.Component):
                     m.d.sync += [ring.stop.eq(ring.target), rewinding.eq(0)]
                 with m.Elif(asked):
                     m.d.sync += asked.eq(0)
-                    m.next = "limit"
-            with m.State("limit"):
-                with m.If(size[most.bit_length() - 1 :]):
-                    m.d.sync += size.eq(most)
-                m.next = "fetch"
-            with m.State("fetch"):
-                m.d.sync += ring.stop.eq(ring.tail + size)
-                m.next = "header"
+                    m.next = "limit" if most < depth else "header"
+                    with m.If(obeyed & (most == depth)):
+                        m.d.sync += ring.stop.eq(ring.head)
+            # Small parts save this arithmetic, as one reply can take their whole buffer.
+            if most < depth:
+                with m.State("limit"):
+                    with m.If(size[most.bit_length() - 1 :]):
+                        m.d.sync += size.eq(most)
+                    m.next = "fetch"
+                with m.State("fetch"):
+                    m.d.sync += ring.stop.eq(ring.tail + size)
+                    m.next = "header"
             with m.State("header"):
                 m.d.comb += [out.valid.eq(1), out.payload.data.eq(header)]
                 with m.If(out.ready):
