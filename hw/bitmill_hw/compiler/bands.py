@@ -1,8 +1,9 @@
 """Running some steps down an image together, a band of rows at a time.
 
-Each step keeps just behind the one that feeds it, so a tensor between them needs only a ring of rows.
+Each step keeps just behind the one that feeds it, so the tensor between them is a ring of rows.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -58,10 +59,13 @@ def in_bands(steps: Sequence[Work], count: int, alignment: Mapping[Work, int]) -
 
     written = {held: progress[work] for work in steps for held in work.writes}
     progress |= {held: wanted[held.tensor] for held in oldest if held not in written}
-    lines = {}
+    lines, passages = {}, [work for work in steps if isinstance(work, Passage)]
     for held in written.keys() | oldest.keys():
         done = written[held] if held in written else progress[held]
         first = np.minimum(oldest.get(held, done), done)[:-1]
         ahead = np.append(done[2:], done[-1])
-        lines[held] = max(1, int((done[1:] - first).max())), max(1, int((ahead - first).max()))
+        # A transfer is cut where its ring starts again, which must not be within a beat.
+        rows = math.lcm(*(alignment[x] for x in passages if x.held == held))
+        least, roomy = (max(1, int((stop - first).max())) for stop in (done[1:], ahead))
+        lines[held] = least + -least % rows, roomy + -roomy % rows
     return Bands(progress, lines)

@@ -101,7 +101,7 @@ class Finish:
             "scaler": Scaler.model_construct(
                 bits=max(2, bits),
                 shift=scale + shift,
-                saturates=bool(affine or step.add),
+                saturates=self._saturates,
                 halves=self.halves,
             ),
             "writer": Writer.model_construct(
@@ -144,6 +144,11 @@ class Finish:
         return needs
 
     @property
+    def _saturates(self) -> bool:
+        """Whether its values have 16 bits after the scaler, and thresholds must see no more."""
+        return bool(self.step.affine or self.step.other)
+
+    @property
     def _decodes(self) -> bool:
         return Memory.VALUES in self.step.homes and isinstance(
             self.step.quantize, Threshold | Ternarize
@@ -157,7 +162,7 @@ class Finish:
         whole = {"low": WIDE.low, "high": WIDE.high}
         ternarizes = isinstance(op, Ternarize)
         return {
-            "saturate": bool(step.affine or step.add),
+            "saturate": self._saturates,
             "halves": self.halves,
             "shift": ceil_div(scaling.shift, self._shift_step) if scaling else 0,
             "limits": {"low": scaling.low - moved, "high": scaling.high - moved}
