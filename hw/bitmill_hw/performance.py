@@ -9,7 +9,7 @@ from bitmill.arguments import checked
 from bitmill.model import Model
 from bitmill.summary import describe
 from bitmill_hw.compiler import cycles, schedule
-from bitmill_hw.compiler.instructions import Compute, TensorTransfer, Transfer
+from bitmill_hw.compiler.instructions import Compute, TensorTransfer
 from bitmill_hw.compiler.limits import MEMORY_NAMES
 from bitmill_hw.compiler.program import Program
 from bitmill_hw.design import Design
@@ -89,12 +89,10 @@ def latency(program: Program) -> int:
     for when in (When.AHEAD, When.BEHIND)[: 1 if works_ahead else 2]:
         for instruction, wait in program.issued:
             clock.issue(instruction, wait, skipped=instruction.when != when)
-            if (
-                instruction.when == when
-                and isinstance(instruction, Transfer)
-                and instruction.backing is None
-            ):
-                return program.cycles() - clock.now
+            tensor = instruction if isinstance(instruction, TensorTransfer) else None
+            if tensor and tensor.when == when and tensor.backing is None:
+                # The stream gives up a beat only with that beat's last chunk.
+                return program.cycles() - clock.now - tensor.chunks // tensor.beats
         clock.rewind()
     raise AssertionError("every program takes an input")
 

@@ -131,7 +131,8 @@ def simulate(
     inputs, samples
         A batch as an engine takes it, and how many of it to use. By default, random inputs.
     layer
-        Run only this layer, from golden's values of what it reads.
+        Run only this layer, from golden's values of what it reads. If the design cannot load
+        those, the layers before it make them.
     waves
         Write a VCD trace here.
     stalls
@@ -195,9 +196,9 @@ def simulate(
             if batches == 1
             else device.run(program, {name: x[:1] for name, x in given.items()})
         )
-    return Report(
-        program, len(values), whole.cycles / len(values), single.cycles, list(results.values())
-    )
+    # A layer that had to run before the one asked for is shown only if it is to blame.
+    shown = [x for x in results.values() if layer in (None, x.name) or x.mismatch]
+    return Report(program, len(values), whole.cycles / len(values), single.cycles, shown)
 
 
 def _input_values(

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from bitmill.model import Model
+from bitmill_hw.compiler.excerpts import loading_any_tensor
 from bitmill_hw.compiler.program import Program, compile_model
 from bitmill_hw.design import Array, Design
 from bitmill_hw.folder import compile_for_folder, read_verilog
@@ -23,4 +24,6 @@ def prepare(model: Model, design: DesignSource, layer: str | None = None) -> tup
             parameters, design
         )
     parameters = design or size_design([model], _QUICK_ARRAY)
+    if layer and not design:
+        parameters = loading_any_tensor(parameters)
     return compile_model(model, parameters, layer), accelerator_verilog(parameters)

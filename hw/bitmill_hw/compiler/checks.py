@@ -49,7 +49,7 @@ class Check(NamedTuple):
         return program.sequence(self.issued, data)
 
     def tensors(self, reply: bytes, size: int) -> dict[str, NDArray[Any]]:
-        """Each layer's integers, from what the stream made the accelerator send. `size` is a beat's."""
+        """Each layer's integers, from the accelerator's reply. `size` is the bytes of a beat."""
         parts: dict[str, list[NDArray[np.int32]]] = {}
         data, start = np.frombuffer(reply, np.uint8), 0
         for store in self.stores:

@@ -59,13 +59,13 @@ def rough_cycles(tasks: Sequence[tuple[Task, int]], overlap: bool = True) -> flo
     )
 
 
-def lowerings(model: Model, design: Design, layer: str | None = None) -> list[Job]:
+def lowerings(model: Model, design: Design) -> list[Job]:
     """The ways to run a model on the cores that a design has, the quickest first."""
     options = list(dict.fromkeys(on_bytes(model, limit) for limit in BYTE_LIMITS))
     if not design.byte_core or not design.bit_core:
         options = options[-1:] if design.byte_core else options[:1]
     jobs = [
-        lower(model, Choices(design.rows, design.channels, layers, narrowest), layer)
+        lower(model, Choices(design.rows, design.channels, layers, narrowest))
         for layers in options
         for narrowest in narrow_widths(model, design.rows)
     ]

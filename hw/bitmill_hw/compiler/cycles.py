@@ -26,16 +26,20 @@ _EXACT_TILES = 48
 
 @lru_cache(maxsize=4096)
 def _steps_beside_reads(tiles: int, products: int, drain: int, delay: int) -> int:
-    """The cycles to step through tiles, when each slot takes the core's port `delay` cycles later."""
-    now, free, taken = 0, 0, set[int]()
-    for _ in range(tiles):
+    """The cycles to step through tiles, if each slot takes the core's port after a `delay`."""
+    now, free, taken, ends = 0, 0, set[int](), [0]
+    exact = min(tiles, _EXACT_TILES * (1 + delay // (products + drain)))
+    for _ in range(exact):
         for step in range(products):
             while now in taken or (step == products - 1 and now < free):
                 now += 1
             now += 1
         free = now - 1 + drain
         taken.update(range(now - 1 + delay, free + delay))
-    return now
+        ends.append(now)
+    # The collisions settle into a pattern, which the remaining tiles repeat.
+    pace = (now - ends[exact // 2]) / (exact - exact // 2)
+    return now + round(pace * (tiles - exact))
 
 
 def _compute_cycles(machine: isa.Machine, instruction: Compute) -> tuple[int, int]:
@@ -61,10 +65,7 @@ def _compute_cycles(machine: isa.Machine, instruction: Compute) -> tuple[int, in
             - reader.probe_latency(design)
             - finisher.notice
         )
-        exact = min(count * tiles, _EXACT_TILES * (1 + delay // (products + full)))
-        stepping = _steps_beside_reads(exact, products, full, delay) + (count * tiles - exact) * (
-            products + full
-        )
+        stepping = _steps_beside_reads(count * tiles, products, full, delay)
     tail = machine.latency + last - 1
     if instruction.settles and design.delta and isinstance(op := task.step.quantize, Ternarize):
         tail += finisher.value_time - finisher.code_time + design.delta.settling(design, op.shift)

@@ -46,8 +46,8 @@ def tensor_transfers(
         yield TensorTransfer(
             layer=layer, engine=machine.store_engine if outward else Engine.TRANSFER,
             memory=buffer.memory, address=buffer.address(part.start), beats=packed.beats(len(part)),
-            outward=outward, backing=None if backing is None else backing + packed.beats(part.start),
-            packed=packed, rows=part, reads=spans * outward, writes=spans * (not outward),
+            backing=None if backing is None else backing + packed.beats(part.start), rows=part,
+            outward=outward, packed=packed, reads=spans * outward, writes=spans * (not outward),
         )  # fmt: skip
 
 

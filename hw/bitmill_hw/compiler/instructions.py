@@ -178,7 +178,7 @@ class Compute(Instruction):
 
 @dataclass(eq=False, kw_only=True)
 class Transfer(Instruction):
-    """Moves `beats` between a memory and a stream or, if they have a `backing` address, that store."""
+    """Moves `beats` between a memory and a stream or, given a `backing` address, that store."""
 
     memory: Memory
     address: int
@@ -226,7 +226,7 @@ class TensorTransfer(Transfer):
     """Whether it carries the last beat of a run."""
 
     @cached_property
-    def chunks(self) -> int:  # type: ignore[override]
+    def chunks(self) -> int:
         return self.packed.chunks * self.packed.held.tensor.width * len(self.rows)
 
     def fields(self, design: Design) -> dict[str, Any]:

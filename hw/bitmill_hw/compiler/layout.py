@@ -28,7 +28,7 @@ class _Ratios:
         return self._sets.setdefault(tensor, {tensor: Fraction(1)})
 
     def tie(self, source: Tensor, result: Tensor, ratio: Fraction, factor: int = 1) -> bool:
-        """Ask that `source` has `ratio` times the span of `result`, which is a multiple of `factor`."""
+        """Ask that `source` has `ratio` times the span of `result`, a multiple of `factor`."""
         ours, theirs = self._set(source), self._set(result)
         scale = ratio * theirs[result] / ours[source]
         if ours is theirs and scale != 1:
@@ -151,20 +151,14 @@ def _is_lone_threshold(step: Step) -> bool:
     return copies and alone and Memory.VALUES not in step.homes
 
 
-def lower(model: Model, choices: Choices, layer: str | None = None) -> Job:
-    """The whole model as a job, or one of its layers."""
-    layers = [model.layer(layer)] if layer else model.layers
-    given = dict.fromkeys(layers[0].reads if layer else [INPUT])
-    batch = choices.rows if takes_batches(model) and not given.keys() - {INPUT} else 1
-    lowering = Lowering(model, choices, given, batch)
-    for each in layers:
-        lowering.add(each)
+def lower(model: Model, choices: Choices) -> Job:
+    batch = choices.rows if takes_batches(model) else 1
+    lowering = Lowering(model, choices, batch)
+    for layer in model.layers:
+        lowering.add(layer)
     tensors, steps = lowering.tensors, lowering.steps
     if choices.rows > 1:
         steps = _spread(steps, choices.narrowest)
-    inputs = {name: tensors[name] for name in given}
-    outputs = {
-        name: tensors[name] for name in ([layer] if layer else (x.layer for x in model.outputs))
-    }
+    inputs, outputs = {INPUT: tensors[INPUT]}, {x.layer: tensors[x.layer] for x in model.outputs}
     work = _fuse(_house(steps, inputs, outputs))
-    return Job(work, inputs, outputs, {x.name: tensors[x.name] for x in layers}, batch)
+    return Job(work, inputs, outputs, {x.name: tensors[x.name] for x in model.layers}, batch)

@@ -1,6 +1,6 @@
 """Lowering a model's layers to steps."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, assert_never
 
@@ -74,14 +74,12 @@ def takes_batches(model: Model) -> bool:
 class Lowering:
     """Turns layers into steps, one after another."""
 
-    def __init__(self, model: Model, choices: Choices, given: Collection[str], batch: int) -> None:
+    def __init__(self, model: Model, choices: Choices, batch: int) -> None:
         self._model, self._choices, self._batch = model, choices, batch
-        self._flat = flat_input(model)
+        self._flat, kind = flat_input(model), model.input.type
         self.steps: list[Step] = []
-        self.tensors = {name: Tensor(name, self._batched(model.types[name])) for name in given}
-        if self._flat and INPUT in given:
-            kind = model.input.type
-            self.tensors[INPUT].type = replace(kind, shape=(kind.size, 1, batch))
+        kind = replace(kind, shape=(kind.size, 1, batch)) if self._flat else kind
+        self.tensors = {INPUT: Tensor(INPUT, kind)}
 
     def _batched(self, kind: TensorType) -> TensorType:
         return replace(kind, shape=(kind.channels, 1, self._batch)) if self._batch > 1 else kind
@@ -169,7 +167,7 @@ class Lowering:
                 assert_never(op)
 
     def _sum_pool(self, source: Tensor, op: SumPool, kind: TensorType) -> Step:
-        """A tall window is summed along its rows first, so that they need not be on chip at once."""
+        """A tall window is summed along its rows first, so they need not be on chip at once."""
         across = SumPool(
             kernel=(1, op.kernel[1]),
             stride=(1, op.stride[1]),

@@ -54,7 +54,7 @@ def rearrange(
 def select(
     layer: str, op: Select, parts: Sequence[Tensor], kind: TensorType, slot: int
 ) -> tuple[list[Step], list[Step]]:
-    """The steps that must come first, with their results, and the steps that write the selection."""
+    """The steps that must come first, with their results, and those that write the selection."""
     owners = [(part, channel) for part in parts for channel in range(part.type.channels)]
     indices = range(len(owners)) if op.channels is None else op.channels.tolist()
     first: list[Step] = []

@@ -23,7 +23,7 @@ def bits_of(values: ArrayLike, width: int) -> NDArray[np.uint8]:
 
 
 def columns_to_bits(layout: Any, values: Any) -> NDArray[np.uint8]:
-    """``[entry, bit]``, from a nest of dictionaries and lists whose leaves have a value for each entry."""
+    """``[entry, bit]``, from nested dictionaries and lists whose leaves have a value an entry."""
     if isinstance(layout, data.Layout):
         parts = [columns_to_bits(field.shape, values[key]) for key, field in layout if field.width]
         return np.concatenate(parts, axis=-1)
@@ -39,7 +39,7 @@ def to_beats(sections: Sequence[NDArray[np.uint8]], bus_bits: int) -> bytes:
 
 
 class Encoder:
-    """Packs one instruction's fields. Values wrap round, and fields that a design lacks are dropped."""
+    """Packs an instruction's fields. Values wrap round, and fields that a design lacks drop out."""
 
     def __init__(self, layout: Any) -> None:
         self._fields = {
@@ -56,12 +56,6 @@ class Encoder:
         for key, value in values.items() if isinstance(values, Mapping) else enumerate(values):
             if key in self._fields:
                 offset, mask, inner = self._fields[key]
-                value = (
-                    inner(value)
-                    if inner
-                    else value.value
-                    if isinstance(value, Enum)
-                    else int(value)
-                )
-                word |= (value & mask) << offset
+                number = value.value if isinstance(value, Enum) else value
+                word |= ((inner(value) if inner else int(number)) & mask) << offset
         return word

@@ -11,6 +11,7 @@ from bitmill_hw import isa
 from bitmill_hw.compiler import limits, schedule
 from bitmill_hw.compiler.choices import lowerings
 from bitmill_hw.compiler.emission import Emission
+from bitmill_hw.compiler.excerpts import excerpts
 from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer, encode
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.plans import Plan, Planner
@@ -38,7 +39,7 @@ class Program:
         self.machine = machine = isa.machine(design)
         emission = Emission(plan)
         self.stages = emission.stages
-        """Each stage's instructions in an order that is right for one batch, and marks among them."""
+        """Each stage's instructions and marks, in an order that is right for one batch."""
         body_first = self.stages[bool(plan.head) :] + self.stages[: bool(plan.head)]
         self.issued = schedule.schedule(
             machine, [x for stage in body_first for x in stage if isinstance(x, Instruction)]
@@ -96,7 +97,7 @@ class Program:
 
     @cached_property
     def by_layer(self) -> dict[str, list[schedule.Issued]]:
-        """Each layer's own instructions, as they would run alone, without the model's input and output."""
+        """Each layer's instructions as they would run alone, without inputs and outputs."""
         layers: dict[str, list[Instruction]] = {step.layer: [] for step in self.job.steps}
         for instruction, _ in self.issued:
             if instruction.layer in layers and not (
@@ -105,10 +106,8 @@ class Program:
                 layers[instruction.layer].append(instruction)
         return {layer: schedule.with_waits(instructions) for layer, instructions in layers.items()}
 
-    def sequence(
-        self, issued: Sequence[schedule.Issued], data: Iterable[bytes] = ()
-    ) -> bytes:
-        """A stream for the accelerator to obey. Each load from the stream is followed by its `data`."""
+    def sequence(self, issued: Sequence[schedule.Issued], data: Iterable[bytes] = ()) -> bytes:
+        """A stream for the accelerator to obey, in which each load is followed by its `data`."""
         parts, data = [], iter(data)
         for instruction, wait in issued:
             parts.append(encode(self.machine, instruction, wait, When.ALWAYS))
@@ -177,11 +176,11 @@ class Program:
 def compile_job(job: Job, design: Design) -> Program:
     tasks = {step: Task(step, design) for step in job.steps}
     limits.check(list(tasks.values()), design)
-    programs, plans = [], Planner(job, tasks, design).plans()
+    programs: list[Program] = []
+    plans = Planner(job, tasks, design).plans()
     for plan in plans:
-        if (programs and plan.cycles > 1.1 * programs[0].frame_cycles * job.batch) or programs[
-            _PLANS_SCHEDULED - 1 :
-        ]:
+        hopeless = programs and plan.cycles > 1.1 * programs[0].frame_cycles * job.batch
+        if hopeless or len(programs) == _PLANS_SCHEDULED:
             break
         try:
             programs.append(Program(job, plan))
@@ -191,14 +190,21 @@ def compile_job(job: Job, design: Design) -> Program:
     return min(programs, key=lambda program: program.frame_cycles)
 
 
-@checked
-def compile_model(model: Model, design: Design, layer: str | None = None) -> Program:
-    """Plan a model, or one of its layers, for a design. Raises `DoesNotFit` if it cannot run."""
+def _first_that_fits(jobs: Iterable[Job], design: Design) -> Program:
     refusals = []
-    for job in lowerings(model, design, layer):
+    for job in jobs:
         try:
             return compile_job(job, design)
         except DoesNotFit as refusal:
             refusals.append(refusal)
-    # A lowering that lacks only room says more than one that lacks a unit.
+    # A job that lacks only room says more than one that lacks a unit.
     raise min(refusals, key=lambda refusal: refusal.memory is None)
+
+
+@checked
+def compile_model(model: Model, design: Design, layer: str | None = None) -> Program:
+    """Plan a model, or one of its layers, for a design. Raises `DoesNotFit` if it cannot run."""
+    program = _first_that_fits(lowerings(model, design), design)
+    if layer is None:
+        return program
+    return _first_that_fits(excerpts(program.job, model.layer(layer).name), design)

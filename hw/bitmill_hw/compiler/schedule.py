@@ -36,7 +36,8 @@ def _predecessors(instructions: Sequence[Instruction]) -> dict[Instruction, set[
     """For each, enough of the earlier ones that it must follow to imply the rest."""
     written = {memory for instruction in instructions for memory, _, _ in instruction.writes}
     # For each memory, the latest instruction of each queue to read or to write each span.
-    touched: dict[Memory, dict[tuple[object, ...], Instruction]] = defaultdict(dict)
+    touched: dict[Memory, dict[tuple[int, int, bool, Engine, When], Instruction]]
+    touched = defaultdict(dict)
     before = {}
     for instruction in instructions:
         accesses = [(x, False) for x in instruction.reads if x[0] in written] + [
@@ -46,13 +47,13 @@ def _predecessors(instructions: Sequence[Instruction]) -> dict[Instruction, set[
             other
             for (memory, start, stop), writes in accesses
             for (first, end, wrote, *_), other in touched[memory].items()
-            if (writes or wrote) and first < stop and start < end  # type: ignore[operator]
+            if (writes or wrote) and first < stop and start < end
         }
         for (memory, start, stop), writes in accesses:
             if writes:
                 touched[memory] = {
                     x: y for x, y in touched[memory].items() if not start <= x[0] <= x[1] <= stop
-                }  # type: ignore[operator]
+                }
             touched[memory][start, stop, writes, instruction.engine, instruction.when] = instruction
     return before
 
@@ -65,7 +66,7 @@ def _shares(machine: isa.Machine, instructions: Sequence[Instruction]) -> dict[I
 
 
 def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> list[Issued]:
-    """Each engine keeps the order of a batch's instructions. Whichever can start first goes next."""
+    """Each engine keeps the order of a batch's instructions. The first that can start is next."""
     before = _predecessors(instructions)
     queues: dict[tuple[Engine, When], deque[Instruction]] = defaultdict(deque)
     for instruction in instructions:
@@ -78,11 +79,17 @@ def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> list[
         ready = {x[0]: _waits(x[0], latest) for x in queues.values() if before[x[0]] <= issued}
         # The next batch's long turns on the byte array must not come between a layer's chunks.
         ours, last = queues.get((Engine.BYTES, When.BEHIND)), latest.get(Engine.BYTES)
-        if ours and isinstance(last, Compute) and isinstance(ours[0], Compute) and last.task is ours[0].task and last.rows == ours[0].rows:
-            ready = {x: y for x, y in ready.items() if (x.engine, x.when) != (Engine.BYTES, When.AHEAD)}
-        chosen = min(
-            ready, key=lambda x: (clock.earliest(x.engine, ready[x]), done[x.when])
-        )
+        if (
+            ours
+            and isinstance(last, Compute)
+            and isinstance(ours[0], Compute)
+            and last.task is ours[0].task
+            and last.rows == ours[0].rows
+        ):
+            ready = {
+                x: y for x, y in ready.items() if (x.engine, x.when) != (Engine.BYTES, When.AHEAD)
+            }
+        chosen = min(ready, key=lambda x: (clock.earliest(x.engine, ready[x]), done[x.when]))
         queue = chosen.engine, chosen.when
         queues[queue].popleft()
         if not queues[queue]:
@@ -114,9 +121,9 @@ def steady_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
 
 
 def run_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
-    """For a run of one batch."""
-    *_, end = (clock.end for clock in _play(machine, program, 1))
-    return end + 1
+    """For a run of one batch, up to its last output."""
+    *_, clock = _play(machine, program, 1)
+    return clock.idle_at[machine.store_engine]
 
 
 def obeyed_cycles(machine: isa.Machine, sequence: Sequence[Issued]) -> int:

@@ -12,7 +12,7 @@ from bitmill_hw.compiler.bands import Bands, Work, in_bands
 from bitmill_hw.compiler.steps import Held, Job, Passage, Step
 from bitmill_hw.compiler.tables import Residency
 from bitmill_hw.compiler.tasks import Task
-from bitmill_hw.compiler.tensors import Banked, Packed, private_formats, stream_formats
+from bitmill_hw.compiler.tensors import Banked, Packed, passage_formats, private_formats
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.sequencer import Engine
@@ -73,7 +73,7 @@ class Stager:
             if isinstance(work, Passage):
                 offered = transfers.stores if work.outward else transfers.loads
                 kind = limits.first_format(
-                    work.layer, stream_formats(design, work.held, work.outward), offered
+                    work.layer, passage_formats(design, work), offered
                 )
                 self.streams[work] = Packed(work.held, kind, flush, design.bus_bits)
         machine = isa.machine(design)

@@ -50,7 +50,7 @@ class Run(NamedTuple):
 
     first: int
     step: int
-    count: int
+    count: int  # type: ignore[assignment]
     origin: int
     """Where the first result's window starts. It may lie outside the source."""
     stride: int
@@ -169,6 +169,8 @@ class Passage:
     layer: str
     held: Held
     outward: bool
+    private: bool = False
+    """Whether only the driver sees it, so that any format will do."""
 
     @property
     def result(self) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill_hw.compiler.steps import Held, Tensor
+from bitmill_hw.compiler.steps import Held, Passage, Tensor
 from bitmill_hw.design import Design
 from bitmill_hw.fabric import ceil_div
 from bitmill_hw.frame import Memory
@@ -78,6 +78,12 @@ def private_formats(design: Design, held: Held) -> list[Format]:
     ]
 
 
+def passage_formats(design: Design, passage: Passage) -> list[Format]:
+    if passage.private:
+        return private_formats(design, passage.held)
+    return stream_formats(design, passage.held, passage.outward)
+
+
 @dataclass(frozen=True)
 class Packed:
     """A tensor in raster order: y, x, channel. Each pixel has whole chunks."""
@@ -127,11 +133,13 @@ class Packed:
         return self.held.memory != Memory.VALUES or self.held.tensor.coded
 
     def pack(self, values: NDArray[Any]) -> NDArray[np.uint8]:
-        """A row of bytes for each of some tensors, which are given as ``[tensor, channel, y, x]``."""
+        """A row of bytes for each of some tensors, given as ``[tensor, channel, y, x]``."""
         encoding, bits = self.held.tensor.type.encoding, self.format.bits
         elements = np.moveaxis(values, 1, 3)
-        if encoding.narrow:
+        if self._coded:
             elements = elements.astype(np.int16) - encoding.low >> encoding.step - 1
+        if spare := -elements.shape[3] % self.format.count:
+            elements = np.pad(elements, ((0, 0),) * 3 + ((0, spare),))
         groups = len(values) * self._groups(self.held.tensor.height)[0]
         elements = elements.astype(f"<u{max(1, bits // 8)}", order="C").reshape(groups, -1)
         if bits < 8:

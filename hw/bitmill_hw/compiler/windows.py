@@ -12,7 +12,7 @@ class Sweep(NamedTuple):
     """One instruction's way along a line. Coordinates are the source's, less `origin`."""
 
     run: Run
-    count: int
+    count: int  # type: ignore[assignment]
     """The steps along the line, in each of which every row may take a pixel."""
     origin: int
     shift: int
