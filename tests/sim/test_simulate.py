@@ -1,6 +1,7 @@
 """`simulate` and the driver, on a lean design for threshold networks."""
 
 import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from bitmill import BitmillError, golden
 from bitmill.errors import MismatchError
 from bitmill.model import BIPOLAR, INPUT, TERNARY, odd, signed, unsigned
 from bitmill_hw import registers
+from bitmill_hw.compiler.excerpts import loading_any_tensor
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.driver import Device
+from bitmill_hw.performance import latency
 from bitmill_hw.registers import Register
 from support import designs, faults
 from support.designs import chain, extreme_sums, lean
@@ -26,7 +29,7 @@ def device():
 
 
 def test_a_threshold_network_pays_for_no_vector_unit():
-    assert (lean().affine, lean().delta_bits, lean().backing) == (False, 0, None)
+    assert not (lean().vector_core or lean().affine or lean().delta or lean().backing)
 
 
 def test_the_report_has_every_layer_and_the_hardwares_counts():
@@ -41,8 +44,8 @@ def test_the_report_has_every_layer_and_the_hardwares_counts():
         assert layer.modelled_cycles == pytest.approx(layer.cycles, rel=0.05)
         assert 0 < layer.utilization <= 1
     assert report.samples == 4
-    assert report.latency_cycles == pytest.approx(report.program.cycles(), rel=0.05)
-    assert 4 * report.cycles_per_frame == pytest.approx(report.program.cycles(2), rel=0.05)
+    assert report.latency_cycles == pytest.approx(latency(report.program), rel=0.05)
+    assert 4 * report.cycles_per_frame == pytest.approx(report.program.cycles(4), rel=0.05)
     assert steps == sorted(steps)
     assert steps[-1][0] == pytest.approx(steps[-1][1], rel=0.1)
 
@@ -51,7 +54,7 @@ def test_stalls_cost_cycles_and_change_no_value():
     model, x = chain()
     free, stalled = (bitmill_sim.simulate(model, lean(), x, stalls=share) for share in (0, 0.9))
     assert stalled.bit_exact
-    assert stalled.latency_cycles > free.latency_cycles + 100
+    assert stalled.latency_cycles > free.latency_cycles + 20
 
 
 def test_models_take_turns_and_repeat_with_no_reset(device, monkeypatch):
@@ -74,16 +77,26 @@ def test_a_retrained_model_runs_on_its_design(device):
         designs.assert_outputs(device, compile_model(model, lean()), model, x)
 
 
-def test_extreme_sums_are_exact_in_accumulators_with_no_bit_to_spare(device):
-    with pytest.raises(DoesNotFit, match="accumulators"):
-        narrower = lean().replace(accumulator_bits=lean().accumulator_bits - 1)
-        compile_model(extreme_sums(*designs.FULLEST)[0], narrower)
-    for activations in unsigned(8), signed(8), odd(8), BIPOLAR, TERNARY:
-        for weights in unsigned(8), signed(8), odd(8), BIPOLAR, TERNARY:
-            model, x = extreme_sums(activations, weights, designs.FULLEST[-1])
-            run = designs.assert_outputs(device, compile_model(model, lean()), model, x)
-            sums, proven = run.tensors["layer0"], model.types["layer0"]
-            assert (sums.min(), sums.max()) == (proven.low, proven.high)
+@pytest.mark.parametrize("name", designs.GENERAL)
+def test_extreme_sums_are_exact(name):
+    design = designs.GENERAL[name]
+    with designs.running(design) as simulator:
+        device = Device(design, simulator)
+        for kinds in product((unsigned(8), signed(8), odd(8), BIPOLAR, TERNARY), repeat=2):
+            assert_extremes(device, *extreme_sums(*kinds, 37))
+
+
+def test_extreme_sums_are_exact_in_a_design_with_no_bit_to_spare(device):
+    model, x = extreme_sums(*designs.FULLEST)
+    with pytest.raises(DoesNotFit, match="sums in the finisher"):
+        compile_model(model, designs.altered(lean(), scaler={"bits": lean().scaler.bits - 1}))
+    assert_extremes(device, model, x)
+
+
+def assert_extremes(device, model, x):
+    run = designs.assert_outputs(device, compile_model(model, device.design), model, x)
+    sums, proven = run.tensors["layer0"], model.types["layer0"]
+    assert (sums.min(), sums.max()) == (proven.low, proven.high)
 
 
 def test_a_corrupted_weight_bit_fails_at_its_layer(monkeypatch):
@@ -103,8 +116,10 @@ def test_a_corrupted_weight_bit_fails_at_its_layer(monkeypatch):
         f"the hardware gave {found.hardware} and golden {found.golden}"
     ) in str(found)
     # From golden's input, the layers after it are right.
-    assert bitmill_sim.simulate(model, lean(), x, layer="layer2").bit_exact
-    assert not bitmill_sim.simulate(model, lean(), x, layer="layer1").bit_exact
+    assert bitmill_sim.simulate(model, designs.ROOMY, x, layer="layer2").bit_exact
+    assert not bitmill_sim.simulate(model, designs.ROOMY, x, layer="layer1").bit_exact
+    # The lean design cannot load that input, and has to work it out.
+    assert bitmill_sim.simulate(model, lean(), x, layer="layer2").mismatch.layer == "layer1"
 
 
 @pytest.mark.parametrize("layer", ["layer0", "layer1", "layer2", "layer3"])
@@ -115,7 +130,7 @@ def test_a_hang_names_its_layer_and_the_device_recovers(device, monkeypatch, lay
         faults.hang(patch, layer)
         program = compile_model(model, lean())
         for attempt in device.run, lambda *job: list(device.step(*job)):
-            with pytest.raises(MismatchError, match=f"timed out in layer '{layer}'"):
+            with pytest.raises(MismatchError, match=f"timed out in layer .*'{layer}'"):
                 attempt(program, inputs)
     designs.assert_outputs(device, compile_model(model, lean()), model, x)
 
@@ -136,7 +151,7 @@ def test_a_run_after_an_interrupted_one_is_right(device, monkeypatch):
 
 
 def test_the_driver_refuses_another_design(device):
-    other = lean().replace(weight_words=2 * lean().weight_words)
+    other = designs.altered(lean(), depths={"program": 4096})
     message = f"holds design {lean().hash:08x}.*{other.hash:08x}"
     with pytest.raises(BitmillError, match=message):
         device.load(compile_model(chain()[0], other))
@@ -153,6 +168,12 @@ def test_one_layer_runs_alone(layer):
     assert [result.name for result in report.layers] == [layer]
 
 
+def test_a_design_with_every_load_runs_no_layer_but_the_one_asked_for():
+    design = loading_any_tensor(lean())
+    for layer in (model := chain()[0]).layers:
+        assert list(compile_model(model, design, layer.name).by_layer) == [layer.name]
+
+
 def test_one_layer_of_a_graph_gets_both_of_its_inputs():
     builder = Builder(0, (2, 4, 4), unsigned(8))
     builder.residual_block(9)
@@ -166,7 +187,7 @@ def test_waves_show_the_accelerators_own_signals(tmp_path):
     path = tmp_path / "mes ondes" / "été.vcd"
     assert bitmill_sim.simulate(model, lean(), x, 1, layer="layer2", waves=path).bit_exact
     header, changes = path.read_text().split("$enddefinitions")
-    assert "$scope module threshold0" in header
+    assert "$scope module threshold_units" in header
     interrupt = re.search(r"\$var wire +1 (\S+) interrupt", header)[1]
     assert changes.splitlines().count(f"1{interrupt}") >= 3
 

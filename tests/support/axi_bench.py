@@ -19,7 +19,9 @@ from bitmill_hw.registers import Register
 from support import designs
 
 DESIGN = designs.altered(
-    designs.EXTERNAL, depths={"codes": 12, "bit_weights": 24, "byte_weights": 24, "thresholds": 12}
+    designs.EXTERNAL,
+    **dict.fromkeys(("byte_core", "vector_core", "affine", "shortcut", "lookups", "delta")),
+    depths={"codes": 10, "bit_weights": 24, "thresholds": 4, "affines": 4, "borders": 20},
 )
 BASE = 0x9000_3000
 PAGE = 4096

@@ -7,6 +7,7 @@ import numpy as np
 from bitmill import golden
 from bitmill.model import BIPOLAR, INPUT, TERNARY, Conv, Weights, signed, unsigned
 from bitmill_hw.budget import Budget
+from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Array, Backing
 from bitmill_hw.frame import TENSOR_MEMORIES, Memory
 from bitmill_hw.sizing import size_design
@@ -74,7 +75,7 @@ INTERNAL = _general(
 ADDERS = _general(
     "2x4x8", 4, Budget("xc7", backing=_AXI), groups=1, comparators=1,
     byte={"columns": 12, "lanes": 3, "weight_bits": 1},
-    words=depths(200, 768, program=96),
+    words=depths(100, 768, program=96),
 )  # fmt: skip
 GENERAL = {"roomy": ROOMY, "external": EXTERNAL, "internal": INTERNAL, "adders": ADDERS}
 
@@ -128,3 +129,19 @@ def assert_outputs(device, program, model, x):
     for name, expected in reference.compute(values, names).items():
         np.testing.assert_array_equal(run.tensors[name], expected, name)
     return run
+
+
+def assert_every_layer(device, model, x, layer=None):
+    """Compare each layer, or just one, and then an unbroken run. Returns the program."""
+    program = compile_model(model, device.design, layer)
+    reference, job = golden.Engine(model), program.job
+    # Of a `Builder`'s inputs, the first is random and the last is an extreme.
+    for batch in x[: program.batch], x[-program.batch :]:
+        expected = reference.compute(reference.quantize(batch), [*job.inputs, *job.layers])
+        for run in device.step(program, {name: expected.pop(name) for name in job.inputs}):
+            for name, tensor in run.tensors.items():
+                np.testing.assert_array_equal(tensor, expected.pop(name), name)
+        assert not expected
+    if layer is None:
+        assert_outputs(device, program, model, x)
+    return program

@@ -8,7 +8,7 @@ from bitmill_hw.compiler.lowering import Lowering
 
 
 def flip_weight_bit(monkeypatch, layer, column):
-    """Flip the sign of the first weight of a filter, in a layer of bipolar weights."""
+    """Flip the sign of the middle weight of a filter, in a layer of bipolar weights."""
     add = Lowering.add
 
     def corrupted(lowering, added):
@@ -16,7 +16,7 @@ def flip_weight_bit(monkeypatch, layer, column):
         for step in lowering.steps:
             if added.name == step.layer == layer and step.filters:
                 values = step.filters.values().copy()
-                values[column, 0, 0, 0] *= -1
+                values[column].flat[values[column].size // 2] *= -1
                 step.filters = replace(step.filters, values=lambda values=values: values)
 
     monkeypatch.setattr(Lowering, "add", corrupted)
