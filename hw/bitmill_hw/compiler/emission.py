@@ -163,10 +163,10 @@ class Emission:
                     for part in _unwrapped(rows, alike)
                     if (numbers := piece.rows.within(part))
                 ]
-                tables: dict[Memory, tuple[Table, int]] = {}
-                for table in task.tables(piece, tiles) if parts else ():
+                tables: dict[Memory, range] = {}
+                for table, start in self._plan.residency.reads(task, piece, tiles) if parts else ():
                     address, absent = self._turns.place(table)
-                    tables[table.memory] = table, address
+                    tables[table.memory] = range(address + start, address + table.words)
                     if absent:
                         yield self._load(step.layer, table, address)
                 for numbers in parts:

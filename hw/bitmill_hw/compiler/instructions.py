@@ -9,7 +9,7 @@ from bitmill_hw import isa
 from bitmill_hw.compiler.packing import Encoder
 from bitmill_hw.compiler.plans import Buffer
 from bitmill_hw.compiler.steps import Held
-from bitmill_hw.compiler.tasks import Piece, Table, Task
+from bitmill_hw.compiler.tasks import Piece, Task
 from bitmill_hw.compiler.tensors import Banked, Packed, place
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Memory
@@ -48,8 +48,8 @@ class Compute(Instruction):
     numbers: range
     tiles: range
     buffers: Mapping[Held, Buffer]
-    tables: dict[Memory, tuple[Table, int]]
-    """Each with its address."""
+    tables: dict[Memory, range]
+    """The words of each table memory that it may read."""
     clears: bool = False
     settles: bool = False
     """Whether it is the first, and the last, of those that measure a tensor for its Δ."""
@@ -72,7 +72,7 @@ class Compute(Instruction):
         )
         for held in other:
             self.reads += self.buffers[held].spans(range(1) if step.broadcasts else self.rows)
-        self.reads += [(x, at, at + table.words) for x, (table, at) in self.tables.items()]
+        self.reads += [(x, words.start, words.stop) for x, words in self.tables.items()]
         self.writes = [span for held in step.writes for span in self.buffers[held].spans(self.rows)]
 
     @property
@@ -100,7 +100,7 @@ class Compute(Instruction):
 
     def fields(self, design: Design) -> dict[str, Any]:
         task, step, slots = self.task, self.task.step, self.task.slots(self.tiles)
-        addresses = {memory: address for memory, (_, address) in self.tables.items()}
+        addresses = {memory: words.start for memory, words in self.tables.items()}
         last_slots = len(task.slots(self.tiles[-1:]))
         channels = min(design.channels, step.channels - slots[-1] * design.channels)
         finish = task.finish.fields() | {

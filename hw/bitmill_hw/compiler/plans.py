@@ -245,7 +245,9 @@ class Planner:
         for share, ahead in _HEAD_SHARES:
             for count in counts:
                 stage = stager.stage(steps, count, ahead, off_chip, residency, lasting)
-                allowed = {x: max(words * share, spare[x] or words * share) for x, words in room.items()}
+                allowed = {
+                    x: max(words * share, spare[x] or words * share) for x, words in room.items()
+                }
                 if all(stage.words.get(x, 0) <= words for x, words in allowed.items()):
                     return stage
         memory = min(room, key=lambda x: room[x] - stage.words.get(x, 0))

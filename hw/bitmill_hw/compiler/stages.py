@@ -182,7 +182,10 @@ class Stager:
                 max(len(task.pieces), bands * len(task.pieces) // len(task.step.rows)) * chunks
             )
             busy[task.engine] += task.work[2] + instructions * self.overhead
-            parts, waiting = max(parts, chunks), waiting + bands * self.turn * (task.engine == Engine.BYTES)
+            parts, waiting = (
+                max(parts, chunks),
+                waiting + bands * self.turn * (task.engine == Engine.BYTES),
+            )
         longest = max(busy.values(), default=0)
         computing = longest + (busy.total() - longest) * (0.3 + 0.7 / count if ahead else 1)
         moves: list[list[Packed]] = [

@@ -1,11 +1,13 @@
 """Where each table lives: in its memory for good, or in the backing store until it is needed."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 
 from bitmill_hw import isa
 from bitmill_hw.compiler import limits
-from bitmill_hw.compiler.tasks import Table, Task
+from bitmill_hw.compiler.tasks import Piece, Table, Task
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.sequencer import Engine
@@ -77,12 +79,22 @@ class Residency:
                 )
 
     def _tables(self, task: Task) -> Iterator[Table]:
-        return (
-            x
-            for tiles in self._chunks[task]
-            for piece in task.pieces
-            for x in task.tables(piece, tiles)
-        )
+        parts = product(task.pieces, self._chunks[task])
+        return (table for part in parts for table, _ in self.reads(task, *part))
+
+    def _uncut(self, task: Task) -> dict[Memory, int]:
+        """The finisher's tables that fit whole, and so serve every chunk, with a slot's words."""
+        words = task.finish.slot_words().items()
+        return {x: y for x, y in words if y * task.finish.slots <= self.room.get(x, math.inf)}
+
+    def reads(self, task: Task, piece: Piece, tiles: range) -> Iterator[tuple[Table, int]]:
+        """The tables of some tiles, each with the word at which those tiles start in it."""
+        uncut, whole = self._uncut(task), task.tables(piece, range(task.kernel.tiles))
+        for ours, all_tiles in zip(task.tables(piece, tiles), whole, strict=True):
+            if ours.memory in uncut:
+                yield all_tiles, task.slots(tiles).start * uncut[ours.memory]
+            else:
+                yield ours, 0
 
     def _refuse(self, whole: dict[Table, Task]) -> None:
         words: Counter[Memory] = Counter()
@@ -106,11 +118,8 @@ class Residency:
                         self.design, table.memory, task.step.layer, table.words + taken
                     )
             for memory, words in task.tile_words(piece).items():
-                size = (
-                    min(size, max(1, self.room[memory] // 2 // words))
-                    if memory in self.room
-                    else size
-                )
+                if memory in self.room and memory not in self._uncut(task):
+                    size = min(size, max(1, self.room[memory] // 2 // words))
         size = -(-tiles // -(-tiles // size))
         return [range(start, min(start + size, tiles)) for start in range(0, tiles, size)]
 

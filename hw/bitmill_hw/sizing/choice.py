@@ -24,6 +24,8 @@ _AREA_WEIGHT = 0.2
 _UNLIMITED_AREA_WEIGHT = 1.0
 """Where nothing limits the LUTs, the units beside a given array must earn theirs in proportion."""
 _PENALTY = 5
+_DOUBT, _DOUBT_ON_CHIP = 0.25, 0.05
+"""How much better than its estimate a shape may turn out."""
 _FINALISTS = 4
 _MOST_FITTINGS = 10
 _ALTERNATIVES = 4
@@ -136,11 +138,10 @@ def _choose(
     refusals: list[OverBudget] = []
     for attempt in range(_MOST_FITTINGS):
         good = [score for score, fitted in found if goal.reached(goal.cycles_of(fitted))]
-        if (
-            not queue
-            or len(good) >= _FINALISTS
-            or (good and goal.score(queue[0].cycles, queue[0].area) > min(good) + 0.02)
-        ):
+        if not queue or len(good) >= _FINALISTS:
+            break
+        doubt = _DOUBT_ON_CHIP if queue[0].whole else _DOUBT
+        if good and goal.score(queue[0].cycles, queue[0].area) > min(good) + doubt:
             break
         report(Progress(search.EXPANSIONS + attempt, total))
         estimate, *queue = queue

@@ -19,6 +19,8 @@ class Demand(NamedTuple):
     rams: tuple[Ram, ...]
     least: int
     wish: int
+    layer: int = 0
+    """The depth at which no layer has to load its table again for each band."""
 
 
 class Allotment(NamedTuple):
@@ -75,7 +77,9 @@ def allot(
     def spread(memories: list[Memory]) -> None:
         """Deepen the memory that is furthest from its wish and cheapest, again and again."""
         while memories := [x for x in memories if depths[x] < demands[x].wish]:
-            memory = min(memories, key=lambda x: depths[x] / demands[x].wish * area(x).blocks ** thrift)
+            memory = min(
+                memories, key=lambda x: depths[x] / demands[x].wish * area(x).blocks ** thrift
+            )
             step = fabric.block_words * max(1, depths[memory] // (4 * fabric.block_words))
             if not grow(
                 memory, min(demands[memory].wish, (depths[memory] // step + 1) * step), room()
@@ -87,6 +91,8 @@ def allot(
         depths |= {x: min(y.least, y.wish) for x, y in demands.items() if x not in in_luts}
         move_to_luts(_DEEPEST_IN_LUTS)
         tables = [memory for memory in demands if memory not in TENSOR_MEMORIES]
+        for memory in tables:
+            grow(memory, max(depths[memory], demands[memory].layer), min(room(), blocks / 3))
         tables.sort(key=lambda x: area(x, demands[x].wish).blocks - area(x).blocks)
         for memory in tables:
             grow(

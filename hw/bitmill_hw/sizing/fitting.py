@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from bitmill_hw import area, isa
@@ -31,6 +33,8 @@ from bitmill_hw.sizing.shapes import Shape, draft, equipped, every_format, task_
 from bitmill_hw.units.transfer import Transfers
 
 _ATTEMPTS = 4
+_TALL = 16
+"""A tensor of more rows than this is likely to be cut into bands."""
 
 
 class Fitted(NamedTuple):
@@ -103,7 +107,12 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, thrift: float = 0.3) 
     }
     roomy = equipped(shape, budget, needs)
     least, wish = _demands(jobs, roomy)
-    program_words = roomy.fabric.block_words
+    tall = (
+        total_words(whole_tables([Task(x.step, roomy)]))
+        for x in tasks
+        if x.step.result.height > _TALL
+    )
+    layer, program_words = reduce(or_, tall, Words()), roomy.fabric.block_words
     for _ in range(_ATTEMPTS):
         wish[Memory.PROGRAM] = program_words
         least[Memory.PROGRAM] = 2 * LEAST_PROGRAM_WORDS if budget.backing else program_words
@@ -111,7 +120,12 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, thrift: float = 0.3) 
             equipped(shape, budget, needs, depths={x.key: max(2, y) for x, y in wish.items()})
         ).rams
         demands = {
-            x: Demand(tuple(ram._replace(depth=0) for ram in y), max(2, least[x]), max(2, wish[x]))
+            x: Demand(
+                tuple(ram._replace(depth=0) for ram in y),
+                max(2, least[x]),
+                max(2, wish[x]),
+                min(layer[x], wish[x]),
+            )
             for x, y in rams.items()
         }
         memories = allot(roomy.fabric, demands, budget.blocks, thrift)

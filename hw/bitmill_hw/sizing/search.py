@@ -1,6 +1,7 @@
 """A best-first search over shapes, by their estimates."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from bitmill_hw.sizing.estimates import Estimate, Estimator
 from bitmill_hw.sizing.shapes import Shape
 
 EXPANSIONS = 110
-_GROWTH_STEPS = 16
+_DESCENTS = 4
+_GROWTH_STEPS = 14
+_WEARINESS = 0.04
 _GROUPS = (1, 2, 3, 4, 5, 7, 9, 13)
 _MOST_LANES = 512
 _MOST_ROWS = 16
@@ -50,21 +53,27 @@ class Space:
             {min(8, -(-levels // rounds)) for rounds in (1, 2, 3, 4, 5, 8, levels)}
         )
 
-    def seeds(self, limit: float) -> list[Shape]:
-        """The smallest shape, and one of a usual size."""
-        small = Shape(byte_limit=limit)
-        usual = Shape(2, 4, 16, 3, 16, 16, 1, True, self._comparators[-1], limit)
+    def seeds(self, limit: float) -> list[list[Shape]]:
+        """Shapes to start from: the smallest with one row, and usual ones for few and many rows."""
+        small, comparators = Shape(byte_limit=limit), self._comparators[-1]
         if array := self._array:
             width = array.lanes & -array.lanes
-            given = {
-                "rows": array.rows,
-                "columns": array.columns,
-                "groups": array.lanes // width,
-                "group_lanes": width,
-            }
-            channels = min(4, width, array.columns & -array.columns)
-            small, usual = small._replace(**given), usual._replace(**given, channels=channels)
-        return [self._plain(small), self._plain(usual)]
+            small = small._replace(
+                rows=array.rows,
+                columns=array.columns,
+                groups=array.lanes // width,
+                group_lanes=width,
+            )
+            slot = min(4, width, array.columns & -array.columns)
+            usual = small._replace(channels=slot, byte_columns=2 * slot, concurrent=True)
+            return [[self._plain(small), self._plain(usual)]]
+
+        def usual_shapes(rows: int, slot: int) -> list[Shape]:
+            shape = Shape(rows, slot, 4 * slot, 3, 16, 8 * slot, 1, True, comparators, limit)
+            return [self._plain(shape._replace(narrowest=x)) for x in self._widths(rows)]
+
+        few = [self._plain(small), *usual_shapes(1, 2), *usual_shapes(2, 4), *usual_shapes(3, 8)]
+        return [few, [*usual_shapes(4, 4), *usual_shapes(7, 2), *usual_shapes(8, 2)]]
 
     def _plain(self, shape: Shape) -> Shape:
         """The same shape, with whatever has no effect on the design set to its least."""
@@ -154,6 +163,7 @@ def explore(
     """Every shape that was tried, the lowest score first. `progress` counts up to `EXPANSIONS`."""
     tried: dict[Shape, tuple[float, Estimate]] = {}
     expanded: set[Shape] = set()
+    visits: Counter[tuple[float, ...]] = Counter()
     queue: list[tuple[float, Shape]] = []
 
     def rate(shape: Shape) -> float:
@@ -168,15 +178,20 @@ def explore(
         progress(min(len(expanded), EXPANSIONS))
         return sorted(space.neighbours(shape), key=rate)
 
-    # Each way of sharing the layers between the arrays first gets a descent of its own.
-    for limit in space.limits:
-        shape = min(space.seeds(limit), key=rate)
-        for _ in range(min(_GROWTH_STEPS, EXPANSIONS // 2 // len(space.limits))):
-            best = next((x for x in expand(shape) if x.byte_limit == limit), shape)
-            if rate(best) >= rate(shape):
+    # The most promising starts get descents of their own.
+    starts = [min(seeds, key=rate) for limit in space.limits for seeds in space.seeds(limit)]
+    for shape in sorted(starts, key=rate)[:_DESCENTS]:
+        for _ in range(_GROWTH_STEPS):
+            if rate(best := next(iter(expand(shape)), shape)) >= rate(shape):
                 break
             shape = best
+    # A kind of shape loses its place in the queue as it is explored, so that others get a turn.
     while queue and len(expanded) < EXPANSIONS:
-        if (shape := heapq.heappop(queue)[1]) not in expanded:
+        priority, shape = heapq.heappop(queue)
+        kind = shape.rows, shape.byte_lanes, shape.byte_limit
+        if priority < (present := rate(shape) + _WEARINESS * visits[kind]):
+            heapq.heappush(queue, (present, shape))
+        elif shape not in expanded:
+            visits[kind] += 1
             expand(shape)
     return [estimate for _, estimate in sorted(tried.values(), key=lambda x: (x[0], x[1].shape))]

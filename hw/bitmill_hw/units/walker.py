@@ -284,7 +284,10 @@ class Walker(wiring.Component):
         else:
             m.d.comb += place.rows.eq(1)
         if self._nest.places.border_classes > 1:
-            above = (register_or_zero(m, order.x_classes, window.y >= y, "y_class") for y in order.y_edges)
+            above = (
+                register_or_zero(m, order.x_classes, window.y >= y, "y_class")
+                for y in order.y_edges
+            )
             m.d.sync += place.y_class.eq(sum(above))
             for kind, x in zip(place.x_classes, window.x, strict=True):
                 m.d.sync += kind.eq(sum(delay(m, x >= edge, name="past") for edge in order.x_edges))
