@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bitmill.model import Model
+from bitmill.record import Record
 from bitmill_hw import area, isa
 from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.limits import DoesNotFit
@@ -25,7 +26,7 @@ class OlderDesign:
     """The parameters in a design folder of any version."""
 
     def __init__(self, folder: str | Path) -> None:
-        kinds = {1: DesignVersion1, FORMAT_VERSION: Design}
+        kinds: dict[int, type[Record]] = {1: DesignVersion1, FORMAT_VERSION: Design}
         self._old: DesignVersion1 | Design = read_stored(folder, kinds)[0]
 
     @property
@@ -90,7 +91,7 @@ class OlderDesign:
             x: Demand(tuple(rams[x]), least(x), max(least(x), min(math.ceil(y), MAX_WORDS)))
             for x, y in wishes.items()
         }
-        memories = allot(design.fabric, demands, budget.blocks, tables_first=not design.backing)
+        memories = allot(design.fabric, demands, budget.blocks)
         depths = {memory.key: depth for memory, depth in memories.depths.items()}
         in_luts = tuple(sorted(memory.key for memory in memories.in_luts))
         return _within(budget, design.replace(depths=depths, in_luts=in_luts))

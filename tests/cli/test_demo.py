@@ -13,7 +13,7 @@ from bitmill_cli import demo
 def test_the_demo_goes_from_digits_to_a_virtual_board(command, tmp_path, monkeypatch):
     """All but placing and routing, which test_bitstreams.py and bench/installs.py do."""
     asked = []
-    routed = {"bitstream": "", "clock_mhz": 0, "fmax_mhz": 0, "resources": {}}
+    routed = {"bitstream": "", "clock_mhz": 0, "fmax_mhz": 0, "link_fmax_mhz": 0, "resources": {}}
 
     def build(design, progress):
         asked.append(bitmill_boards.BoardDesign.load(design).board.name)

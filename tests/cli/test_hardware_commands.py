@@ -38,7 +38,7 @@ def test_generate_sizes_one_design_for_two_models(command, home, tmp_path):
 
 @pytest.mark.parametrize(
     ("array", "cause"),
-    [("4x4", "ROWSxCOLUMNSxLANES"), ("1x8x15", "even"), ("1x32x16", "columns ≤ lanes"),
+    [("4x4", "ROWSxCOLUMNSxLANES"), ("1x8x15", "even"), ("1x300x16", "columns"),
      ("0x8x16", "rows"), ("1x8x4096", "lanes")],
 )  # fmt: skip
 def test_generate_refuses_an_impossible_array(command, tmp_path, array, cause):
@@ -67,7 +67,7 @@ def test_compiled_files_load_a_device(command, target, tmp_path):
 def test_simulate_prints_each_layer_and_inspect_predicts_it(command, home, target):
     table = command("simulate", *target, "--inputs", home / "x.npy")
     assert table.code == 0
-    assert re.search(r"layer1 +19×3×3 +1 +[\d,]+ +\d+% +yes", table.out)
+    assert re.search(r"layer1 +conv 3×3 +19×3×3 +1 +[\d,]+ +\d+% +bit array +yes", table.out)
     assert "Every layer is bit-exact on 5 samples" in table.out
 
     simulated = json.loads(command("simulate", *target, "--samples", 40, "--json").out)
@@ -78,7 +78,7 @@ def test_simulate_prints_each_layer_and_inspect_predicts_it(command, home, targe
     for ours, theirs in zip(modelled["layers"], simulated["layers"], strict=True):
         assert ours["name"] == theirs["name"]
         assert ours["cycles"] == pytest.approx(theirs["cycles"], rel=0.05)
-    row = rf"layer3 +{modelled['layers'][3]['cycles']} +\d+% +array"
+    row = rf"layer0 +conv 3×3 +{modelled['layers'][0]['cycles']} +\d+% +byte array"
     assert re.search(row, command("inspect", *target).out)
 
 
@@ -119,7 +119,7 @@ def test_the_page_charts_the_layers_and_keeps_names_as_text(command, target, tmp
     assert "script" not in dict(page.tags)
     bars = [float(x["width"][:-1]) for _, x in page.tags if x.get("class") == "cycles"]
     assert bars == pytest.approx([100 * count / max(cycles) for count in cycles], abs=0.01)
-    assert {"weight memory", "activation memory"} <= set(page.texts)
+    assert {"weight memory", "code memory", "value memory"} <= set(page.texts)
     assert command(*arguments).code == 2
 
 
@@ -163,14 +163,14 @@ def test_run_and_eval_on_sim_agree_with_golden(command, home, target, tmp_path):
 
 @pytest.mark.parametrize("verb", ["simulate", "inspect", "compile"])
 def test_a_model_that_does_not_fit_is_told_the_way_out(command, target, tmp_path, verb):
-    builder = random_models.Builder(0, (1, 3, 3), bitmill.model.BIPOLAR)
-    builder.layer(quantize=bitmill.model.BIPOLAR)
-    builder.layer(affine=bitmill.model.signed(4))
+    builder = random_models.Builder(0, (1, 3, 3), bitmill.model.unsigned(4))
+    builder.layer(builder.conv(2, (2, 2), bitmill.model.BIPOLAR), quantize=bitmill.model.BIPOLAR)
+    builder.layer(builder.conv(2, (1, 1), bitmill.model.BIPOLAR), affine=bitmill.model.signed(4))
     builder.model().save(tmp_path / "other.bml")
     output = ("-o", tmp_path / "streams") * (verb == "compile")
     result = command(verb, tmp_path / "other.bml", *target[1:], *output)
     assert (result.code, result.out) == (2, "")
-    assert "layer 'layer1' needs an affine unit" in result.err
+    assert "layer 'layer1' needs sums that saturate" in result.err
     assert target[2].name in result.err
     assert "bitmill generate --for" in result.err
 
@@ -204,6 +204,19 @@ def test_a_damaged_design_is_refused(command, target, tmp_path, damage, cause):
     result = command("simulate", target[0], "--design", tmp_path / "design")
     assert (result.code, result.out) == (2, "")
     assert cause in result.err
+
+
+def test_a_design_with_other_instructions_is_carried_over(command, target, tmp_path):
+    old, new = shutil.copytree(target[2], tmp_path / "old"), tmp_path / "new"
+    edit(VERILOG_FILE, lambda text: re.sub(rb"instructions \w{8}", b"instructions 00000000", text))(
+        old
+    )
+    for arguments in ["simulate"], ["compile", "-o", tmp_path]:
+        result = command(*arguments, target[0], "--design", old)
+        assert result.code == 2
+        assert f"bitmill generate --from {old} -o NEW" in result.err
+    assert command("generate", "--from", old, "-o", new).code == 0
+    assert (new / VERILOG_FILE).read_bytes() == (target[2] / VERILOG_FILE).read_bytes()
 
 
 def test_a_design_saved_on_windows_is_the_same_design(target, tmp_path):
