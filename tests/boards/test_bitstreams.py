@@ -20,7 +20,7 @@ ICE40_PREAMBLE = bytes.fromhex("7eaa997e")
 
 def test_a_bitstream_is_built_once(command, icebreaker):
     first, again = (json.loads(command("build", icebreaker.folder, "--json").out) for _ in range(2))
-    assert first["fmax_mhz"] >= first["clock_mhz"] == 24
+    assert first["fmax_mhz"] >= first["clock_mhz"] == 30
     assert again == first | {"cached": True}
     assert first["bitstream"] == str(icebreaker.bitstream)
     assert ICE40_PREAMBLE in icebreaker.bitstream.read_bytes()[:64]

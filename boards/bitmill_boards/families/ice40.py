@@ -11,7 +11,7 @@ from bitmill_boards.pins import Pin
 
 class Ice40(Family):
     constraints_file, bitstream_file = "bitmill.pcf", "bitmill.bin"
-    defaults: ClassVar = {"clock_mhz": 24, "fill": 0.98, "frame_bytes": 256}
+    defaults: ClassVar = {"clock_mhz": 30, "fill": 0.98, "frame_bytes": 256}
     resources: ClassVar = {
         "luts": "ICESTORM_LC", "block_rams": "ICESTORM_RAM", "multipliers": "ICESTORM_DSP",
         "sprams": "ICESTORM_SPRAM",

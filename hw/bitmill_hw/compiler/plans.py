@@ -23,6 +23,8 @@ _RETRIES = (1, 0.85, 0.7)
 _HEAD_SHARES = ((1 / 3, True), (1 / 2, True), (1 / 2, False), (1, False))
 """Of a memory, for the head to take, and whether its rings let a writer work a band ahead."""
 _LEAST_CHUNK_CYCLES = 1000
+_LARGEST_UNPOOLED = 1 << 16
+"""The elements that a first layer may hand over whole, to leave its pool to the next batch."""
 
 
 class Buffer(NamedTuple):
@@ -113,6 +115,12 @@ def _pack(
     return buffers | {(held, None): buffers[owner(held), None] for held in owners}
 
 
+def _is_plain(plan: Plan) -> bool:
+    """Whether memory is ample: only what reads the head's results is in bands, and nothing streams."""
+    banded = sum(stage.count > 1 for stage in plan.body)
+    return banded <= 2 and not plan.residency.streamed and not any(x.loads for x in plan.body)
+
+
 class Planner:
     def __init__(self, job: Job, tasks: Mapping[Step, Task], design: Design) -> None:
         self._design, self._tasks = design, tasks
@@ -128,33 +136,24 @@ class Planner:
             except DoesNotFit as error:
                 refusal = error
             # Less work ahead is quicker only where it frees memory.
-            if (
-                plans
-                and all(stage.count == 1 for stage in plans[-1].body[1:])
-                and not plans[-1].residency.streamed
-            ):
+            if plans and _is_plain(plans[-1]):
                 break
         if not plans and refusal:
             raise refusal
         return sorted(plans, key=lambda plan: plan.cycles)
 
     def _heads(self) -> Iterator[int]:
-        """The first layer where the byte array has an engine to itself; the input; nothing."""
-        work = self._stager.work
+        """How much work to do ahead: the first layer, if the byte array has its own engine, without
+        its pool or with it; the input; nothing."""
+        work, stager = self._stager.work, self._stager
         if sum(isinstance(x, Passage) and not x.outward for x in work) == 1:
-            steps = [x for x in work[1:3] if isinstance(x, Step)]
-            if (
-                steps
-                and self._tasks[steps[0]].engine == Engine.BYTES
-                and self._stager.readers[work[0].writes[0]] == [1]
-            ):
-                pools = (
-                    steps[1:]
-                    and steps[1].combine == Combine.MAXIMUM
-                    and steps[1].source is steps[0].result
-                )
-                if (length := 2 + bool(pools)) < len(self._tasks) + 1:
-                    yield length
+            first, *rest = (x for x in work[1:3] if isinstance(x, Step))
+            apart = self._tasks[first].engine == Engine.BYTES and stager.readers[work[0].writes[0]] == [1]
+            pools = rest and rest[0].combine == Combine.MAXIMUM and rest[0].source is first.result
+            if apart and rest and (not pools or first.result.type.size <= _LARGEST_UNPOOLED):
+                yield 2
+            if apart and pools and len(self._tasks) > 2:
+                yield 3
             yield 1
         yield 0
 

@@ -149,18 +149,11 @@ def _choose(
             fitted = _fit(estimate, estimators)
         except OverBudget as refusal:
             refusals.append(refusal)
-            # After two misses, make for shapes that leave ever more room.
-            if len(refusals) > 1:
-                smaller = [
-                    x
-                    for x in queue
-                    if x.area.luts < estimate.area.luts * (1 - 0.02 * len(refusals) ** 2)
-                ]
-                queue = (
-                    sorted(queue, key=lambda x: x.area.luts)
-                    if attempt == _MOST_FITTINGS - 2 and not found
-                    else smaller or queue
-                )
+            if math.isfinite(refusal.overshoot):
+                # The estimates are short of area by that much.
+                queue = [x for x in queue if x.area.luts * refusal.overshoot <= estimate.area.luts] or queue
+            if not found and attempt >= _MOST_FITTINGS - 3:
+                queue.sort(key=lambda x: (x.area.blocks, x.area.luts))
             continue
         cycles = goal.cycles_of(fitted)
         found.append((goal.score(cycles, fitted.area), fitted))
