@@ -1,5 +1,6 @@
 """Planning a job: its stages, what works a batch ahead, and a buffer for every tensor."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -148,7 +149,9 @@ class Planner:
         work, stager = self._stager.work, self._stager
         if sum(isinstance(x, Passage) and not x.outward for x in work) == 1:
             first, *rest = (x for x in work[1:3] if isinstance(x, Step))
-            apart = self._tasks[first].engine == Engine.BYTES and stager.readers[work[0].writes[0]] == [1]
+            apart = self._tasks[first].engine == Engine.BYTES and stager.readers[
+                work[0].writes[0]
+            ] == [1]
             pools = rest and rest[0].combine == Combine.MAXIMUM and rest[0].source is first.result
             if apart and rest and (not pools or first.result.type.size <= _LARGEST_UNPOOLED):
                 yield 2
@@ -161,7 +164,7 @@ class Planner:
         stager, tasks = self._stager, list(self._tasks.values())
         residency = Residency(self._design, tasks, tasks[: max(0, length - 1)])
         plans, refusal, tried = [], None, set()
-        for share in (1, *_SHARES) if self._design.backing else (float("inf"),):
+        for share in (1, *_SHARES) if self._design.backing else (math.inf,):
             off_chip = frozenset(
                 x for x, size in stager.size.items() if size > share * self._depths[x.memory]
             )
@@ -171,12 +174,16 @@ class Planner:
             try:
                 plans.append(self._plan(length, off_chip, residency))
             except DoesNotFit as error:
-                refusal = error
+                # A memory that is short says more than a format that is missing.
+                refusal = error if not refusal or self._is_short(error) else refusal
             if plans and not off_chip and all(stage.count == 1 for stage in plans[-1].body[1:]):
                 break
         if not plans and refusal:
             raise refusal
         return min(plans, key=lambda plan: plan.cycles)
+
+    def _is_short(self, error: DoesNotFit) -> bool:
+        return error.memory is not None and error.words > self._design.depth(error.memory)
 
     def _plan(self, length: int, off_chip: frozenset[Held], residency: Residency) -> Plan:
         stager, head, room = self._stager, None, Counter(self._depths)
@@ -247,7 +254,8 @@ class Planner:
                 allowed = {
                     x: max(words * share, spare[x] or words * share) for x, words in room.items()
                 }
-                if all(stage.words.get(x, 0) <= words for x, words in allowed.items()):
+                fits = all(stage.words.get(x, 0) <= words for x, words in allowed.items())
+                if fits and stage.cycles < math.inf:
                     return stage
         memory = min(room, key=lambda x: room[x] - stage.words.get(x, 0))
         words = self._depths[memory] - room[memory] + stage.words.get(memory, 0)

@@ -72,9 +72,7 @@ class Stager:
         for work in self.work:
             if isinstance(work, Passage):
                 offered = transfers.stores if work.outward else transfers.loads
-                kind = limits.first_format(
-                    work.layer, passage_formats(design, work), offered
-                )
+                kind = limits.first_format(work.layer, passage_formats(design, work), offered)
                 self.streams[work] = Packed(work.held, kind, flush, design.bus_bits)
         machine = isa.machine(design)
         self.overhead = machine.latency + machine.instruction_beats[Engine.COMPUTE] + _FETCH_CYCLES
@@ -139,7 +137,10 @@ class Stager:
             words[held.memory] += self.size[held]
         for held, rows in rings.items():
             words[held.memory] += rows * self.line[held]
-        cycles = self._cycles(steps, count, ahead, loads, stores, residency)
+        try:
+            cycles = self._cycles(steps, count, ahead, loads, stores, residency)
+        except limits.DoesNotFit:
+            cycles = math.inf  # The design has no format in which a tensor could leave the chip.
         return Stage(steps, bands, count, rings, loads, stores, reuses, words, cycles)
 
     def peak(self, steps: range, lasting: frozenset[Held], residency: Residency) -> Counter[Memory]:
@@ -221,7 +222,8 @@ class Stager:
         `least_bands`, if they can."""
 
         def fits(stage: Stage) -> bool:
-            return all(words <= room.get(memory, 0) for memory, words in stage.words.items())
+            roomy = all(words <= room.get(memory, 0) for memory, words in stage.words.items())
+            return roomy and stage.cycles < math.inf
 
         def tight(cut: int) -> bool:
             """Whether a stage could gain by running past this point."""

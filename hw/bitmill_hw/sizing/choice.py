@@ -151,7 +151,9 @@ def _choose(
             refusals.append(refusal)
             if math.isfinite(refusal.overshoot):
                 # The estimates are short of area by that much.
-                queue = [x for x in queue if x.area.luts * refusal.overshoot <= estimate.area.luts] or queue
+                queue = [
+                    x for x in queue if x.area.luts * refusal.overshoot <= estimate.area.luts
+                ] or queue
             if not found and attempt >= _MOST_FITTINGS - 3:
                 queue.sort(key=lambda x: (x.area.blocks, x.area.luts))
             continue

@@ -10,7 +10,6 @@ from bitmill_hw.frame import TENSOR_MEMORIES, Memory
 _SMALL_SHARE = 0.1
 """Of the blocks: a table that needs no more than this to stay on chip is served before tensors."""
 _TINY_WORDS = 16
-_DEEPEST_IN_LUTS = 256
 
 
 class Demand(NamedTuple):
@@ -89,7 +88,7 @@ def allot(
     move_to_luts(_TINY_WORDS if blocks is None else 2 * _TINY_WORDS * (1 + fabric.paired))
     if blocks is not None and room() < 0:
         depths |= {x: min(y.least, y.wish) for x, y in demands.items() if x not in in_luts}
-        move_to_luts(_DEEPEST_IN_LUTS)
+        move_to_luts(max(depths.values()))
         tables = [memory for memory in demands if memory not in TENSOR_MEMORIES]
         for memory in tables:
             grow(memory, max(depths[memory], demands[memory].layer), min(room(), blocks / 3))

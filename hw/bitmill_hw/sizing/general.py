@@ -86,12 +86,13 @@ def _filled(array: Array, budget: Budget) -> Design:
     )
     design = every_unit(array, 1 << channels.bit_length() - 1, budget)
     assert budget.memory_kib
-    demands = {}
+    wishes = {}
     for memory, rams in isa.machine(design).rams.items():
         words = _SHARES.get(memory, 0.01) * budget.memory_kib * 8192 / sum(ram.bits for ram in rams)
-        demands[memory] = Demand(
-            tuple(rams), _LEAST_WORDS, max(1, round(words / _LEAST_WORDS)) * _LEAST_WORDS
-        )
+        wishes[memory.key] = max(1, round(words / _LEAST_WORDS)) * _LEAST_WORDS
+    # A tap's width follows from the depths.
+    roomy = isa.machine(design.replace(depths=wishes))
+    demands = {x: Demand(tuple(y), _LEAST_WORDS, wishes[x.key]) for x, y in roomy.rams.items()}
     memories = allot(design.fabric, demands, budget.blocks)
     design = design.replace(
         depths={x.key: y for x, y in memories.depths.items()},
