@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import FORMAT_VERSION, Design, read_stored
-from bitmill_hw.frame import MAX_WORDS, Array, Memory
+from bitmill_hw.frame import MAX_WORDS, TENSOR_MEMORIES, Array, Memory
 from bitmill_hw.sizing import size_design
 from bitmill_hw.sizing.depths import Demand, allot
 from bitmill_hw.version1 import DesignVersion1
@@ -50,7 +51,7 @@ class OlderDesign:
                 raise
             design = size_design(models, None, budget, **goal)
         with suppress(OverBudget, DoesNotFit):
-            deeper = self._deepened(design, budget, design.depth)
+            deeper = self._deepened(design, budget, lambda memory, _: design.depth(memory))
             # Longer addresses make longer instructions, which the program memory may not hold.
             frames = [[compile_model(x, y).frame_cycles for x in models] for y in (deeper, design)]
             if max(frames[0]) <= (goal.get("cycles") or 1.01 * max(frames[1])):
@@ -69,17 +70,20 @@ class OlderDesign:
             return _within(budget, old)
         arrays = [array] if array else _shrinking(old.array)
         ladders = zip(*(old.stand_ins(x, budget) for x in arrays), strict=True)
-        *roomier, least = (design for ladder in ladders for design in ladder)
-        for design in roomier:
-            with suppress(OverBudget):
-                return self._deepened(design, budget, lambda _: _LEAST_WORDS)
-        try:
-            return self._deepened(least, budget, lambda _: _LEAST_WORDS)
-        except OverBudget as refusal:
-            advice = "Give --for MODEL, to leave out the units that it does not need"
-            raise OverBudget(f"with the older units, {refusal.reason}. {advice}") from None
+        # Tensors can go in bands, but without a backing store the tables must be whole.
+        floors = [_least] if budget.backing else [_whole_tables, _least]
+        for ladder in ladders:
+            for design, floor in product(ladder, floors):
+                try:
+                    return self._deepened(design, budget, floor)
+                except OverBudget as refusal:
+                    reason = refusal.reason
+        advice = "Give --for MODEL, to leave out the units that it does not need"
+        raise OverBudget(f"with the older units, {reason}. {advice}")
 
-    def _deepened(self, design: Design, budget: Budget, least: Callable[[Memory], int]) -> Design:
+    def _deepened(
+        self, design: Design, budget: Budget, floor: Callable[[Memory, int], int]
+    ) -> Design:
         """With memories that hold what the older ones did, as far as the budget allows."""
         old, rams, widths = self._old, isa.machine(design).rams, _word_bits(design)
         if isinstance(old, Design):
@@ -87,14 +91,22 @@ class OlderDesign:
             wishes = {x: old.depth(x) * had.get(x, 0) / width for x, width in widths.items()}
         else:
             wishes = old.depths(design, widths)
-        demands = {
-            x: Demand(tuple(rams[x]), least(x), max(least(x), min(math.ceil(y), MAX_WORDS)))
-            for x, y in wishes.items()
-        }
+        demands = {}
+        for memory, words in wishes.items():
+            least = floor(memory, wish := min(math.ceil(words), MAX_WORDS))
+            demands[memory] = Demand(tuple(rams[memory]), least, max(least, wish))
         memories = allot(design.fabric, demands, budget.blocks)
         depths = {memory.key: depth for memory, depth in memories.depths.items()}
         in_luts = tuple(sorted(memory.key for memory in memories.in_luts))
         return _within(budget, design.replace(depths=depths, in_luts=in_luts))
+
+
+def _least(memory: Memory, wish: int) -> int:
+    return _LEAST_WORDS
+
+
+def _whole_tables(memory: Memory, wish: int) -> int:
+    return _LEAST_WORDS if memory in TENSOR_MEMORIES else max(_LEAST_WORDS, wish)
 
 
 def _word_bits(design: Design) -> dict[Memory, int]:
