@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -147,7 +148,9 @@ class Request:
         self.inputs, self.output = Inputs(model, paths), output
         self.min_score = MIN_SCORE if min_score is None else min_score
         self.shapes = [(len(self.inputs), *edge.source_shape) for edge in model.outputs]
-        self.pictures = draw and plugins.detection("plan_pictures")(self.inputs, draw, force)
+        self.pictures: Any = None
+        if draw:
+            self.pictures = plugins.detection("plan_pictures")(self.inputs, draw, force)
 
     def run(self, engine: Engine, progress: Progress | None = None) -> Results:
         keep = bool(self.output or engine.model.regression)

@@ -48,7 +48,7 @@ def evaluate(
     threads: ThreadsOption = 1,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure a classifier's accuracy, a regression's error, or a detector's mAP.
+    """Measure a model's accuracy, error or mAP.
 
     JSON: accuracy, top5, samples, notes. In place of the first two, a regression has rmse and mae,
     and a detector map and average_precision. A board adds frames_per_second and simulated.

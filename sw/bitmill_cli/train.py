@@ -47,7 +47,7 @@ def train(
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier run.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Train a classifier, a regression or a detector into RUN/model.bml.
+    """Train a network into RUN/model.bml.
 
     JSON: model, accuracy, top5, torch_accuracy, agreement, saturation, plain_layers, samples,
     epochs, notes. In place of the four scores, a regression has rmse, mae and torch_rmse, and a

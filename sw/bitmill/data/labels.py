@@ -57,6 +57,8 @@ def _flat(y: NDArray[Any], place: str) -> NDArray[Any]:
     """A vector, from that, a column or one-hot rows; or several float targets a sample."""
     if not y.size:
         raise BitmillError(f"{place} is empty.")
+    if y.dtype == object and all(isinstance(label, str) for label in y.flat):
+        y = y.astype(str)  # as pandas keeps names
     flags = y.ndim == 2 and y.dtype.kind in "biuf" and bool(((y == 0) | (y == 1)).all())
     one_hot = flags and bool((y.sum(1) == 1).all())
     if y.ndim == 2 and 1 in y.shape and not (len(y) == 1 and one_hot):

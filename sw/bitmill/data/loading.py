@@ -59,8 +59,7 @@ def _from_objects(source: Any, framing: Framing) -> Dataset:
     if _is_pair(source) and all(_is_arrays(part) or _is_items(part) for part in source):
         parts = list(source)
     if all(map(_is_items, parts)):
-        sets = [part.dataset if isinstance(part, Loader) else part for part in parts]
-        return torch_sets.load(dict(zip(PARTS, sets, strict=False)), framing)
+        return torch_sets.load(dict(zip(PARTS, parts, strict=False)), framing)
     if all(map(_is_arrays, parts)):
         keys = (f"{axis}_{part}" for part in PARTS for axis in "xy")
         given = (x for part in parts for x in part)

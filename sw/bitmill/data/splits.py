@@ -88,9 +88,10 @@ class Split(ABC):
 
     def digest(self) -> bytes:
         """A hash that changes with any sample or label."""
-        state = hashlib.sha256()
-        for x, labels in self.batches(max(1, _VALUES_AT_ONCE // math.prod(self.shape))):
-            state.update(x.tobytes() + labels.tobytes())
+        state = hashlib.sha256(self.labels.tobytes())
+        size = max(1, _VALUES_AT_ONCE // math.prod(self.shape))
+        for start in range(0, len(self), size):
+            state.update(self.saved(slice(start, start + size)).tobytes())
         return state.digest()
 
 

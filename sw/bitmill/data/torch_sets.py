@@ -25,7 +25,7 @@ class Items(Protocol):
 
 @runtime_checkable
 class Loader(Protocol):
-    """A `torch.utils.data.DataLoader`. Training makes its own batches, of the loader's data set."""
+    """A `torch.utils.data.DataLoader`. Training makes its own batches of what it draws."""
 
     dataset: Any
     batch_sampler: Any
@@ -105,14 +105,15 @@ def _numbers(sample: Any) -> NDArray[Any]:
 
 
 def load(given: Mapping[Part, Any], framing: Framing) -> Dataset:
-    first = next(iter(given.values()))
-    name = type(first).__name__
-    while not hasattr(first, "classes") and hasattr(first, "dataset"):
-        first = first.dataset  # a Subset
-    # A target transform may number the classes in another way.
-    named = hasattr(first, "classes") and not getattr(first, "target_transform", None)
-    names = [str(each) for each in first.classes] if named else None
+    given = {part: _sampled(x) if isinstance(x, Loader) else x for part, x in given.items()}
+    name = type(next(iter(given.values()))).__name__
     found = {part: _labels(items) for part, items in given.items()}
+    names, *others = own_names = [_names(items) for items in given.values()]
+    if all(own_names) and others not in ([], [names]):
+        # Each ImageFolder numbers the classes that it has.
+        found = {
+            part: np.array(own)[found[part]] for part, own in zip(found, own_names, strict=True)
+        }
     targets = labels.read(found, name, names, sparse_classes=False)
 
     def open_(part: Part) -> Split:
@@ -128,6 +129,35 @@ def load(given: Mapping[Part, Any], framing: Framing) -> Dataset:
 
     parts = PARTS if "train" in given else tuple(given)
     return Dataset(name, targets.classes, open_, parts, targets.numbered, "test" not in given)
+
+
+def _sampled(loader: Any) -> Any:
+    """The items that a loader draws. Two loaders may share a data set, and split it by samplers."""
+    from torch.utils.data import Subset, default_collate  # A loader shows that torch is there.
+
+    if loader.collate_fn is not default_collate:
+        raise BitmillError(
+            "the DataLoader has a collate_fn of its own, and training makes its own batches. Move "
+            "that work into the Dataset, and give that."
+        )
+    if not hasattr(loader.dataset, "__len__"):
+        return loader.dataset
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if sampler is None:
+        return Subset(loader.dataset, sorted({i for batch in loader.batch_sampler for i in batch}))
+    if hasattr(sampler, "weights"):
+        return Subset(loader.dataset, sampler.weights.nonzero().ravel().tolist())
+    if hasattr(sampler, "data_source") or hasattr(sampler, "num_replicas"):
+        return loader.dataset
+    return Subset(loader.dataset, sorted(set(map(int, sampler))))
+
+
+def _names(items: Any) -> list[str] | None:
+    while not hasattr(items, "classes") and hasattr(items, "dataset"):
+        items = items.dataset  # a Subset
+    # A target transform may number the classes in another way.
+    named = hasattr(items, "classes") and not getattr(items, "target_transform", None)
+    return [str(name) for name in items.classes] if named else None
 
 
 def _labels(items: Any) -> NDArray[Any]:

@@ -25,6 +25,20 @@ class InputQuantizer(nn.Module):
         """Values of the encoding, in a new tensor of x's float type."""
         raise NotImplementedError
 
+    @property
+    def spacing(self) -> float | None:
+        """The step between its levels, if they are too many to deploy as thresholds.
+
+        Conversion then rounds by one affine, which misses only values near a tie.
+        """
+        return None
+
+    def clipped(self, x: Tensor) -> Tensor:
+        """x within the levels, if there is a `spacing`: that affine must be shown where to clip."""
+        if (step := self.spacing) is None:
+            return x
+        return x.clamp(self.encoding.low * step, self.encoding.high * step)
+
     def gradient(self, x: Tensor, incoming: Tensor) -> Tensor:
         """The gradient to x, given the gradient to the quantized value."""
         return inside(incoming, x, *self.window)

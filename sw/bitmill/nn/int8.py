@@ -56,9 +56,13 @@ class Int8Input(Starting, InputQuantizer):
     def integers(self, x: Tensor) -> Tensor:
         return (x * self.multiplier).clamp_(self.encoding.low, self.encoding.high).round_()
 
-    def relaxed(self, x: Tensor) -> Tensor:
-        unit = float(self.unit)
-        return x.clamp(self.encoding.low * unit, self.encoding.high * unit)
+    @property
+    def spacing(self) -> float:
+        return 1 / float(self.multiplier)
+
+    def clipped(self, x: Tensor) -> Tensor:
+        # The model's own input quantizer is exact.
+        return x if self.first else super().clipped(x)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.training and not self.state & _FIXED:

@@ -51,9 +51,7 @@ class Product(nn.Module):
             return self._differentiable(x, weight, bias, inputs, weights)
         integers, scale = weights.integers(weight)
         with torch.no_grad():
-            # Conversion may round where it sees the clip, so the clip comes first.
-            clipped = inputs.relaxed(x) if isinstance(inputs, Int8Input) and not inputs.first else x
-            y = self.multiply(inputs.integers(clipped), integers, None)
+            y = self.multiply(inputs.integers(inputs.clipped(x)), integers, None)
             y *= self._by_filter(scale * inputs.unit)
             if bias is not None:
                 y += self._by_filter(bias)

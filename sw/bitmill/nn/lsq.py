@@ -14,6 +14,8 @@ from bitmill.nn.starting import Starting, best_steps
 from bitmill.nn.step_functions import inside
 from bitmill.nn.weight_quantizers import WeightQuantizer
 
+_MOST_BITS_BY_THRESHOLDS = 6
+
 
 class _Round(torch.autograd.Function):
     @staticmethod
@@ -63,6 +65,10 @@ class LsqInput(Starting, InputQuantizer):
     def unit(self) -> Tensor:  # type: ignore[override]
         return self.log_step.exp()
 
+    @property
+    def spacing(self) -> float | None:
+        return float(self.unit.detach()) if self.bits > _MOST_BITS_BY_THRESHOLDS else None
+
     def integers(self, x: Tensor) -> Tensor:
         return (x / self.unit.detach()).clamp_(self.encoding.low, self.encoding.high).round_()
 
@@ -73,7 +79,7 @@ class LsqInput(Starting, InputQuantizer):
         if self.due:
             self.start(x)
         if not torch.is_grad_enabled():
-            return self.integers(x) * self.unit
+            return self.integers(self.clipped(x)) * self.unit
         return _Round.apply(x, self.unit, self.encoding.low, self.encoding.high)
 
     def start(self, x: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch.fx.operator_schemas import normalize_function
 
 from bitmill.errors import BitmillError
 from bitmill.nn.input_quantizers import InputQuantizer
+from bitmill.nn.starting import Starting
 
 _DROPOUTS = {"dropout": nn.Dropout, "dropout1d": nn.Dropout1d, "dropout2d": nn.Dropout2d}
 _PRODUCTS = {
@@ -31,7 +32,7 @@ class Tracer(fx.Tracer):
     """Keeps layers and quantizers whole."""
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        ours = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear | InputQuantizer)
+        ours = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear | InputQuantizer | Starting)
         return ours or super().is_leaf_module(module, name)
 
 

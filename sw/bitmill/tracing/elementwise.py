@@ -12,7 +12,6 @@ from bitmill.fold import Builder, View
 from bitmill.fold.graph import SampleTernary
 from bitmill.fold.steps import Clip, Column, Floats, Linear, Quantizer, Rectifier, column
 from bitmill.nn import InputQuantizer, TernaryInput
-from bitmill.nn.int8 import Int8Input
 from bitmill.record import require
 from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import tensors_of
@@ -91,7 +90,7 @@ def _quantize(builder: Builder, module: Any, x: View) -> View:
     assert isinstance(module, InputQuantizer)
     if isinstance(module, TernaryInput) and module.per_sample:
         return builder.step(x, SampleTernary(module.ratio))
-    spacing = column(1 / float(module.multiplier)) if isinstance(module, Int8Input) else None
+    spacing = None if module.spacing is None else column(module.spacing)
     step = Quantizer(on_arrays(module.integers), module.encoding, column(1), column(0), spacing)
     return builder.step(x, step)
 

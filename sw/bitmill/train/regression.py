@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
+from bitmill.nn import starting
 from bitmill.train import own_networks
 from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed
@@ -60,6 +61,7 @@ class RegressionJob(Job):
     @torch.no_grad()
     def task(self, plan: Plan, network: nn.Module, teacher: nn.Module | None, batch: Batch) -> Task:
         self._place(plan, network, teacher, batch[0])
+        starting.start(network, batch[0], batch_statistics=True)
         self._last = _last_layer(network, batch[0][:2], plan.outputs)
         if self._last and self.skill(network, batch) > 0:
             # It was trained before, in the targets' own unit.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from bitmill import BitmillError, data
 from support.classifiers import colour_folder, pixels
@@ -44,6 +44,23 @@ def test_an_image_folder_is_read_as_its_folder_is(tmp_path):
     np.testing.assert_array_equal(turned.test.read().sum(axis=(1, 2)).argmax(1), turned.test.labels)
 
 
+def test_image_folders_that_lack_classes_are_matched_by_name(tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    parts = colour_folder(tmp_path / "a"), colour_folder(tmp_path / "b", ("red", "green"))
+    found = data.load(tuple(map(ImageFolder, parts)))
+    np.testing.assert_array_equal(
+        found.test.read().sum(axis=(1, 2)).argmax(1), 2 - found.test.labels
+    )
+
+
+def test_loaders_that_share_a_data_set_keep_their_own_samples():
+    samplers = SubsetRandomSampler(range(6, 30)), range(6)
+    found = data.load(tuple(DataLoader(TENSORS, 4, sampler=sampler) for sampler in samplers))
+    for split, x in (found.train, X[6:]), (found.test, X[:6]):
+        np.testing.assert_array_equal(split.saved(slice(None)), x)
+
+
 def test_random_transforms_are_drawn_anew():
     class Noisy(TensorDataset):
         def __getitem__(self, index):
@@ -59,6 +76,7 @@ def test_what_is_no_data_set_is_named():
         (TensorDataset(torch.zeros(30, 2, 2, 2, 2), torch.tensor(Y)), "1 to 3 axes"),
         (TensorDataset(torch.full((30, 2), torch.nan), torch.tensor(Y)), "NaN"),
         (((X, Y), TENSORS), "a pair of the same kind"),
+        (DataLoader(TENSORS, collate_fn=list), "collate_fn"),
         (X, r"arrays as \(x, y\)"),
     ):
         with pytest.raises(BitmillError, match=cause):

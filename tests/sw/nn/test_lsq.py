@@ -99,6 +99,17 @@ def test_a_quantized_network_starts_near_its_float_one(trained, method, bits, ca
     assert (answers == scores.argmax(1).numpy()).mean() >= 0.99
 
 
+@pytest.mark.parametrize("bits", [6, 8])
+def test_fine_steps_are_deployed_as_affines(bits):
+    network = bitmill.zoo.build(
+        "dscnn", None, 3, (1, 9, 4), bits=(8, bits), width=0.1, quantize_first=True
+    )
+    x = torch.randn(64, 1, 9, 4)
+    torch.optim.swa_utils.update_bn([x], network)
+    model, report = bitmill.tracing.convert_with_report(network, 1.5 * x)
+    assert any(layer.quantize for layer in model.layers) == (bits == 6) and report.error < 0.03
+
+
 def test_each_tensor_gets_the_sign_that_it_needs(trained):
     network = quantize(trained[0], "lsq", calibration=trained[1])
     encodings = [network[index].input_quantizer.encoding for index in (3, 5, 8)]

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from bitmill import BitmillError, tracing
+from bitmill import BitmillError, tracing, zoo
 from bitmill.nn import QuantLayer, quantize
 
 
@@ -123,6 +123,11 @@ def test_what_could_not_be_converted_is_refused_at_once():
     for calibration in None, torch.randn(2, 1, 28, 28):
         with pytest.raises(BitmillError, match=r"(?s)cannot be deployed.*'1'.*'3'"):
             quantize(source, "lsq", calibration=calibration)
+
+
+def test_a_float_architecture_for_vectors_can_be_quantized():
+    network = quantize(zoo.build("mlp", "float", 3, (5,), width=0.1), "lsq")
+    assert real_layers(network) == {"dense1.layer", "scores"}
 
 
 def test_refusals():
