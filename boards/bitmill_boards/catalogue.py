@@ -85,7 +85,7 @@ def _merged(
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(merged.get(key), dict):
             merged[key] = _merged(merged[key], value, removing)
-        elif value is False and removing and key in merged:
+        elif value is False and removing and not isinstance(merged.get(key, False), bool):
             del merged[key]
         else:
             merged[key] = value

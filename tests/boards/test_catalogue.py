@@ -85,9 +85,11 @@ def test_the_fastest_baud_rate_that_the_bridge_and_the_clock_allow():
 def test_a_file_extends_a_known_board(tmp_path):
     (path := tmp_path / "mine.toml").write_text(
         'extends = "ULX3S-85F"\ndevice = "45k"\nsdram = false\npins.rx.site = "B11"\n'
+        "bridge.programs = false\n"
     )
     mine, known = bitmill_boards.find_board(path), KNOWN["ulx3s-45f"]
     assert (mine.luts, mine.sdram, mine.held_high) == (known.luts, None, known.held_high)
+    assert not mine.bridge.programs
     assert (mine.pins.rx.site, mine.pins.rx.attributes) == ("B11", known.pins.rx.attributes)
     for text, message in ('extends = "ulx3s"', "Did you mean"), ('sdram.ba = "A1 A2 A3"', "3 pins"):
         path.write_text(text if "extends" in text else f'extends = "ulx3s-85f"\n{text}')

@@ -12,6 +12,7 @@ _GRACE_CYCLES = 100_000
 _READ_AFTER_A_JOB = Register.STATUS, Register.CYCLES
 """The driver always asks for these, and fetching them with the output saves two round trips."""
 _REGISTER_SHIFT, _MORE_SHIFT = COMMAND["register"].offset, COMMAND["more"].offset
+_Commands = list[bytes | memoryview]
 
 
 class PacketTransport(Closing):
@@ -23,7 +24,7 @@ class PacketTransport(Closing):
 
     def __init__(self, wire: Wire, sizes: Sizes, bus_bits: int) -> None:
         self._wire, self._sizes, self._word = wire, sizes, bus_bits // 8
-        self._commands: list[bytes | memoryview] = []
+        self._writes: _Commands = []
         self._fetched: dict[int, int] = {}
         self._in_step, self._earlier_retries, self._earlier_cycles = True, 0, 0
         try:
@@ -45,38 +46,34 @@ class PacketTransport(Closing):
     def read(self, register: int) -> int:
         if register in self._fetched:
             return self._fetched.pop(register)
-        self._commands.append(self._command(Operation.READ, register))
-        return int.from_bytes(self._flush(_GRACE_CYCLES), "little")
+        return int.from_bytes(self._flush([self._command(Operation.READ, register)]), "little")
 
     def write(self, register: int, value: int) -> None:
         self._fetched.clear()
-        word = value.to_bytes(self._word, "little")
-        self._commands.append(self._command(Operation.WRITE, register) + word)
+        self._writes.append(self._writing(register, value))
 
     def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:
         if not self._in_step:
             # An interrupted job would take this one's input, and answer with its own output.
             self.write(Register.COMMAND, registers.command("reset"))
-        self.write(Register.COMMAND, command)
-        view, most = memoryview(data), self._word << COMMAND["more"].width
+        word, view = self._word, memoryview(data)
+        job: _Commands = [self._writing(Register.COMMAND, command)]
+        most = word << COMMAND["more"].width
         for start in range(0, len(view), most):
             part = view[start : start + most]
-            more = len(part) // self._word - 1
-            self._commands += self._command(Operation.STREAM, more=more), part
-        self._commands.append(self._command(Operation.FINISH))
-        self._commands += (self._command(Operation.READ, x) for x in _READ_AFTER_A_JOB)
-        answers = self._flush(_PATIENCE * cycles + _GRACE_CYCLES)
-        end = len(answers) - len(_READ_AFTER_A_JOB) * self._word
-        for register, start in zip(
-            _READ_AFTER_A_JOB, range(end, len(answers), self._word), strict=True
-        ):
-            self._fetched[register] = int.from_bytes(answers[start : start + self._word], "little")
+            job += self._command(Operation.STREAM, more=len(part) // word - 1), part
+        job.append(self._command(Operation.FINISH))
+        job += (self._command(Operation.READ, register) for register in _READ_AFTER_A_JOB)
+        answers = self._flush(job, cycles)
+        end = len(answers) - len(_READ_AFTER_A_JOB) * word
+        for index, register in enumerate(_READ_AFTER_A_JOB):
+            self._fetched[register] = int.from_bytes(answers[end + index * word :][:word], "little")
         return answers[:end]
 
     def close(self) -> None:
         try:
-            if self._commands and self._in_step:
-                self._flush(_GRACE_CYCLES)
+            if self._writes and self._in_step:
+                self._flush([])
         finally:
             self._wire.close()
 
@@ -84,14 +81,18 @@ class PacketTransport(Closing):
         word = operation | register >> 2 << _REGISTER_SHIFT | more << _MORE_SHIFT
         return word.to_bytes(self._word, "little")
 
-    def _flush(self, patience: int) -> bytes:
-        commands, self._commands = b"".join(self._commands), []
+    def _writing(self, register: int, value: int) -> bytes:
+        return self._command(Operation.WRITE, register) + value.to_bytes(self._word, "little")
+
+    def _flush(self, commands: _Commands, cycles: int = 0) -> bytes:
+        """Send the waiting writes and then these commands, and return all their answers."""
+        stream, self._writes = b"".join(self._writes + commands), []
         self._fetched.clear()
         if not self._in_step:
             ended, self._session = self._session, Session(self._wire, self._sizes)
             self._earlier_retries += ended.retries
             self._earlier_cycles += ended.cycles
         self._in_step = False
-        answers = self._session.transfer(commands, patience)
+        answers = self._session.transfer(stream, _PATIENCE * cycles + _GRACE_CYCLES)
         self._in_step = True
         return answers

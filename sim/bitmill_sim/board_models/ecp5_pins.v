@@ -15,6 +15,11 @@ module ODDRX1F (input SCLK, RST, D0, D1, output Q);
   assign Q = SCLK ? high : low;
 endmodule
 
+module bitmill_pad #(parameter DIR = "BIDIR") (input I, T, output O, inout B);
+  assign B = T ? 1'bz : I;
+  assign O = B;
+endmodule
+
 // Yosys has its own models of the rest, which come with a netlist.
 `ifndef NETLIST
 module OFS1P3BX (input SCLK, SP, PD, D, output reg Q);
@@ -26,7 +31,6 @@ module IFS1P3BX (input SCLK, SP, PD, D, output reg Q);
 endmodule
 
 module BB (input I, T, output O, inout B);
-  assign B = T ? 1'bz : I;
-  assign O = B;
+  bitmill_pad pad (.I(I), .T(T), .O(O), .B(B));
 endmodule
 `endif
