@@ -18,6 +18,7 @@ from bitmill.model import (
     SpaceToDepth,
     SumPool,
     TensorType,
+    Threshold,
     odd,
     signed,
     unsigned,
@@ -104,6 +105,23 @@ def big_pool():
     return b
 
 
+def even_levels():
+    """255 levels on a line, some a step off it, as an imported quantizer has, rising or falling."""
+    b = Builder(7, (5, 9, 11), signed(8))
+    for weights, spacings in (signed(8), (4, 600)), (TERNARY, (4, 9)):
+        b.layer(b.conv(37, (2, 2), weights, INPUT), source=INPUT, quantize=odd(8))
+        lines = (np.arange(255) - b.rng.uniform(0, 255, (37, 1))) * b.rng.uniform(
+            *spacings, (37, 1)
+        )
+        levels = np.ceil(lines + b.rng.uniform(-0.3, 0.3, lines.shape))
+        steps = np.ones((37, 255)) * b.rng.choice([-1, 1], (37, 1))
+        base = 255 * (steps[:, 0] < 0)
+        steps[3], steps[4, 1:], steps[5, :100], levels[6, :50] = 0, 0, 0, -(2**31)
+        quantize = Threshold(encoding=odd(8), base=base, levels=levels, steps=steps)
+        b.layers[-1] = b.layers[-1].model_copy(update={"quantize": quantize})
+    return b
+
+
 def addressed():
     """Concatenations and slices of whole words of channels, which are read where they lie."""
     b = Builder(5, (3, 5, 6), signed(8), samples=3)
@@ -174,6 +192,7 @@ CASES = {
     "channels-last-reshaped": lambda: channels_last((4, 5, 6), (2, 6, 10)),
     "flattened": flattened,
     "big-pool": big_pool,
+    "even-levels": even_levels,
     "addressed": addressed,
     "shuffled": shuffled,
 }

@@ -140,11 +140,14 @@ class Output(Record):
             case "relu":
                 y = np.maximum(y, 0)
             case "sigmoid":
-                y = np.exp(-np.logaddexp(0, -y))
+                with np.errstate(over="ignore"):
+                    y = 1 / (1 + np.exp(-y))
             case "softmax" | "log_softmax":
                 axis = -1 if self.axis is None else 1 + self.axis
-                y = y - np.logaddexp.reduce(y, axis=axis, keepdims=True)
-                y = np.exp(y) if self.activation == "softmax" else y
+                y = y - y.max(axis, keepdims=True)
+                powers = np.exp(y)
+                total = powers.sum(axis, keepdims=True, dtype=np.float64).astype(y.dtype)
+                y = powers / total if self.activation == "softmax" else y - np.log(total)
             case _:
                 assert_never(self.activation)
         return self.rounding(y) if self.rounding else y

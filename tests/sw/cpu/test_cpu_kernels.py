@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from bitmill import cpu, golden
+from bitmill.cpu.codegen.isa import PORTABLE
+from bitmill.cpu.kernels.thresholds import ThresholdStage
 from bitmill.model import BIPOLAR, WIDE, Affine, Layer, Ternarize, signed
 from support import kernel_cases, random_models
 
@@ -28,6 +30,15 @@ def test_random_models(make, seed):
 def test_layers_that_are_not_stored_and_samples_that_share_weights(name):
     builder = kernel_cases.CASES[name]()
     assert_same(builder.model(), builder.x[builder.rng.integers(len(builder.x), size=19)], None)
+
+
+def test_evenly_spaced_levels_take_the_line():
+    model, x = kernel_cases.case("even-levels")
+    for layer in model.layers:
+        sums = layer.stage_types(model.types)[1]
+        assert ThresholdStage(layer.quantize, sums, PORTABLE)._even
+    x = np.random.default_rng(0).integers(-128, 128, (200, *x.shape[1:])).astype(np.float32)
+    assert_same(model, x, None, trace=False)
 
 
 def test_outputs_with_channels_last_and_softmax():

@@ -30,6 +30,8 @@ class Type(NamedTuple):
 
 I32 = Type(32)
 F32 = Type(32, real=True)
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+"""Adding it rounds a small float32 to an integer, ties to even, and leaves that in the low bits."""
 
 
 def _operator(integer: str, real: str = "") -> Any:

@@ -8,14 +8,12 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset
-from bitmill.cpu.codegen.values import F32, I32, Type, Value, Variable
+from bitmill.cpu.codegen.values import F32, I32, ROUNDER, ROUNDER_BITS, Type, Value, Variable
 from bitmill.cpu.kernels.layout import Bits, Layout, Pixel, Plain, planes_of
 from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
 from bitmill.model import Input
 
-_ROUNDER = 1.5 * 2**23
-"""Adding it rounds a small float to an integer, ties to even, and leaves that in the low bits."""
 _MANY_LEVELS = 31
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
@@ -35,7 +33,7 @@ def _round(x: Value, low: int, high: int) -> Value:
     """The nearest integer from `low` to `high`, less `low`. NaN counts as `low`."""
     x = x.compare("gt", low).select(x, low)
     x = x.compare("lt", high).select(x, high)
-    return (x + _ROUNDER).view(32) - (int(np.float32(_ROUNDER).view(np.int32)) + low)
+    return (x + ROUNDER).view(32) - (ROUNDER_BITS + low)
 
 
 class Quantizer:

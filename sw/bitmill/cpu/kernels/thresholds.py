@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, round_up
 from bitmill.cpu.codegen.values import Type, Value, Variable
+from bitmill.cpu.kernels.even_levels import EvenLevels
 from bitmill.cpu.kernels.layout import Pixel, Values, pack
 from bitmill.cpu.kernels.stages import PerChannel, Stage, blocked, falling_channels
 from bitmill.model import TERNARY, WIDE, Encoding, TensorType, Threshold
@@ -44,9 +46,29 @@ class ThresholdStage(Stage):
         return _Thresholded(self, self._narrow(x.vector) if self._narrow else x.vector, block)
 
     @cached_property
+    def _moves(self) -> NDArray[np.bool_]:
+        """The levels that change the code, and that some values reach and others miss."""
+        return np.asarray((np.diff(self._codes) != 0) & (self._clipped > self._low))
+
+    @cached_property
+    def _even(self) -> tuple[EvenLevels, PerChannel] | None:
+        """Many levels on a line, and each channel's value before them and step at each."""
+        if self.few_levels or self.falling is None:
+            return None
+        levels = [
+            own[moves] if moves.any() else own[:1]
+            for own, moves in zip(self._clipped, self._moves, strict=True)
+        ]
+        steps = np.where(self.falling, -1, 1) * self._moves.any(axis=1)
+        first = self._codes[:, -1] - steps * self._moves.sum(axis=1)
+        values = np.column_stack([first, steps]) * self._encoding.step + [self._encoding.low, 0]
+        even = EvenLevels.of(levels, self._lanes)
+        return (even, PerChannel(values, self._lanes, np.int16)) if even else None
+
+    @cached_property
     def _table(self) -> tuple[PerChannel, int, Buffer] | None:
         """Many levels close together, as a curve on a sum has, become a table of codes."""
-        moves = (np.diff(self._codes) != 0) & (self._clipped > self._low)
+        moves = self._moves
         last = np.where(moves, self._clipped, self._low).max(axis=1).astype(np.int64)
         first = np.where(moves, self._clipped, last[:, None] + 1).min(axis=1) - 1
         span, channels = int((last - first).max()) + 1, round_up(len(last), self._lanes)
@@ -60,6 +82,10 @@ class ThresholdStage(Stage):
 
     def values(self, x: Value, block: Offset) -> Value:
         code = x.code
+        if self._even:
+            levels, values = self._even
+            count = levels.count(x, block).resize(16)
+            return values.load(code, block, 0) + count * values.load(code, block, 1)
         if self._table:
             first, span, table = self._table
             at = (
