@@ -21,7 +21,7 @@ def _line(levels: NDArray[Any]) -> tuple[Any, ...] | None:
     """
     steps, edges = np.arange(len(levels)), levels - 0.5
     spacing = np.polyfit(steps, edges, 1)[0] if levels[-1] > levels[0] else 1
-    slope, intercept = np.float32([1 / spacing, steps.mean() - edges.mean() / spacing])
+    slope, intercept = np.array([1 / spacing, steps.mean() - edges.mean() / spacing], np.float32)
     reached, missed = (
         x.astype(np.float32) * slope + intercept - steps.astype(np.float32)
         for x in (levels, levels - 1)
