@@ -118,7 +118,7 @@ def generate(
             chosen, models, array, latency=latency, fps=fps, luts=luts, progress=progress,
             older=None if older is None else OlderDesign(older),
         )  # fmt: skip
-        return write_design(folder, chosen, design, _option(board))
+        return write_design(folder, chosen, design, _option(board), models)
 
 
 def _configured(board: Board, **options: Any) -> Board:
@@ -154,11 +154,15 @@ def remove_board_files(folder: Path) -> None:
 
 
 def write_design(
-    folder: Path, board: Board, design: Design, asked_as: str | None = None
+    folder: Path,
+    board: Board,
+    design: Design,
+    asked_as: str | None = None,
+    models: Sequence[Model] = (),
 ) -> BoardDesign:
     """Replace the design in a folder. If any file cannot be written, the old one stays whole."""
     link = links.of(board)
-    texts = core.design_files(design) | link.files(design)
+    texts = core.design_files(design) | link.files(design) | link.host_files(design, models)
     texts[BOARD_FILE] = stored.board_json(board, design.hash, asked_as)
     contents = {name: x.encode() if isinstance(x, str) else x for name, x in texts.items()}
     hardware = {name: contents[name] for name in (VERILOG_FILE, *link.sources())}
@@ -166,3 +170,11 @@ def write_design(
     stale = _board_paths(folder) if (folder / BOARD_FILE).exists() else ()
     files.write_all({folder / name: content for name, content in contents.items()}, stale)
     return BoardDesign(folder, board, design)
+
+
+def host_files(model: Model, design: str | Path) -> dict[str, str]:
+    """By name, what a design's board needs to run a model without bitmill: a PYNQ's driver."""
+    if not Path(design, BOARD_FILE).exists():
+        return {}
+    target = BoardDesign.load(design)
+    return links.of(target.board).host_files(target.design, [model])

@@ -25,8 +25,14 @@ def compile_(
     """
     import bitmill
     import bitmill_hw
+    from bitmill_boards.folder import host_files
 
-    program, paths = bitmill_hw.compile_to(bitmill.load(model_path), design, output, force)
+    model = bitmill.load(model_path)
+    drivers = {output / name: text for name, text in host_files(model, design).items()}
+    bitmill.files.refuse_overwrite(*drivers, force=force)
+    program, paths = bitmill_hw.compile_to(model, design, output, force)
+    bitmill.files.write_all(drivers)
+    paths += drivers
     sizes = {name: len(stream) for name, stream in program.streams.items()}
     if as_json:
         print_json(

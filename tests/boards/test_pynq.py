@@ -5,6 +5,7 @@ BITMILL_PYNQ_PYTHON names a Python like the board's: 3.10, with NumPy 1 and noth
 
 import os
 import shutil
+import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -17,9 +18,12 @@ import pytest
 
 import bitmill_boards
 from bitmill import BitmillError, golden
+from bitmill.batches import Layout
+from bitmill.model import BIPOLAR, Rounding, signed
 from bitmill_boards.folder import write_design
 from bitmill_sim.simulator import Simulator
 from support import boards, designs
+from support.random_models import Builder, graph
 
 MOCK = Path(boards.__file__).with_name("mock_pynq.py")
 PYTHON = os.environ.get("BITMILL_PYNQ_PYTHON", sys.executable)
@@ -115,3 +119,60 @@ def test_what_is_missing_or_stale_is_named(target, board):
     assert "Permission denied" in refusal()
     target.bitstream.unlink()
     assert "vivado -mode batch" in refusal()
+
+
+NOTEBOOK = """
+import sys
+import numpy as np
+from bitmill_pynq import DriverError, Network
+
+first = Network()
+given = np.load("inputs.npz")
+for index in range(len(given)):
+    net = Network(index, first.accelerator)
+    y = net(given[f"arr_{index}"])
+    np.savez(f"outputs{index}.npz", *(y if isinstance(y, tuple) else [y]))
+for wrong in given["arr_0"] / 255, given["arr_0"][..., :2]:
+    try:
+        first(wrong)
+    except DriverError as error:
+        print(error)
+print(ascii(first.classes), any(name.startswith("bitmill.") for name in sys.modules))
+"""
+
+
+def in_a_notebook(folder, board, inputs):
+    np.savez(folder / "inputs.npz", *inputs)
+    (folder / "notebook.py").write_text(NOTEBOOK)
+    printed = subprocess.check_output([board / "python3", "notebook.py"], cwd=folder, text=True)
+    return printed, [list(np.load(folder / f"outputs{k}.npz").values()) for k in range(len(inputs))]
+
+
+def test_a_notebook_gets_goldens_outputs(target, board, command, tmp_path):
+    colours = boards.colours().replace(classes=("'; exit() #", "café\n", "[str] = []\n"))
+    pixels = np.random.default_rng(0).integers(256, size=(3, *Layout.of(colours.input).shape))
+    dense = Builder(0, (21, 1, 1), BIPOLAR, samples=7)
+    dense.layer(dense.conv(5, (1, 1), signed(8)))
+    ending = {"activation": "softmax", "rounding": Rounding(step=1 / 64, low=0, high=64)}
+    mlp = dense.model()
+    mlp = mlp.replace(outputs=[mlp.outputs[0].model_copy(update=ending)])
+    cases = [(colours, pixels.astype(np.uint8)), boards.two_layers(), (mlp, dense.x)]
+    cases += [graph(seed, channels=6, size=5) for seed in range(4)]
+    models, inputs = zip(*cases, strict=True)
+    assert any(model.outputs[1:] for model in models)
+    folder = write_design(tmp_path / "all", target.board, target.design, None, models).folder
+    for path in target.folder.glob("bitmill.[bh]*"):
+        shutil.copy(path, folder)
+
+    printed, outputs = in_a_notebook(folder, board, inputs)
+    for (model, x), got in zip(cases, outputs, strict=True):
+        expected = golden.Engine(model)(x)
+        np.testing.assert_equal(got, list(expected) if model.outputs[1:] else [expected])
+    assert "takes uint8 pixels" in printed and "a sample has shape" in printed
+    assert f"{list(colours.classes)!a} False" in printed
+
+    # Retrained weights need another driver, and no other overlay.
+    colours.save(tmp_path / "new.bml")
+    arguments = "--design", target.folder, "-o", folder, "--force"
+    assert "bitmill_pynq.py" in command("compile", tmp_path / "new.bml", *arguments).out
+    np.testing.assert_equal(in_a_notebook(folder, board, inputs[:1])[1], outputs[:1])

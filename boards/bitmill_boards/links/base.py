@@ -1,13 +1,14 @@
 """What every link offers, and what the links that carry packets share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from amaranth import Module, ResetInserter, Value
 from amaranth.lib import wiring
 
+from bitmill.model import Model
 from bitmill_boards import families, identity, pll, sources, top
 from bitmill_boards.board import Board
 from bitmill_boards.links import packets
@@ -60,7 +61,7 @@ class Link(ABC):
 
     @abstractmethod
     def files(self, design: Design) -> dict[str, str]:
-        """The contents of all the files that the board adds to a design folder, by name."""
+        """The contents of the files that the tools need beside the core's, by name."""
 
     @abstractmethod
     def area(self) -> Area: ...
@@ -71,6 +72,10 @@ class Link(ABC):
 
     @abstractmethod
     def connect(self, port: str | None, folder: Path, design: Design) -> Connection: ...
+
+    def host_files(self, design: Design, models: Sequence[Model]) -> dict[str, str]:
+        """By name, the files with which a host that lacks bitmill runs these models."""
+        return {}
 
     def is_virtual(self, port: str) -> bool:
         """Whether a port leads to this computer, so that programming a board cannot help it."""

@@ -1,24 +1,22 @@
 """The link on a Zynq board that runs PYNQ: an AXI DMA engine, and a driver on its processor."""
 
 import importlib.util
-import pprint
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import resources
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from amaranth.lib.wiring import In
 
 from bitmill.errors import BitmillError
+from bitmill.model import Model
 from bitmill_boards import families, identity, sources
 from bitmill_boards.families.xc7 import SCRIPT_FILE, vivado_script
-from bitmill_boards.links import pynq_driver
+from bitmill_boards.links import pynq_driver, pynq_file
 from bitmill_boards.links.base import Connection, Link
 from bitmill_boards.links.ssh import SshTransport
 from bitmill_boards.top import core_signature
-from bitmill_hw import registers, verilog
+from bitmill_hw import verilog
 from bitmill_hw.design import Design
 from bitmill_hw.fabric import Area
 
@@ -47,13 +45,13 @@ class Pynq(Link):
             first_divider=first, second_divider=second, bus_bits=design.bus_bits,
             external_memory=int(design.has_axi_master),
         )  # fmt: skip
-        driver = resources.files(__package__).joinpath("pynq_driver.py").read_text()
-        settings = pprint.pformat(self._settings(design), sort_dicts=False, width=100)
         return {
             SCRIPT_FILE: script,
             sources.OVERLAY_FILE: _overlay(design) + identity.VERILOG,
-            sources.DRIVER_FILE: driver.replace("Any] = {}\n", f"Any] = {settings}\n", 1),
         }
+
+    def host_files(self, design: Design, models: Sequence[Model]) -> dict[str, str]:
+        return {sources.DRIVER_FILE: pynq_file.driver_file(self.board, design, models)}
 
     def area(self) -> Area:
         return _SHELL
@@ -75,7 +73,7 @@ class Pynq(Link):
                     f"vivado -mode batch -source {SCRIPT_FILE}"
                 )
         if port is None:
-            return _OnTheBoard(bitstream, self._settings(design))
+            return _OnTheBoard(bitstream, pynq_file.settings(self.board, design))
         return SshTransport(port, folder, bitstream)
 
     def _dividers(self) -> tuple[int, int]:
@@ -88,16 +86,6 @@ class Pynq(Link):
                 f"cannot make {mhz:g} MHz. The nearest clock is {nearest:.3f}."
             )
         return first, second
-
-    def _settings(self, design: Design) -> dict[str, Any]:
-        return {
-            "clock_mhz": self.board.clock_mhz,
-            "design": design.hash,
-            "memory_bytes": design.program_limit * design.bus_bits // 8 * design.has_axi_master,
-            "registers": {register.name: register.value for register in registers.Register},
-            "commands": {name: 1 << field.offset for name, field in registers.COMMAND},
-            "status": {name: 1 << field.offset for name, field in registers.STATUS},
-        }
 
 
 @contextmanager

@@ -1,5 +1,10 @@
 """Drives a bitmill overlay on a PYNQ board, as root. It needs only Python 3.10, NumPy and pynq.
 
+    from bitmill_pynq import Network
+
+    net = Network()
+    scores = net(images)
+
 Run as a program, it serves `bitmill --port ssh://USER@HOST` on its standard input and output.
 """
 
