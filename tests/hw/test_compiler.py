@@ -1,4 +1,4 @@
-"""What the compiler refuses, and what `generate` writes."""
+"""What the compiler refuses, how it lays tensors out, and the Verilog that a design gives."""
 
 import os
 import subprocess
@@ -8,106 +8,85 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitmill.model import BIPOLAR, INPUT, WIDE, signed, unsigned
+from bitmill.model import BIPOLAR, INPUT, TERNARY, WIDE, SumPool, signed, unsigned
 from bitmill_hw import performance
-from bitmill_hw.area import estimate
-from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import compile_model
-from bitmill_hw.design import Array, Backing
-from bitmill_hw.sizing import size_design
+from bitmill_hw.design import Backing
+from bitmill_hw.units.transfer import Transfers
 from bitmill_hw.verilog import accelerator_verilog
-from support import designs, random_models
-from support.designs import chain
+from support import designs
+from support.designs import altered, chain
+from support.random_models import ENCODINGS, Builder
+
+BITS_ONLY = altered(designs.ROOMY, byte_core=None)
+WINDOW = {"kernel": (2, 2), "stride": (1, 1)}
 
 
 @pytest.mark.parametrize(
     ("lack", "message"),
     [
-        ({"accumulator_bits": 6}, r"'layer0' needs \d+-bit accumulators, .* has 6-bit"),
-        ({"code_bits": 1}, "'layer0' needs 2-bit outputs, .* has 1-bit"),
+        ({"bit_core": {"accumulator_bits": 6}}, r"'layer0' needs \d+-bit accumulators, .* 6-bit"),
+        ({"bit_core": {"activation_bits": 2}}, "'layer0' needs 4-bit activations, .* has 2-bit"),
+        ({"bit_core": {"weight_bits": 1}}, "'layer0' needs 3-bit weights, .* has 1-bit"),
+        ({"thresholds": None}, "'layer0' needs the threshold unit, .* has none"),
+        ({"thresholds": {"code_bits": 1}}, "'layer0' needs thresholds that give 2 bits"),
+        ({"thresholds": {"pool_bits": 0}}, "'layer0' needs max pools .* has none"),
+        ({"thresholds": {"levels": 4}}, "'layer2' needs 6 thresholds a channel, .* has 4"),
+        ({"borders": None}, "'layer1' needs the border constants"),
         ({"extent_bits": 3}, "'layer0' needs 4-bit image coordinates"),
-        ({"pool_bits": 0}, "'layer0' needs pool windows of up to 2, .* has none"),
-        ({"code_steps": 2}, "'layer2' needs 4-level thresholds, .* has 3-level"),
-        ({"weight_words": 16}, r"'layer1' needs .* of weight memory.* has 256 bytes"),
-        ({"parameter_words": 16}, "'layer1' needs .* of threshold memory"),
-        ({"activation_words": 16}, "'layer0' needs .* of activation memory"),
-        ({"step_words": 8}, "'layer0' needs .* of step-table memory"),
-        ({"backing": Backing(kind="axi", words=64)}, "'layer3' needs .* of backing store"),
+        ({"transfers": Transfers()}, "'input' needs transfers of 4-bit codes"),
+        ({"depths": {"bit_weights": 16}}, "'layer0' needs .* of weight memory.* has 128 bytes"),
+        ({"depths": {"thresholds": 8}}, "'layer1' needs .* of threshold memory, with the layers"),
+        ({"depths": {"codes": 4}}, "'layer0' needs .* of code memory"),
+        ({"depths": {"taps": 8}}, "'layer0' needs .* of tap memory"),
+        ({"depths": {"program": 64}}, r"'layer\d' needs .* of program memory"),
+        ({"backing": Backing(kind="axi", words=64)}, r"'layer\d' needs .* of backing store"),
     ],
 )
 def test_a_refusal_names_the_layer_the_lack_and_the_way_out(lack, message):
-    with pytest.raises(DoesNotFit, match=f"layer {message}.*\n.*bitmill generate --for"):
-        compile_model(chain()[0], designs.lean().replace(**lack))
+    with pytest.raises(DoesNotFit, match=f"{message}.*\n.*bitmill generate --for"):
+        compile_model(chain()[0], altered(BITS_ONLY, **lack))
 
 
-def test_a_design_without_the_delta_unit_says_so():
-    builder = random_models.Builder(0, (2, 3, 3), BIPOLAR)
-    builder.layer(affine=WIDE, quantize="sample")
-    with pytest.raises(DoesNotFit, match=r"'layer0' needs .* input-dependent Δ, .* has none"):
-        compile_model(builder.model(), designs.ROOMY.replace(delta_bits=0))
-
-
-def test_a_design_holds_any_retraining_of_its_model():
-    design = size_design([chain()[0]], designs.LEAN_ARRAY)
-    assert len({compile_model(chain(seed)[0], design).tag for seed in range(20)}) == 20
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_a_design_sized_for_models_takes_them(seed):
-    models = [
-        make(seed, 20, 8)[0] for make in (random_models.graph, random_models.threshold_network)
-    ]
-    array = Array.parse(["1x1x2", "2x3x10", "1x7x30", "5x16x16"][seed % 4])
-    design = size_design(models, array)
-    for model in models:
-        assert all(compile_model(model, design).streams.values())
-
-
-def test_a_design_for_latency_can_join_its_strips():
-    builder = random_models.Builder(0, (8, 24, 6), BIPOLAR)
-    for _ in range(2):
-        builder.layer(builder.conv(16, (3, 3), signed(4), padding=(1, 1, 1, 1)), affine=unsigned(3))
-    builder.layer(builder.conv(2, (24, 6), BIPOLAR))
-    model = builder.model()
-    whole, split = (
-        compile_model(model, size_design([model], Array.parse("4x8x16"), latency=latency))
-        for latency in (False, True)
-    )
-    assert any(step.joins_strips for step in split.job.passes)
-    assert split.cycles() < whole.cycles() / 2
-
-
-def test_a_deep_memory_moves_into_luts_or_the_nearest_miss_is_named():
-    model, array = chain(shape=(1, 40, 40))[0], Array.parse("1x8x16")
-    plain = size_design([model], array, Budget("xc7"))
-    for blocks in range(estimate(plain).blocks, 0, -1):
-        try:
-            lean = size_design([model], array, Budget("xc7", memory_kib=2 * blocks))
-        except OverBudget as refusal:
-            assert f"about {2 * blocks + 2} KiB" in refusal.reason
-            break
-    assert lean.in_luts
-    assert b'"distributed"' in accelerator_verilog(lean)
+@pytest.mark.parametrize(
+    ("lack", "stages", "message"),
+    [
+        ({"delta": None}, {"affine": WIDE, "quantize": "sample"}, "input-dependent Δ"),
+        ({"affine": None}, {"affine": signed(8)}, "affine unit"),
+        ({"shortcut": None}, {"add": INPUT}, "shortcut adder"),
+        ({"lookups": None}, {"lookup": unsigned(4)}, "look-up table"),
+        ({"vector_core": None}, {"quantize": TERNARY}, "vector unit"),
+        ({"vector_core": {"sums": False}}, {"gather": SumPool(**WINDOW), "affine": WIDE}, "adds"),
+        ({"vector_core": {"maximum": False}}, {"pool": WINDOW}, "maxima"),
+    ],
+)
+def test_a_design_without_a_unit_says_so(lack, stages, message):
+    builder = Builder(0, (2, 3, 3), signed(4))
+    builder.layer(**stages)
+    with pytest.raises(DoesNotFit, match=f"'layer0' needs .*{message}.*, .* has none"):
+        compile_model(builder.model(), altered(BITS_ONLY, **lack))
 
 
 @pytest.mark.parametrize("name", designs.GENERAL)
-def test_tensors_come_back_as_they_were_packed(name):
+def test_an_input_is_its_codes_in_raster_order_whatever_the_design(name):
     design = designs.GENERAL[name]
-    for seed, encoding in enumerate(random_models.ENCODINGS):
-        builder = random_models.Builder(seed, (1 + 2 * seed, 2, 3), encoding)
-        builder.layer(pool={"kernel": (1, 1), "stride": (1, 1)})
-        tensor, values = (
-            compile_model(builder.model(), design).job.inputs[INPUT],
-            builder.tensors[INPUT],
-        )
-        np.testing.assert_array_equal(tensor.unpack(tensor.pack(values))[: len(values)], values)
+    for seed, encoding in enumerate(ENCODINGS):
+        builder = Builder(seed, (1 + seed % 6, 2, 3), encoding)
+        builder.layer(builder.conv(2, (1, 1), BIPOLAR))
+        form, values = compile_model(builder.model(), design).inputs[INPUT], builder.tensors[INPUT]
+        bits = next(size for size in (1, 2, 4, 8) if size >= encoding.bits)
+        codes = ((values[0] - encoding.low) // encoding.step).transpose(1, 2, 0).ravel().tolist()
+        number = sum(code << bits * place for place, code in enumerate(codes))
+        size = -(-len(codes) * bits // design.bus_bits) * design.bus_bits // 8
+        assert form.pack(values)[0].tobytes() == number.to_bytes(size, "little")
+        np.testing.assert_array_equal(form.unpack(form.pack(values), 2), values)
 
 
 def test_the_memory_map_follows_a_tensor_from_layer_to_layer():
-    memories = performance.memory_map(compile_model(chain()[0], designs.lean()))
-    activations, weights = memories[:2]
-    assert activations.writes["layer2"] == activations.reads["layer3"] != []
+    memories = {x.name: x for x in performance.memory_map(compile_model(chain()[0], BITS_ONLY))}
+    codes, weights = memories["code memory"], memories["weight memory"]
+    assert codes.writes["layer2"] == codes.reads["layer3"] != []
     spans = [span for spans in weights.reads.values() for span in spans]
     assert sorted(word for span in spans for word in span) == list(range(weights.used))
 
@@ -119,9 +98,9 @@ def test_the_verilog_is_the_same_everywhere_and_names_no_folder(tmp_path):
         "sys.stdout.buffer.write(verilog.accelerator_verilog(parameters))"
     )
     environment = os.environ | {"BITMILL_CACHE": str(tmp_path / "mon câche"), "PYTHONHASHSEED": "7"}
-    command = [sys.executable, "-c", program, designs.EXTERNAL.model_dump_json()]
+    command = [sys.executable, "-c", program, designs.INTERNAL.model_dump_json()]
     text = subprocess.check_output(command, env=environment, cwd=tmp_path)
-    assert text == accelerator_verilog(designs.EXTERNAL)
+    assert text == accelerator_verilog(designs.INTERNAL)
     for local in ".py", sys.prefix, Path(__file__).parents[2], tmp_path:
         assert f"{local}:".encode() not in text
         assert f"{local}/".encode() not in text

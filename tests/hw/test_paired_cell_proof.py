@@ -7,14 +7,12 @@ from pathlib import Path
 import pytest
 from amaranth import Assert, Cat, Module, Mux, Signal
 from amaranth.back import rtlil
-from bitmill_hw.units.array import SystolicArray
 
-from bitmill_hw import timing
-from bitmill_hw.design import Array
+from bitmill_hw.frame import Array, Frame
 from bitmill_hw.units import CELLS
+from bitmill_hw.units.bit_array import BitCore
 from bitmill_hw.units.pipeline import delay
-from bitmill_hw.units.popcount import popcount
-from support import designs
+from bitmill_hw.units.popcount import counter_tree, popcount
 
 FAMILIES = ["ecp5", "ice40", "xc7"]
 
@@ -37,30 +35,30 @@ def holds(folder, m, ports, latency):
 
 def cell_claim(family, error=lambda a, w: 0, lanes=6):
     """A whole one-cell array, on a tile of one word in every cycle."""
-    design = designs.ROOMY.replace(
-        array=Array(rows=1, columns=1, lanes=lanes), family=family, units=1, packer=None,
-        accumulator_bits=2, weight_words=2,
+    frame = Frame(
+        array=Array(rows=1, columns=1, lanes=lanes), family=family, channels=1, extent_bits=1,
+        span_bits=0, depths={"bit_weights": 2},
     )  # fmt: skip
+    core = BitCore(activation_bits=1, weight_bits=1, accumulator_bits=2)
     m, pairs = Module(), lanes // 2
-    m.submodules.array = array = SystolicArray(design)
+    m.submodules.array = array = core.array(frame)
     a, w, digit = Signal(lanes), Signal(lanes), Signal(2)
     w0, w1, correction = w[:pairs], w[pairs:], Mux(digit[1], 2, digit)
-    operands = array.operands
     m.d.comb += [
         array.fill.valid.eq(1),
         array.fill.data.eq(Cat(w1, ~(w0 ^ w1))),
         # The weights can be read a cycle after they are written.
-        operands.activations[0].eq(delay(m, a)),
-        operands.correction.eq(delay(m, correction)),
-        operands.control.valid.eq(1),
-        operands.control.last.eq(1),
+        array.operands[0].eq(delay(m, a)),
+        array.control.correction.eq(delay(m, correction)),
+        array.control.valid.eq(1),
+        array.control.last.eq(1),
     ]
     # Twice the sum of a · (w − correction / 2): weights in {0, 1}, {−½, ½} or {−1, 0}.
     plain_sum = 2 * sum(a & w) - correction * sum(a) + error(a, w)
-    # What the compiler folds into the thresholds: the value when every activation bit is 0.
+    # What the compiler folds into the offset: the value when every activation bit is 0.
     idle = 2 * sum(~(w0 | w1)) + correction * pairs
-    latency = 1 + timing.sum_ready(design) + timing.drained(design)
-    m.d.comb += Assert(array.values[0][0] == delay(m, plain_sum + idle, latency))
+    latency = 1 + core.ready(frame) + core.drained(frame)
+    m.d.comb += Assert(array.sums[0][0] == delay(m, plain_sum + idle, latency))
     return m, [a, w, digit], latency
 
 
@@ -76,7 +74,7 @@ def test_a_claim_that_is_wrong_for_one_input_is_refuted(tmp_path):
 @pytest.mark.parametrize("family", ["ecp5", "xc7"])
 def test_a_tree_with_every_size_of_counter_counts_its_bits(tmp_path, family):
     m, bits = Module(), Signal(12)
-    stages = timing.counter_tree(len(bits), family)
+    stages = counter_tree(len(bits), family)
     sizes = {size for stage in stages for level in stage for heap in level for size in heap}
     assert sizes >= ({3, 5, 6} if family == "xc7" else {2, 3})
     ((count, carry),) = popcount(m, list(bits), family)

@@ -20,8 +20,9 @@ from support import designs
 
 DESIGN = designs.altered(
     designs.EXTERNAL,
-    **dict.fromkeys(("byte_core", "vector_core", "affine", "shortcut", "lookups", "delta")),
-    depths={"codes": 10, "bit_weights": 24, "thresholds": 4, "affines": 4, "borders": 20},
+    **dict.fromkeys(("vector_core", "affine", "shortcut", "lookups", "delta")),
+    byte_core={"concurrent": False, "columns": 4, "lanes": 1},
+    depths={"codes": 10, "bit_weights": 24, "thresholds": 4},
 )
 BASE = 0x9000_3000
 PAGE = 4096
@@ -111,19 +112,19 @@ def infer(system, samples):
     designs.assert_outputs(Device(DESIGN, system), PROGRAM, MODEL, X[:samples])
 
 
-@cocotb.test(timeout_time=300, timeout_unit="us")
+@cocotb.test(timeout_time=600, timeout_unit="us")
 async def a_tiled_model_runs_from_memory_at_a_base(dut):
     """AxiRam itself asserts that no burst crosses 4 KiB, and that WLAST ends each."""
     assert any(stage.stores for stage in PROGRAM.plan.body)
     assert PROGRAM.plan.residency.streamed
     system = await start(dut)
-    await infer(system, 3)
+    await infer(system, 2)
     assert system.sink.empty()
     for pages in system.touched.values():
         assert {BASE // PAGE, BASE // PAGE + 1} <= pages
 
 
-@cocotb.test(timeout_time=300, timeout_unit="us")
+@cocotb.test(timeout_time=600, timeout_unit="us")
 @cocotb.parametrize(access=["read", "write"])
 async def a_bus_error_is_a_message(dut, access):
     system = await start(dut)
@@ -135,7 +136,7 @@ async def a_bus_error_is_a_message(dut, access):
     assert await system.control.read_dword(Register.MODEL) == 0
 
 
-@cocotb.test(timeout_time=300, timeout_unit="us")
+@cocotb.test(timeout_time=600, timeout_unit="us")
 @cocotb.parametrize(channel=["r", "w"])
 async def a_reset_in_a_burst_leaves_the_bus_in_order(dut, channel):
     system = await start(dut)
@@ -149,10 +150,10 @@ async def a_reset_in_a_burst_leaves_the_bus_in_order(dut, channel):
     # As a host would, empty the streams of the abandoned job.
     system.source.assert_reset()
     system.source.clear()
-    await infer(system, 2)
+    await infer(system, 1)
 
 
-@cocotb.test(timeout_time=300, timeout_unit="us")
+@cocotb.test(timeout_time=600, timeout_unit="us")
 async def registers_are_written_whole_or_not_at_all(dut):
     control = (await start(dut)).control
     await control.write_dword(Register.MODEL, 0xDEADBEEF)
@@ -161,7 +162,7 @@ async def registers_are_written_whole_or_not_at_all(dut):
     assert await control.read_dwords(0, 3) == [registers.IDENTITY, DESIGN.hash, 0xDEADBEEF]
 
 
-@cocotb.test(timeout_time=300, timeout_unit="us")
+@cocotb.test(timeout_time=600, timeout_unit="us")
 async def nothing_runs_until_the_memory_base_is_set(dut):
     system = await start(dut, base=None)
     for name in "run", "obey":

@@ -58,9 +58,9 @@ def _general(array, channels, budget, *, groups, comparators, byte, words, multi
 _AXI, _INTERNAL = Backing(kind="axi", words=1 << 20), Backing(kind="internal", words=1 << 19)
 
 ROOMY = _general(
-    "2x4x16", 2, Budget("xc7"), groups=2, comparators=2, multiplies=False,
+    "2x4x16", 2, Budget("xc7"), groups=2, comparators=2,
     byte={"columns": 4, "weight_bits": 8, "paired": True, "concurrent": True},
-    words=depths(1 << 14, 1 << 15),
+    words=depths(1 << 16, 1 << 17),
 )  # fmt: skip
 EXTERNAL = _general(
     "3x8x24", 4, Budget("ecp5", bus_bits=32, backing=_AXI), groups=3, comparators=3,
@@ -73,7 +73,7 @@ INTERNAL = _general(
     words=depths(900, 1024, program=128),
 )  # fmt: skip
 ADDERS = _general(
-    "2x4x8", 4, Budget("xc7", backing=_AXI), groups=1, comparators=1,
+    "2x4x8", 4, Budget("xc7", backing=_AXI), groups=1, comparators=1, multiplies=False,
     byte={"columns": 12, "lanes": 3, "weight_bits": 1},
     words=depths(100, 768, program=96),
 )  # fmt: skip
@@ -136,7 +136,7 @@ def assert_every_layer(device, model, x, layer=None):
     program = compile_model(model, device.design, layer)
     reference, job = golden.Engine(model), program.job
     # Of a `Builder`'s inputs, the first is random and the last is an extreme.
-    for batch in x[: program.batch], x[-program.batch :]:
+    for batch in [x[: program.batch], x[-program.batch :]][: len(x)]:
         expected = reference.compute(reference.quantize(batch), [*job.inputs, *job.layers])
         for run in device.step(program, {name: expected.pop(name) for name in job.inputs}):
             for name, tensor in run.tensors.items():

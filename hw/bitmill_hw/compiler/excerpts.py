@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from bitmill.model import INPUT
 from bitmill_hw import isa
 from bitmill_hw.compiler.steps import Job, Passage, Step
 from bitmill_hw.design import Design
@@ -20,12 +21,11 @@ def loading_any_tensor(design: Design) -> Design:
 def _excerpt(job: Job, work: Sequence[Step | Passage], layer: str) -> Job:
     """Some of a job's work, with passages for what it reads from elsewhere and for a layer."""
     names = {tensor: name for name, tensor in job.layers.items()}
-    names |= {x.result: x.layer for x in job.work if isinstance(x, Passage) and not x.outward}
     written = [held for x in work for held in x.writes]
     given = dict.fromkeys(held for x in work for held in x.reads if held not in written)
     result = next(held for held in written if held.tensor is job.layers[layer])
     whole = [
-        *(Passage(names[held.tensor], held, outward=False, private=True) for held in given),
+        *(Passage(names.get(x.tensor, INPUT), x, outward=False, private=True) for x in given),
         *work,
         Passage(layer, result, outward=True, private=True),
     ]

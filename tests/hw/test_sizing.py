@@ -1,0 +1,89 @@
+"""The designs that `size_design` makes."""
+
+import pytest
+
+from bitmill.model import BIPOLAR, TERNARY, WIDE, SumPool, signed, unsigned
+from bitmill_hw.area import estimate
+from bitmill_hw.budget import Budget, OverBudget, external_memory
+from bitmill_hw.compiler.program import compile_model
+from bitmill_hw.design import Array
+from bitmill_hw.sizing import size_design
+from support import designs, random_models
+from support.designs import chain
+from support.random_models import Builder
+
+
+def residual(seed):
+    """Its shapes and encodings are the same for every seed."""
+    builder, same = Builder(seed, (3, 6, 6), signed(8)), {"padding": (1, 1, 1, 1)}
+    shortcut = builder.layer(builder.conv(8, (3, 3), signed(8), **same), affine=WIDE)
+    builder.layer(quantize=BIPOLAR)
+    builder.layer(builder.conv(8, (3, 3), BIPOLAR, **same), affine=WIDE, add=shortcut)
+    builder.layer(SumPool(kernel=(6, 6), stride=(6, 6)), affine=signed(8))
+    builder.layer(builder.conv(4, (1, 1), signed(8)))
+    return builder.model(), builder.x
+
+
+@pytest.mark.parametrize("make", [chain, residual])
+def test_a_design_holds_any_retraining_of_its_model(make):
+    design = size_design([make(0)[0]], designs.LEAN_ARRAY)
+    assert len({compile_model(make(seed)[0], design).tag for seed in range(20)}) == 20
+
+
+@pytest.mark.parametrize("budget", [Budget(), Budget("ice40", memory_kib=15, bus_bits=32)])
+def test_a_design_holds_thresholds_that_turn_after_a_retraining(budget):
+    def trained(turning):
+        builder = Builder(0, (4, 5, 5), TERNARY)
+        builder.layer(builder.conv(200, (1, 1), BIPOLAR), quantize=unsigned(2), turning=turning)
+        builder.layer(builder.conv(2, (5, 1), BIPOLAR))
+        return builder.model()
+
+    design = size_design([trained(False)], Array.parse("1x2x8"), budget)
+    assert compile_model(trained(True), design).streams["thresholds"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_design_sized_for_models_takes_them_and_each_of_their_layers(seed):
+    makers = random_models.graph, random_models.threshold_network, random_models.mixed_graph
+    models = [make(seed, 12, 6)[0] for make in makers]
+    array = Array.parse(["1x1x2", "2x3x10", "1x7x30", "5x4x16"][seed % 4])
+    design = size_design(models, array, Budget(["ecp5", "ice40", "xc7"][seed % 3]))
+    for model in models:
+        for layer in None, *(layer.name for layer in model.layers):
+            assert all(compile_model(model, design, layer).streams.values())
+
+
+def test_a_design_stays_within_its_budget_and_gains_from_a_larger_one():
+    model, cycles = chain(shape=(1, 20, 20))[0], []
+    for luts in 4000, 12000:
+        design = size_design([model], budget=Budget(luts=luts, multipliers=8, memory_kib=100))
+        used = estimate(design)
+        assert (used.luts <= luts, used.multipliers <= 8, used.memory_kib <= 100) == (True,) * 3
+        cycles.append(compile_model(model, design).frame_cycles)
+    assert cycles[1] < cycles[0] / 1.5
+
+
+def test_a_rate_is_reached_with_less_logic_than_the_fastest_design_has():
+    model, budget = chain(shape=(1, 20, 20))[0], Budget(luts=12000)
+    fastest = size_design([model], budget=budget)
+    cycles = 4 * compile_model(model, fastest).frame_cycles
+    smallest = size_design([model], budget=budget, cycles=cycles)
+    assert compile_model(model, smallest).frame_cycles <= cycles
+    assert estimate(smallest).luts < 0.8 * estimate(fastest).luts
+    with pytest.raises(OverBudget, match="the fastest design takes"):
+        size_design([model], designs.LEAN_ARRAY, budget, cycles=10)
+
+
+def test_a_refusal_gives_the_memory_by_kind_and_external_memory_mends_it():
+    model, array = chain(shape=(1, 100, 100))[0], Array.parse("1x8x16")
+    with pytest.raises(OverBudget, match=r"KiB of .*layer 'layer3' needs most"):
+        size_design([model], array, Budget(memory_kib=24))
+    design = size_design([model], array, Budget(memory_kib=64, backing=external_memory()))
+    assert design.backing
+    assert estimate(design).memory_kib <= 64
+
+
+def test_a_design_for_no_model_takes_every_op():
+    design = size_design()
+    for seed in range(6):
+        assert compile_model(random_models.mixed_graph(seed, 12, 6)[0], design).cycles()
