@@ -60,7 +60,7 @@ def in_bands(steps: Sequence[Work], count: int, alignment: Mapping[Work, int]) -
     written = {held: progress[work] for work in steps for held in work.writes}
     progress |= {held: wanted[held.tensor] for held in oldest if held not in written}
     lines, passages = {}, [work for work in steps if isinstance(work, Passage)]
-    for held in written.keys() | oldest.keys():
+    for held in written | oldest:
         done = written[held] if held in written else progress[held]
         first = np.minimum(oldest.get(held, done), done)[:-1]
         ahead = np.append(done[2:], done[-1])

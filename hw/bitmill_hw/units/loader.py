@@ -100,7 +100,7 @@ class Loader:
             with m.If(self.advance & (ours | (raster.part == 0))):
                 m.d.sync += element.eq(Mux(ours, value, 0))
         payload = insert.payload
-        for name in {x.memory for x in formats}:
+        for name in sorted({x.memory for x in formats}):
             m.d.comb += [
                 lane.eq(element) for lane, element in zip(payload[name], slot, strict=True)
             ]
