@@ -38,9 +38,9 @@ WINDOW = {"kernel": (2, 2), "stride": (1, 1)}
         ({"transfers": Transfers()}, "'input' needs transfers of 4-bit codes"),
         ({"depths": {"bit_weights": 16}}, "'layer0' needs .* of weight memory.* has 128 bytes"),
         ({"depths": {"thresholds": 8}}, "'layer1' needs .* of threshold memory, with the layers"),
-        ({"depths": {"codes": 4}}, "'layer0' needs .* of code memory"),
+        ({"depths": {"codes": 4}}, "'input' needs .* of code memory"),
         ({"depths": {"taps": 8}}, "'layer0' needs .* of tap memory"),
-        ({"depths": {"program": 64}}, r"'layer\d' needs .* of program memory"),
+        ({"depths": {"program": 64}, "bus_bits": 32}, r"'layer\d' needs .* of program memory"),
         ({"backing": Backing(kind="axi", words=64)}, r"'layer\d' needs .* of backing store"),
     ],
 )

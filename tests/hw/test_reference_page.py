@@ -7,6 +7,8 @@ import pytest
 
 from bitmill_hw import isa, registers
 from bitmill_hw.design import Array, Design
+from bitmill_hw.frame import Memory
+from bitmill_hw.units.sequencer import HEADER, Engine, When
 from support import designs
 
 PAGE = (Path(__file__).parents[2] / "docs" / "accelerator.md").read_text(encoding="utf-8")
@@ -21,9 +23,8 @@ def table(heading):
 
 @pytest.mark.parametrize(
     ("heading", "members"),
-    [("register", registers.Register), ("opcode", isa.Opcode), ("when", isa.When),
-     ("finish", isa.Finish), ("memory", isa.Memory)],
-)  # fmt: skip
+    [("register", registers.Register), ("engine", Engine), ("when", When), ("memory", Memory)],
+)
 def test_numbers(heading, members):
     stated = [(name, int(value, 0)) for name, value in table(heading)]
     assert stated == [(member.name, member.value) for member in members]
@@ -31,9 +32,8 @@ def test_numbers(heading, members):
 
 @pytest.mark.parametrize(
     ("heading", "layout"),
-    [("command", registers.COMMAND), ("status", registers.STATUS), ("header field", isa.HEADER),
-     ("step field", isa.STEP)],
-)  # fmt: skip
+    [("command", registers.COMMAND), ("status", registers.STATUS), ("header field", HEADER)],
+)
 def test_bit_positions(heading, layout):
     def bits(field):
         return str(field.offset) + f" to {field.offset + field.width - 1}" * (field.width > 1)
@@ -43,7 +43,7 @@ def test_bit_positions(heading, layout):
 
 @pytest.mark.parametrize("kind", ["transfer", "compute"])
 def test_operands_are_listed_in_order(kind):
-    layout = getattr(isa, kind)(designs.SPLIT)
+    layout = isa.operands(designs.EXTERNAL, Engine[kind.upper()])
     assert [name for name, _ in table(f"{kind} field")] == list(layout.members)
 
 

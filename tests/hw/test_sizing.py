@@ -1,8 +1,10 @@
 """The designs that `size_design` makes."""
 
 import pytest
+import torch
 
-from bitmill.model import BIPOLAR, TERNARY, WIDE, SumPool, signed, unsigned
+from bitmill import convert, zoo
+from bitmill.model import BIPOLAR, TERNARY, unsigned
 from bitmill_hw.area import estimate
 from bitmill_hw.budget import Budget, OverBudget, external_memory
 from bitmill_hw.compiler.program import compile_model
@@ -13,21 +15,23 @@ from support.designs import chain
 from support.random_models import Builder
 
 
-def residual(seed):
-    """Its shapes and encodings are the same for every seed."""
-    builder, same = Builder(seed, (3, 6, 6), signed(8)), {"padding": (1, 1, 1, 1)}
-    shortcut = builder.layer(builder.conv(8, (3, 3), signed(8), **same), affine=WIDE)
-    builder.layer(quantize=BIPOLAR)
-    builder.layer(builder.conv(8, (3, 3), BIPOLAR, **same), affine=WIDE, add=shortcut)
-    builder.layer(SumPool(kernel=(6, 6), stride=(6, 6)), affine=signed(8))
-    builder.layer(builder.conv(4, (1, 1), signed(8)))
-    return builder.model(), builder.x
+def test_a_design_holds_any_retraining_of_its_model():
+    design = size_design([chain()[0]], designs.LEAN_ARRAY)
+    assert len({compile_model(chain(seed)[0], design).tag for seed in range(20)}) == 20
 
 
-@pytest.mark.parametrize("make", [chain, residual])
-def test_a_design_holds_any_retraining_of_its_model(make):
-    design = size_design([make(0)[0]], designs.LEAN_ARRAY)
-    assert len({compile_model(make(seed)[0], design).tag for seed in range(20)}) == 20
+@pytest.mark.parametrize("method", ["bireal", "dorefa"])
+def test_a_design_holds_a_residual_network_with_other_scales(method):
+    def trained(seed):
+        torch.manual_seed(seed)
+        x, network = torch.randn(8, 3, 8, 8), zoo.build("resnet20", shape=(3, 8, 8), method=method)
+        for parameter in network.parameters():
+            parameter.data += seed * torch.randn_like(parameter)
+        torch.optim.swa_utils.update_bn([x], network)
+        return convert(network.eval(), x)
+
+    design = size_design([trained(0)], designs.LEAN_ARRAY)
+    assert len({compile_model(trained(seed), design).tag for seed in (1, 5)}) == 2
 
 
 @pytest.mark.parametrize("budget", [Budget(), Budget("ice40", memory_kib=15, bus_bits=32)])
@@ -75,9 +79,9 @@ def test_a_rate_is_reached_with_less_logic_than_the_fastest_design_has():
 
 
 def test_a_refusal_gives_the_memory_by_kind_and_external_memory_mends_it():
-    model, array = chain(shape=(1, 100, 100))[0], Array.parse("1x8x16")
+    model, array = chain(shape=(1, 60, 60))[0], Array.parse("1x8x16")
     with pytest.raises(OverBudget, match=r"KiB of .*layer 'layer3' needs most"):
-        size_design([model], array, Budget(memory_kib=24))
+        size_design([model], array, Budget(luts=6000, memory_kib=16))
     design = size_design([model], array, Budget(memory_kib=64, backing=external_memory()))
     assert design.backing
     assert estimate(design).memory_kib <= 64
