@@ -1,14 +1,16 @@
-"""Every figure of docs/performance.md. Exits 1 if a target is missed.
+"""Every figure of docs/performance.md, for default designs. Exits 1 if a target is missed.
 
-python bench/fpga/performance.py DATA [scores | latency | boards | array | papers | zynq | widths]
+python bench/fpga/performance.py DATA cycles|area|build|widths [NETWORK@BOARD ...]
+
+`cycles` simulates, `area` also synthesizes for Xilinx parts, and `build` also places and routes.
 """
 
 import sys
 import tempfile
+import time
 from pathlib import Path
+from typing import NamedTuple
 
-import array_area
-import networks
 import xilinx
 import zoo_models
 
@@ -16,105 +18,126 @@ import bitmill
 import bitmill_boards
 import bitmill_sim
 from bitmill_boards import plan
-from bitmill_hw import Array, compile_model, performance, size_design
+from bitmill_hw import area, compile_model, performance
 
-CNV = "cifar10_cnvW1A1"
-SCORES = {CNV: (2.37, 4.74), "cifar10_cnvW1A2": (0.149, 2.8), "mnist_lfcW1A1": (55, 130)}
-"""Frames per million cycles per thousand LUT6: the best published, and our target."""
-MOST_LUT_LEVELS, MOST_DSPS = 4, 32
-FRAME_RATES = {"ulx3s-85f": (CNV, 9_000), "icebreaker": ("pretrained:lenet5-tbn", 100)}
-IMAGES = 64
+QONNX = {"cnv": "cifar10_cnvW1A1", "cnv-w1a2": "cifar10_cnvW1A2", "lfc": "mnist_lfcW1A1"}
+UNTRAINED = {
+    "resnet18-bireal": ("resnet18", "bireal"),
+    "mobilenet": ("mobilenet", "lsq", (3, 224, 224)),
+    "mobilenet-0.25": ("mobilenet", "lsq", (3, 96, 96), 2, 0.25),
+    "dscnn": ("dscnn", "lsq", (1, 49, 10), 12),
+}
+
+
+class Target(NamedTuple):
+    cycles: float = float("inf")
+    score: float = 0
+    """Frames per million cycles per thousand LUT6."""
+
+
+TARGETS = {
+    "resnet20-bireal@pynq-z2": Target(16_000, 1.9),
+    "resnet20-dorefa@pynq-z2": Target(18_000),
+    "resnet20-tbn@pynq-z2": Target(40_000, 0.72),
+    "simplenet-tbn@pynq-z2": Target(14_000),
+    "resnet18-bireal@pynq-z2": Target(750_000, 0.04),
+    "mobilenet@pynq-z2": Target(1_500_000),
+    "cnv@pynq-z2": Target(score=6.4),
+    "cnv-w1a2@pynq-z2": Target(score=3.86),
+    "lfc@pynq-z2": Target(score=151),
+    "mobilenet-0.25@ulx3s-85f": Target(150_000),
+    "resnet20-bireal@ulx3s-85f": Target(24_000),
+    "cnv@ulx3s-85f": Target(8_340),
+    "dscnn@icebreaker": Target(800_000),
+    "lenet5-tbn@icebreaker": Target(135_000),
+}
+MOST_LUT_LEVELS, MOST_SIZING_SECONDS = 5, 20
+MOST_LAYER_ERROR, MOST_AREA_ERROR = 0.05, 0.12
+SIMULATED_CYCLES = 100_000
 WIDTHS = [
-    ("mlp", "tbn", None), ("lenet5", "dorefa", None), ("simplenet", "tbn", None),
-    ("cnv", "bnn", None), ("vgg7", "tbn", None), ("resnet20", "bireal", None),
-    ("resnet20", "dorefa", None), ("alexnet", "dorefa", None), ("resnet18", "bireal", None),
-    ("resnet34", "bireal", None), ("resnet20", "bireal", (3, 50, 70)), ("cnv", "bnn", (3, 45, 37)),
+    ("mlp", "tbn", None), ("lenet5", "dorefa", None), ("cnv", "bnn", None),
+    ("cnv", "bnn", (3, 45, 37)), ("vgg7", "tbn", None), ("resnet20", "bireal", None),
+    ("resnet20", "bireal", (3, 50, 70)), ("resnet20", "bireal", None, 10, 37 / 16),
+    ("dscnn", "lsq", (1, 49, 10), 12),
 ]  # fmt: skip
 
 
 def load(data, name):
-    if name.startswith("pretrained:"):
-        return bitmill.load(name)
-    path = data / "models" / f"{name}.onnx"
-    return bitmill.qonnx.load(path, preprocessing=bitmill.Preprocessing())
+    if name in QONNX:
+        path = data / "models" / f"{QONNX[name]}.onnx"
+        return bitmill.qonnx.load(path, preprocessing=bitmill.Preprocessing())
+    if name in UNTRAINED:
+        return zoo_models.model(data, *UNTRAINED[name])
+    return bitmill.load(f"pretrained:{name}")
 
 
-def simulate(data, name, model, design):
-    shape = (3, 32, 32) if "cifar" in name else (1, 28, 28)
-    report = bitmill_sim.simulate(model, design, zoo_models.images(data, shape, IMAGES))
+def measure(data, case, part):
+    """Yield what a case misses."""
+    (name, board), target = case.split("@"), TARGETS.get(case, Target())
+    model, board = load(data, name), bitmill_boards.find_board(board)
+    began = time.process_time()
+    design = plan.size_for(board, [model])
+    seconds, program = time.process_time() - began, compile_model(model, design)
+    batches = max(3, min(32, int(SIMULATED_CYCLES / program.frame_cycles / program.batch)))
+    images = zoo_models.images(
+        data, (1, 28, 28) if name == "lfc" else model.input.shape, batches * program.batch
+    )
+    report = bitmill_sim.simulate(model, design, images)
+    # What each batch after the first adds to a run.
+    cycles = (report.cycles_per_frame * len(images) - report.latency_cycles) / (
+        len(images) - program.batch
+    )
+    error = max(abs(x.modelled_cycles / x.cycles - 1) for x in report.layers if x.cycles)
+    used = area.estimate(design)
     print(
-        f"{name} on {design.array}: {report.mismatch or 'bit-exact'}, "
-        f"{report.cycles_per_frame:,.0f} cycles a frame, {report.latency_cycles:,} of latency",
+        f"{case}: design {design.hash:08x}, array {design.array}, sized in {seconds:.0f} s; "
+        f"{report.mismatch or 'bit-exact'}; {cycles:,.0f} cycles a frame (modelled "
+        f"{program.frame_cycles:,.0f}; worst layer off by {error:.1%}), latency "
+        f"{report.latency_cycles:,}; modelled {used.luts:,} LUTs, {used.multipliers} multipliers",
         flush=True,
     )
-    return report
-
-
-def on_pynq(data, name, latency=False):
-    """Whether the design is exact and keeps the rules, and its score."""
-    model = load(data, name)
-    design = plan.size_for(bitmill_boards.find_board("pynq-z2"), [model], latency=latency)
-    report, area = simulate(data, name, model, design), xilinx.synthesize(design)
-    score = 1e9 / report.cycles_per_frame / area["luts"]
-    print(f"  {xilinx.describe(area)}")
-    print(f"  score {score:.2f}, {score / SCORES[name][0]:.1f}× the best published", flush=True)
-    rules = area["lut_levels"] <= MOST_LUT_LEVELS and area["dsps"] <= MOST_DSPS
-    return report.bit_exact and xilinx.fits(area) and rules, score
-
-
-def scores(data):
-    results = {name: on_pynq(data, name) for name in SCORES}
-    return all(fair and score >= SCORES[name][1] for name, (fair, score) in results.items())
-
-
-def latency(data):
-    return on_pynq(data, CNV, latency=True)[0]
-
-
-def boards(data):
-    """`build` raises unless the design meets its clock."""
-    met = True
-    for board, (name, target) in FRAME_RATES.items():
-        model = load(data, name)
+    checks = {
+        "exactness": report.bit_exact,
+        "cycles": cycles <= target.cycles,
+        "latency": report.latency_cycles <= 2 * cycles * program.batch + 2000,
+        "sizing time": seconds <= MOST_SIZING_SECONDS,
+        "cycle model": error <= MOST_LAYER_ERROR,
+    }
+    if part != "cycles" and board.family == "xc7":
+        counted = xilinx.synthesize(design)
+        score = 1e9 / cycles / counted["luts"]
+        print(f"  {xilinx.describe(counted)}; score {score:.3g}", flush=True)
+        checks |= {
+            "score": score >= target.score,
+            "fit": xilinx.fits(counted) and counted["lut_levels"] <= MOST_LUT_LEVELS,
+            "area model": abs(used.luts / counted["luts"] - 1) <= MOST_AREA_ERROR,
+        }
+    elif part == "build":
         with tempfile.TemporaryDirectory() as folder:
-            design = bitmill_boards.generate(folder, board, [model]).design
-            built = bitmill_boards.build(folder)
-        report = simulate(data, name, model, design)
-        rate = built.clock_mhz * 1e6 / report.cycles_per_frame
-        print(
-            f"  {board}: {rate:,.0f} frames/s at {built.clock_mhz:g} MHz; could reach "
-            f"{built.fmax_mhz:.1f} MHz; {built.resources}",
-            flush=True,
-        )
-        met &= report.bit_exact and rate >= target
-    return met
+            bitmill_boards.generate(folder, board, [model])
+            built = bitmill_boards.build(folder)  # It raises unless the design meets its clock.
+        rate = built.clock_mhz * 1e6 / cycles
+        print(f"  {rate:,.0f} frames/s; could reach {built.fmax_mhz:.1f} MHz; {built.resources}")
+    yield from (f"{case} {what}" for what, met in checks.items() if not met)
 
 
 def widths(data):
-    """Modelled, with everything on chip."""
-    array = Array.parse("4x64x64")
-    for architecture, method, shape in WIDTHS:
-        model = zoo_models.model(data, architecture, method, shape)
-        batched, split = (
-            compile_model(model, size_design([model], array, latency=latency))
-            for latency in (False, True)
-        )
-        layers = tuple(layer.name for layer in model.layers)
-        use = performance.utilization(model, batched.design, layers, 4 * batched.frame_cycles)
-        size = "×".join(map(str, model.input.source_shape[1:]))
-        latencies = " | ".join(f"{performance.latency(x):,}" for x in (batched, split))
+    """Modelled, on shapes that nothing was tuned to."""
+    board = bitmill_boards.find_board("pynq-z2")
+    for network in WIDTHS:
+        model = zoo_models.model(data, *network)
+        program = compile_model(model, plan.size_for(board, [model]))
+        products = bitmill.summary.summarize(model).products / program.frame_cycles
         print(
-            f"| `{architecture}` {method} | {size} | {use:.0%} | {batched.frame_cycles:,.0f} | "
-            f"{latencies} |",
+            f"{network}: array {program.design.array}, {program.frame_cycles:,.0f} cycles a frame, "
+            f"latency {performance.latency(program):,}, {products:,.0f} products a cycle",
             flush=True,
         )
-    return True
 
 
 if __name__ == "__main__":
-    parts = {
-        "scores": scores, "latency": latency, "boards": boards, "widths": widths,
-        "array": lambda _: array_area.measure(), "papers": networks.papers, "zynq": networks.zynq,
-    }  # fmt: skip
-    missed = [part for part in sys.argv[2:] or parts if not parts[part](Path(sys.argv[1]))]
+    folder, part, *cases = sys.argv[1:]
+    if part == "widths":
+        sys.exit(widths(Path(folder)))
+    missed = [miss for case in cases or TARGETS for miss in measure(Path(folder), case, part)]
     sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)

@@ -16,20 +16,22 @@ def images(data, shape, count):
     from PIL import Image
 
     photos = sorted((data / "photos").iterdir())[:count]
-    size = shape[:0:-1]
-    return np.stack([np.asarray(Image.open(path).convert("RGB").resize(size)) for path in photos])
+    mode, size = "RGB" if shape[0] == 3 else "L", shape[:0:-1]
+    pixels = [np.asarray(Image.open(path).convert(mode).resize(size)) for path in photos]
+    return np.stack(pixels).reshape(-1, *shape[1:], shape[0])
 
 
-def model(data, architecture, method, shape=None):
+def model(data, architecture, method, shape=None, classes=None, width=None):
     """Untrained weights, with batch norm calibrated on real images. TBN has the paper's Δ."""
-    path = files.cache_folder("bench") / f"{architecture}-{method}-{shape}.bml"
+    path = files.cache_folder("bench") / f"{architecture}-{method}-{shape}-{classes}-{width}.bml"
     if not path.exists():
         import torch
 
         torch.manual_seed(0)
         shape = shape or bitmill.zoo.ARCHITECTURES[architecture].shape
         settings = {"delta": "sample"} if method == "tbn" else {}
-        classes = 1000 if shape[1] > 64 else 10
+        settings |= {"width": width} if width else {}
+        classes = classes or (1000 if shape[1] > 64 else 10)
         net = bitmill.zoo.build(architecture, method, classes=classes, shape=shape, **settings)
         x = torch.from_numpy(images(data, shape, _CALIBRATION)).permute(0, 3, 1, 2) / 255
         torch.optim.swa_utils.update_bn([x], net)

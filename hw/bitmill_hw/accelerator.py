@@ -131,8 +131,8 @@ class _Inside:
         sources = {
             x: Source(y, machine.notice(x)) for x, y in machine.storages.items() if x in stored
         }
-        inward = {"loads": design.transfers.loads, "fills": fills, "insert": insert}
-        outward = {"stores": design.transfers.stores, "sources": sources}
+        inward: dict[str, Any] = {"loads": design.transfers.loads, "fills": fills, "insert": insert}
+        outward: dict[str, Any] = {"stores": design.transfers.stores, "sources": sources}
         layout = machine.instructions[Engine.TRANSFER]
         if machine.store_engine == Engine.TRANSFER:
             self.loader = self.storer = self._add(
@@ -243,7 +243,7 @@ class _Inside:
         if store := getattr(self.storer, memory.key, None):
             probers.append(store)
             m.d.comb += wanted.eq(store.claim)
-        if memory == Memory.VALUES and self._machine.finisher.other_time is not None:
+        if store and memory == Memory.VALUES and self._machine.finisher.other_time is not None:
             probers.append(finisher)
             m.d.comb += [
                 store.reserved.eq(finisher.announce),

@@ -21,7 +21,7 @@ def parts(machine: isa.Machine) -> dict[str, Logic]:
 
 
 def _control(machine: isa.Machine) -> Logic:
-    """The registers, the sequencer, the backing store's port, and what joins cores to the finisher."""
+    """The registers, the sequencer, the backing store's port, and what feeds the finisher."""
     design, engines = machine.design, len(machine.cores)
     address = design.program_limit.bit_length()
     # Only an iCE40 pays for the flip-flops that hold instructions.

@@ -14,7 +14,7 @@ from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.record import Record, first_problem, require
 from bitmill_hw.fabric import Family
-from bitmill_hw.frame import MAX_WORDS, Array, Backing, BusBits, Frame, Memory
+from bitmill_hw.frame import MAX_WORDS, TENSOR_MEMORIES, Array, Backing, BusBits, Frame, Memory
 from bitmill_hw.units.affine import AffineUnit, Lookups, Shortcut
 from bitmill_hw.units.bit_array import BitCore
 from bitmill_hw.units.byte_array import ByteCore
@@ -104,6 +104,9 @@ class Design(Frame):
         names = {memory.key for memory in Memory if memory != Memory.BACKING}
         require(names >= {*self.depths, *self.in_luts}, "it names a memory that no design has")
         require(all(2 <= x <= MAX_WORDS for x in self.depths.values()), "a depth is out of range")
+        tensors = {memory.key for memory in TENSOR_MEMORIES} & self.depths.keys()
+        formats = (*self.transfers.loads, *self.transfers.stores)
+        require(all(x.memory in tensors for x in formats), "a format is for a memory that it lacks")
         require(self.depth(Memory.PROGRAM) >= 64, "the program memory needs 64 words")
         return self
 

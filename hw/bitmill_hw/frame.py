@@ -86,7 +86,7 @@ class Backing(Record):
     words: int = Field(ge=64, le=1 << 29)
     """Of the bus's width."""
     cycles_per_beat: float = Field(default=0.0, ge=0)
-    """What each beat, read or written, takes of a memory that cannot do both at once at full rate."""
+    """What each beat takes, read or written, of a memory that cannot do both at full rate."""
 
 
 class Frame(Record):

@@ -117,7 +117,7 @@ def _pack(
 
 
 def _is_plain(plan: Plan) -> bool:
-    """Whether memory is ample: only what reads the head's results is in bands, and nothing streams."""
+    """Whether memory is ample: only the head's readers are in bands, and nothing streams."""
     banded = sum(stage.count > 1 for stage in plan.body)
     return banded <= 2 and not plan.residency.streamed and not any(x.loads for x in plan.body)
 

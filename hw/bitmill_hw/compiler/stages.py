@@ -110,9 +110,14 @@ class Stager:
         return sorted({count for count in (1, 2, 4, *halved) if count <= max(heights)})
 
     def stage(
-        self, steps: range, count: int, ahead: bool, off_chip: frozenset[Held], residency: Residency,
+        self,
+        steps: range,
+        count: int,
+        ahead: bool,
+        off_chip: frozenset[Held],
+        residency: Residency,
         lasting: frozenset[Held] = frozenset(),
-    ) -> Stage:  # fmt: skip
+    ) -> Stage:
         """With `ahead`, rings have room for their writers to work a band ahead. Tensors that are
         `lasting` have a buffer of their own for good, which `words` leaves out."""
         bands = self.bands(steps, count)
@@ -171,9 +176,14 @@ class Stager:
                     yield total, shortcut
 
     def _cycles(
-        self, steps: range, count: int, ahead: bool, loads: tuple[Held, ...], stores: tuple[Held, ...],
+        self,
+        steps: range,
+        count: int,
+        ahead: bool,
+        loads: tuple[Held, ...],
+        stores: tuple[Held, ...],
         residency: Residency,
-    ) -> float:  # fmt: skip
+    ) -> float:
         work = self.work[steps.start : steps.stop]
         tasks = [self.tasks[step] for step in work if isinstance(step, Step)]
         busy, parts, waiting = Counter[Engine](), 1, 0.0
@@ -203,7 +213,7 @@ class Stager:
             for side in moves
         )
         tables = residency.traffic(tasks, count)
-        moving = (
+        moving: float = (
             max(inward + tables, outward)
             if self.design.has_axi_master
             else inward + tables + outward
@@ -215,9 +225,14 @@ class Stager:
         return max(computing + exposed, moving) + waiting
 
     def partition(
-        self, first: int, room: Words, off_chip: frozenset[Held], residency: Residency,
-        lasting: frozenset[Held], least_bands: int = 1,
-    ) -> list[Stage]:  # fmt: skip
+        self,
+        first: int,
+        room: Words,
+        off_chip: frozenset[Held],
+        residency: Residency,
+        lasting: frozenset[Held],
+        least_bands: int = 1,
+    ) -> list[Stage]:
         """The quickest stages for the work from `first` on. Those that read a `lasting` tensor take
         `least_bands`, if they can."""
 
@@ -237,7 +252,7 @@ class Stager:
             for stop in range(start + 1, len(self.work) + 1):
                 if stop in self._joined:
                     continue
-                steps, chosen = range(start, stop), []
+                steps, chosen = range(start, stop), None
                 hands_over = any(start in self.readers.get(held, ()) for held in lasting)
                 counts = self.counts(steps)
                 counts = [count for count in counts if count >= least_bands * hands_over] or counts[
@@ -249,13 +264,13 @@ class Stager:
                         for ahead in (True, False)[: 1 + (count > 1)]
                     )
                     stage = next(filter(fits, options), None)
-                    if stage and chosen and stage.cycles > chosen[-1].cycles:
+                    if stage and chosen and stage.cycles > chosen.cycles:
                         break
-                    chosen += [stage] * (stage is not None)
+                    chosen = stage or chosen
                 if chosen:
-                    cycles = best[start][0] + chosen[-1].cycles
+                    cycles = best[start][0] + chosen.cycles
                     if cycles < best.get(stop, (math.inf,))[0]:
-                        best[stop] = cycles, [*best[start][1], chosen[-1]]
+                        best[stop] = cycles, [*best[start][1], chosen]
                 if stop - start >= _MOST_STEPS or not tight(stop):
                     break
         if len(self.work) in best:

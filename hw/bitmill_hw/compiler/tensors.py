@@ -59,7 +59,7 @@ def stream_formats(design: Design, held: Held, outward: bool) -> list[Format]:
         count for count in (64, 32, 16, 8, 4, 2, 1) if count <= most and channels % count == 0
     ]
     counts = [3] * (channels == 3 and most > 3 and not outward) + counts
-    return [Format(held.memory.key, bits, count) for count in counts]  # type: ignore[arg-type]
+    return [Format(held.memory.key, bits, count) for count in counts]
 
 
 def private_formats(design: Design, held: Held) -> list[Format]:
@@ -70,7 +70,7 @@ def private_formats(design: Design, held: Held) -> list[Format]:
     )
     least = _power_of_two(kind.encoding.bits) if narrow else 16 * tensor.halves
     return [
-        Format(held.memory.key, bits, count)  # type: ignore[arg-type]
+        Format(held.memory.key, bits, count)
         for bits in (1, 2, 4, 8, 16, 32)
         for count in (64, 32, 16, 8, 4, 2, 1)
         if least <= bits <= 16 * tensor.halves

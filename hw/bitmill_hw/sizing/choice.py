@@ -28,6 +28,8 @@ _DOUBT, _DOUBT_ON_CHIP = 0.25, 0.05
 """How much better than its estimate a shape may turn out."""
 _FINALISTS = 4
 _MOST_FITTINGS = 10
+_MOST_INSTRUCTIONS = 4000
+"""Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _ALTERNATIVES = 4
 
 
@@ -55,7 +57,7 @@ class _Goal:
     cycles: float | None
 
     def score(self, cycles: Sequence[float], used: Area) -> float:
-        """Lower is better. A shape that is over the budget scores badly, but may lead to a good one."""
+        """Lower is better. A shape over the budget scores badly, but may lead to a good one."""
         over = _PENALTY * math.log(max(1, self.budget.overshoot(used)))
         size = math.log(used.luts + 10 * used.multipliers + 10 * used.blocks)
         if self.cycles:
@@ -108,8 +110,12 @@ def size_design(
 
 
 def _choose(
-    models: Sequence[Model], array: Array | None, goal: _Goal, budgets: list[Budget], report: Callable[[Progress], None]
-) -> Design:  # fmt: skip
+    models: Sequence[Model],
+    array: Array | None,
+    goal: _Goal,
+    budgets: list[Budget],
+    report: Callable[[Progress], None],
+) -> Design:
     """`budgets` has one without a backing store first, if the models might do without it."""
     total, estimators = (
         search.EXPANSIONS + _MOST_FITTINGS,
@@ -138,7 +144,8 @@ def _choose(
     refusals: list[OverBudget] = []
     for attempt in range(_MOST_FITTINGS):
         good = [score for score, fitted in found if goal.reached(goal.cycles_of(fitted))]
-        if not queue or len(good) >= _FINALISTS:
+        planned = sum(len(x.issued) for _, fitted in found for x in fitted.programs)
+        if not queue or len(good) >= _FINALISTS or (good and planned > _MOST_INSTRUCTIONS):
             break
         doubt = _DOUBT_ON_CHIP if queue[0].whole else _DOUBT
         if good and goal.score(queue[0].cycles, queue[0].area) > min(good) + doubt:
@@ -170,7 +177,8 @@ def _choose(
     if not reaching:
         fastest = min(max(goal.cycles_of(fitted)) for _, fitted in found)
         raise OverBudget(
-            f"the fastest design takes {fastest:,.0f} cycles a frame, and the rate asked for allows {goal.cycles:,.0f}"
+            f"the fastest design takes {fastest:,.0f} cycles a frame, and the rate that was asked "
+            f"for allows {goal.cycles:,.0f}"
         )
     chosen = min(reaching, key=lambda pair: pair[0])[1]
     report(Progress(total, total, _alternatives(allowed, chosen.area.luts)))

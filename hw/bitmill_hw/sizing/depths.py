@@ -9,6 +9,8 @@ from bitmill_hw.frame import TENSOR_MEMORIES, Memory
 
 _SMALL_SHARE = 0.1
 """Of the blocks: a table that needs no more than this to stay on chip is served before tensors."""
+_THRIFT = 0.3
+"""How strongly a memory that has few blocks is favoured."""
 _TINY_WORDS = 16
 
 
@@ -39,14 +41,9 @@ def _area(fabric: Fabric, rams: tuple[Ram, ...], depth: int, in_luts: bool) -> A
     )
 
 
-def allot(
-    fabric: Fabric,
-    demands: Mapping[Memory, Demand],
-    blocks: float | None,
-    thrift: float = 0.3,
-) -> Allotment:
+def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None) -> Allotment:
     """Every memory gets its least, even if that is over the budget, and then as much of its wish
-    as there is room for. Tensors come before large tables. `thrift` favours small memories."""
+    as there is room for. Tensors come before large tables."""
     depths = {memory: demand.wish for memory, demand in demands.items()}
     in_luts: set[Memory] = set()
 
@@ -77,7 +74,7 @@ def allot(
         """Deepen the memory that is furthest from its wish and cheapest, again and again."""
         while memories := [x for x in memories if depths[x] < demands[x].wish]:
             memory = min(
-                memories, key=lambda x: depths[x] / demands[x].wish * area(x).blocks ** thrift
+                memories, key=lambda x: depths[x] / demands[x].wish * area(x).blocks ** _THRIFT
             )
             step = fabric.block_words * max(1, depths[memory] // (4 * fabric.block_words))
             if not grow(

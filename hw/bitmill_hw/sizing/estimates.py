@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from bitmill.model import Model, Select
@@ -16,7 +17,7 @@ from bitmill_hw.compiler.tasks import Task
 from bitmill_hw.compiler.tensors import Banked, private_formats, stream_formats
 from bitmill_hw.design import Design
 from bitmill_hw.fabric import Area, ceil_div
-from bitmill_hw.frame import TENSOR_MEMORIES, Memory
+from bitmill_hw.frame import Memory
 from bitmill_hw.sizing.depths import Demand, allot
 from bitmill_hw.sizing.shapes import Shape, draft, equipped, task_needs, widest
 from bitmill_hw.units.affine import LOOKUP_WORDS
@@ -27,6 +28,9 @@ Words = Counter[Memory]
 
 LEAST_PROGRAM_WORDS = 64
 _BEATS_A_STEP = 14
+_RING_LUTS = 30
+_EXPOSED = 0.15
+"""The share of transfers, or of computing, that the other fails to hide."""
 _BANDS_COST = 0.1
 """The share of its cycles that a model loses when all its tensors are cut into bands."""
 
@@ -66,13 +70,26 @@ def table_words(task: Task) -> tuple[Words, Words]:
     return whole + lookups, tile + lookups
 
 
-def least_words(tasks: Sequence[Task]) -> Words:
-    """With a backing store, each table memory needs two tiles, beside a first layer that stays."""
-    least = Words()
-    for task in tasks:
-        least |= Words({memory: 2 * words for memory, words in table_words(task)[1].items()})
-    ahead = tasks[:2] if tasks[0].engine == Engine.BYTES else ()
-    return sum((table_words(task)[0] for task in ahead), least)
+def least_words(tasks: Sequence[Task], ahead: Sequence[Task]) -> Words:
+    """With a backing store, a table memory needs two tiles, beside those of tasks that may work
+    `ahead`, which stay."""
+    tiles = reduce(or_, (table_words(task)[1] for task in tasks), Words())
+    ahead = ahead if ahead and ahead[0].engine == Engine.BYTES else ()
+    return sum((table_words(task)[0] for task in ahead), tiles + tiles)
+
+
+def demands(
+    machine: isa.Machine, least: Words, wish: Words, layer: Words | None = None
+) -> dict[Memory, Demand]:
+    return {
+        memory: Demand(
+            tuple(ram._replace(depth=0) for ram in rams),
+            max(2, least[memory]),
+            max(2, wish[memory]),
+            min(layer[memory], wish[memory]) if layer else 0,
+        )
+        for memory, rams in machine.rams.items()
+    }
 
 
 def ring_words(job: Job, design: Design) -> Words:
@@ -97,29 +114,69 @@ def ring_words(job: Job, design: Design) -> Words:
 def _signature(step: Step) -> Hashable:
     """What two steps must share to take the same cycles and memory."""
     filters = step.filters and (step.filters.shape, step.filters.encoding, step.filters.groups)
-    ops = tuple(type(op) for op in (step.affine, step.add, step.multiply, step.quantize))
-    tensors = tuple(
-        (x.type.shape, x.type.encoding, x.span, memory) for x, memory in (*step.reads, *step.writes)
-    )
-    return filters, ops, tensors, tuple(step.rows), tuple(step.columns), step.combine, step.channels
+    ops = [type(op).__name__ for op in (step.affine, step.add, step.multiply, step.quantize)]
+    tensors = [(x.type.shape, x.type.encoding, x.span, y) for x, y in (*step.reads, *step.writes)]
+    return filters, *ops, *tensors, *step.rows, *step.columns, step.combine, step.channels
+
+
+class _OnCore(NamedTuple):
+    """A job's steps on one core."""
+
+    tasks: list[tuple[Task, int]]
+    """One of each kind, with the number of that kind."""
+    needs: dict[str, Any]
+    tables: Words
+    least: Words
+    """The words in which those tables could take turns."""
+
+
+class _Tensors(NamedTuple):
+    whole: Words
+    least: Words
+    """The words that a job's tensors need at once, whole and as rings."""
+    sizes: dict[Held, int]
+    formats: Transfers
+    streaming: int
+    """The cycles that its inputs and outputs take."""
 
 
 class _Workload:
     """One model, with what has been worked out for the shapes so far."""
 
     def __init__(self, model: Model, budget: Budget) -> None:
-        self._model, self._budget = model, budget
+        self._budget = budget
         self._selects = any(isinstance(layer.gather, Select) for layer in model.layers)
         self.on_bytes = cache(lambda limit: choices.on_bytes(model, limit))
         self._lower = cache(lambda chosen: lower(model, chosen))
-        self._kinds, self._core, self.tensors = map(
-            cache, (self._count_kinds, self._on_core, self._tensors)
-        )
+        self._kinds = cache(self._count_kinds)
+        self._on_core = cache(self._work_on_core)
+        self._tensors = cache(self._measure_tensors)
 
     def job(self, shape: Shape) -> Job:
-        channels = shape.channels if self._selects else 1
-        return self._lower(
-            Choices(shape.rows, channels, self.on_bytes(shape.byte_limit), shape.narrowest)
+        channels, layers = shape.channels if self._selects else 1, self.on_bytes(shape.byte_limit)
+        return self._lower(Choices(shape.rows, channels, layers, shape.narrowest))
+
+    def cores(self, shape: Shape) -> list[_OnCore]:
+        """The core of the first step comes first. Each depends on only some of a shape."""
+        job, common = (
+            self.job(shape),
+            Shape(shape.rows, shape.channels, comparators=shape.comparators),
+        )
+        fields = {
+            Memory.CODES: ("columns", "groups", "group_lanes"),
+            Memory.BYTES: ("byte_columns", "byte_lanes", "concurrent"),
+            Memory.VALUES: (),
+        }
+        return [
+            self._on_core(
+                job, memory, common._replace(**{x: getattr(shape, x) for x in fields[memory]})
+            )
+            for memory in sorted(fields, key=lambda memory: memory != job.steps[0].memory)
+        ]
+
+    def tensors(self, shape: Shape) -> _Tensors:
+        return self._tensors(
+            self.job(shape), Shape(shape.rows, shape.channels, group_lanes=shape.group_lanes)
         )
 
     def _count_kinds(self, job: Job) -> list[tuple[Step, int]]:
@@ -129,86 +186,64 @@ class _Workload:
             kinds.setdefault(_signature(step), []).append(step)
         return [(job.steps[0], 1), *((steps[0], len(steps)) for steps in kinds.values())]
 
-    def _on_core(
-        self, job: Job, memory: Memory, shape: Shape
-    ) -> tuple[list[tuple[Task, int]], dict[str, Any], Words, Words]:
-        design = draft(shape, self._budget)
-        tasks = [
-            (Task(step, design), times) for step, times in self._kinds(job) if step.memory == memory
-        ]
-        whole, least = Words(), Words()
+    def _work_on_core(self, job: Job, memory: Memory, shape: Shape) -> _OnCore:
+        design, tables = draft(shape, self._budget), Words()
+        tasks = [(Task(x, design), times) for x, times in self._kinds(job) if x.memory == memory]
         for task, times in tasks:
-            words, tile = table_words(task)
-            whole += {
-                x: count * (1 if x == task.taps and not task.kernel.own_taps else times)
-                for x, count in words.items()
-            }
-            least |= tile + tile
-        if tasks and tasks[0][0].step is job.steps[0] and tasks[0][0].engine == Engine.BYTES:
-            least += table_words(tasks[0][0])[0]
-        return tasks, task_needs([task for task, _ in tasks]), whole, least
+            words = table_words(task)[0]
+            shared = () if task.kernel.own_taps else (task.taps,)
+            tables += Words(
+                {x: count * (1 if x in shared else times) for x, count in words.items()}
+            )
+        alone = [task for task, _ in tasks]
+        least = least_words(alone, ahead=alone[:1] if memory == job.steps[0].memory else [])
+        return _OnCore(tasks, task_needs(alone), tables, least)
 
-    def cores(
-        self, shape: Shape
-    ) -> list[tuple[list[tuple[Task, int]], dict[str, Any], Words, Words]]:
-        """For each core: its tasks, their needs, and their tables' words, all and at least."""
-        job = self.job(shape)
-        common = Shape(shape.rows, shape.channels, comparators=shape.comparators)
-        own = {
-            Memory.CODES: common._replace(
-                columns=shape.columns, groups=shape.groups, group_lanes=shape.group_lanes
-            ),
-            Memory.BYTES: common._replace(
-                byte_columns=shape.byte_columns,
-                byte_lanes=shape.byte_lanes,
-                concurrent=shape.concurrent,
-            ),
-            Memory.VALUES: common,
-        }
-        first = job.steps[0].memory
-        return [
-            self._core(job, memory, own[memory]) for memory in sorted(own, key=lambda x: x != first)
-        ]
-
-    def _tensors(
-        self, job: Job, rows: int, channels: int, group_lanes: int
-    ) -> tuple[Words, Words, dict[Held, int], Transfers, int]:
-        """The words of all tensors whole, and at least; each one's; the formats; the streams' cycles."""
-        design = draft(Shape(rows, channels, group_lanes=group_lanes), self._budget)
-        sizes, live, most = {}, Words(), Words()
+    def _measure_tensors(self, job: Job, shape: Shape) -> _Tensors:
+        design, live, most = draft(shape, self._budget), Words(), Words()
         last = {held: work for work in job.work for held in (*work.writes, *work.reads)}
+        sizes = {held: Banked(design, held).line * held.tensor.height for held in last}
+        made: set[Held] = set()
         for work in job.work:
-            for held in work.writes:
-                if held not in sizes:
-                    sizes[held] = Banked(design, held).line * held.tensor.height
-                    live[held.memory] += sizes[held]
-            dying = [
-                held for held in dict.fromkeys((*work.reads, *work.writes)) if last[held] is work
-            ]
+            for held in set(work.writes) - made:
+                live[held.memory] += sizes[held]
+                made.add(held)
+            dying = {held for held in (*work.reads, *work.writes) if last[held] is work}
             in_place = isinstance(work, Step) and work.add and work.reads[1] in dying
             most |= live - Words({Memory.VALUES: sizes[work.reads[1]]} if in_place else {})
-            live.subtract(
-                {
-                    held.memory: sum(sizes[x] for x in dying if x.memory == held.memory)
-                    for held in dying
-                }
-            )
-        passages = [
-            (x, stream_formats(design, x.held, x.outward)[0])
-            for x in job.work
-            if isinstance(x, Passage)
-        ]
-        checked = {private_formats(design, held)[0] for held in sizes}
-        formats = Transfers.model_construct(
-            loads=tuple({kind for x, kind in passages if not x.outward}), stores=tuple(checked)
-        )
-        streaming = sum(
-            x.held.tensor.type.size * x.held.tensor.halves // kind.count
-            + choices.INSTRUCTION_CYCLES
-            for x, kind in passages
-        )
+            for held in dying:
+                live[held.memory] -= sizes[held]
         handed = Words({held.memory: sizes[held] for work in job.work[:2] for held in work.writes})
-        return most + handed, ring_words(job, design), sizes, formats, streaming
+        passages = (work for work in job.work if isinstance(work, Passage))
+        kinds = {x: stream_formats(design, x.held, x.outward)[0] for x in passages}
+        formats = Transfers.model_construct(
+            loads=tuple({kind for passage, kind in kinds.items() if not passage.outward}),
+            stores=tuple({private_formats(design, held)[0] for held in sizes}),
+        )
+        chunks = (x.result.type.size * x.result.halves // kind.count for x, kind in kinds.items())
+        streaming = sum(chunks) + len(kinds) * choices.INSTRUCTION_CYCLES
+        return _Tensors(most + handed, ring_words(job, design), sizes, formats, streaming)
+
+
+class _Load(NamedTuple):
+    """One model on one shape."""
+
+    job: Job
+    cores: list[_OnCore]
+    tensors: _Tensors
+
+    @property
+    def tables(self) -> Words:
+        program = max(LEAST_PROGRAM_WORDS, _BEATS_A_STEP * (len(self.job.work) + 6))
+        return sum((core.tables for core in self.cores), Words({Memory.PROGRAM: program}))
+
+    def least(self, backed: bool) -> Words:
+        if backed:
+            turns = reduce(or_, (core.least for core in self.cores))
+            return turns + self.tensors.least + Words({Memory.PROGRAM: LEAST_PROGRAM_WORDS})
+        # Some tensor must be whole wherever the bands end.
+        between = Words({memory: words // 4 for memory, words in self.tensors.whole.items()})
+        return self.tables + (self.tensors.least | between)
 
 
 class Estimator:
@@ -220,81 +255,40 @@ class Estimator:
         return [workload.job(shape) for workload in self.workloads]
 
     def __call__(self, shape: Shape) -> Estimate:
-        budget, least, wish = self.budget, Words(), Words()
-        loads = []
-        for workload in self.workloads:
-            job, cores = workload.job(shape), workload.cores(shape)
-            tensors = workload.tensors(job, shape.rows, shape.channels, shape.group_lanes)
-            tables = sum(
-                (core[2] for core in cores),
-                Words(
-                    {Memory.PROGRAM: max(LEAST_PROGRAM_WORDS, _BEATS_A_STEP * (len(job.work) + 6))}
-                ),
-            )
-            streamed = (
-                cores[0][3]
-                | cores[1][3]
-                | cores[2][3]
-                | Words({Memory.PROGRAM: LEAST_PROGRAM_WORDS})
-            )
-            wish |= tables + tensors[0]
-            # Without a backing store, some tensor must be whole wherever the bands end.
-            rings = (
-                tensors[1]
-                if budget.backing
-                else tensors[1] | Words({x: y // 4 for x, y in tensors[0].items()})
-            )
-            least |= (streamed if budget.backing else tables) + rings
-            loads.append((job, cores, tensors, tables))
-        needs = widest(
-            x
-            for _, cores, tensors, _ in loads
-            for x in (*(core[1] for core in cores), {"transfers": tensors[3]})
+        budget = self.budget
+        loads = [_Load(x.job(shape), x.cores(shape), x.tensors(shape)) for x in self.workloads]
+        wish = reduce(or_, (load.tables + load.tensors.whole for load in loads))
+        least = reduce(or_, (load.least(budget.backing is not None) for load in loads))
+        needs = [core.needs for load in loads for core in load.cores]
+        needs += [{"transfers": load.tensors.formats} for load in loads]
+        # Only the widths of addresses follow from these depths.
+        depths = {x.key: max(2, min(words, 4 * least[x] + 512)) for x, words in wish.items()}
+        machine = isa.Machine(equipped(shape, budget, widest(needs), depths=depths, rings=False))
+        memories = allot(machine.design.fabric, demands(machine, least, wish), budget.blocks)
+        used = area.logic(machine) + memories.area
+        if short := any(depth < wish[memory] for memory, depth in memories.depths.items()):
+            used += Area(round(_RING_LUTS * machine.design.fabric.logic_share * (shape.groups + 2)))
+        cycles = [self._cycles(load, machine, memories.depths) for load in loads]
+        return Estimate(
+            shape, cycles, used, budget, not short and budget.overshoot(memories.area) <= 1
         )
-        depths = {
-            memory.key: max(2, min(words, 4 * least[memory] + 512))
-            for memory, words in wish.items()
-        }
-        machine = isa.Machine(equipped(shape, budget, needs, depths=depths, rings=False))
-        demands = {
-            x: Demand(
-                tuple(ram._replace(depth=0) for ram in rams), max(2, least[x]), max(2, wish[x])
+
+    def _cycles(self, load: _Load, machine: isa.Machine, depths: dict[Memory, int]) -> float:
+        budget, whole = self.budget, load.tensors.whole
+        tasks = [task for core in load.cores for task in core.tasks]
+        short = max(0, *(1 - depths[memory] / words for memory, words in whole.items()))
+        computing = choices.rough_cycles(tasks, not self._latency) * (1 + _BANDS_COST * short)
+        moving: float = load.tensors.streaming
+        if budget.backing:
+            streamed = (
+                (x, y) for x, y in load.tables.items() if y > depths[x] and x != Memory.PROGRAM
             )
-            for x, rams in machine.rams.items()
-        }
-        memories = allot(machine.design.fabric, demands, budget.blocks)
-        used, cycles = area.logic(machine) + memories.area, []
-        for job, cores, (whole, _, sizes, _, streaming), tables in loads:
-            computing = choices.rough_cycles(
-                [task for core in cores for task in core[0]], not self._latency
-            )
-            beats = sum(
-                y * machine.word_beats[x]
-                for x, y in tables.items()
-                if y > memories.depths.get(x, y) and x != Memory.PROGRAM
-            )
-            short = max(1 - memories.depths[x] / whole[x] for x in TENSOR_MEMORIES if whole[x])
-            spilled = [
-                x
-                for x, words in sizes.items()
-                if budget.backing and whole[x.memory] > memories.depths[x.memory] < 2 * words
-            ]
-            # Shared bands keep about half of those on chip. The rest go out and come back.
-            beats += (
-                sum(x.tensor.type.size * x.tensor.type.encoding.bits for x in spilled)
-                // budget.bus_bits
-            )
-            moving = streaming + beats * max(
-                1, budget.backing.cycles_per_beat if budget.backing else 1
-            )
-            computing *= 1 + _BANDS_COST * max(0, short)
-            total = (
-                computing + moving
-                if self._latency
-                else max(computing, moving) + 0.15 * min(computing, moving)
-            )
-            cycles.append(total / (1 if self._latency else job.batch))
-        fits = all(memories.depths[x] >= y.wish for x, y in demands.items())
-        if not fits:
-            used += Area(round(30 * machine.design.fabric.logic_share * (shape.groups + 2)))
-        return Estimate(shape, cycles, used, budget, fits and budget.overshoot(memories.area) <= 1)
+            beats = sum(words * machine.word_beats[memory] for memory, words in streamed)
+            # Shared bands keep half of the large tensors on chip. The rest go out and back.
+            for (tensor, memory), words in load.tensors.sizes.items():
+                if depths[memory] < min(whole[memory], 2 * words):
+                    beats += tensor.type.size * tensor.type.encoding.bits // budget.bus_bits
+            moving += beats * max(1, budget.backing.cycles_per_beat)
+        if self._latency:
+            return computing + moving
+        return (max(computing, moving) + _EXPOSED * min(computing, moving)) / load.job.batch

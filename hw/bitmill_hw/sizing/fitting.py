@@ -1,4 +1,4 @@
-"""Making a whole design of a shape: planning its models for real, and trimming it to what they use."""
+"""Making a design of a shape: planning its models for real, and trimming it to what they use."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ from bitmill_hw.compiler.tensors import private_formats
 from bitmill_hw.design import Design
 from bitmill_hw.fabric import Area
 from bitmill_hw.frame import TENSOR_MEMORIES, Memory
-from bitmill_hw.sizing.depths import Allotment, Demand, allot
+from bitmill_hw.sizing.depths import Allotment, allot
 from bitmill_hw.sizing.estimates import (
     LEAST_PROGRAM_WORDS,
     Words,
+    demands,
     least_words,
     ring_words,
     table_words,
@@ -44,7 +45,7 @@ class Fitted(NamedTuple):
 
 
 def _formats(program: Program) -> Transfers:
-    """Those that a program uses, and the fewest more with which each of its layers can be checked."""
+    """Those that a program uses, and the fewest more with which its layers can be checked."""
     moves = [x for x, _ in program.issued if isinstance(x, TensorTransfer)]
     loads, stores = (
         {x.packed.format for x in moves if x.outward == outward} for outward in (False, True)
@@ -56,7 +57,7 @@ def _formats(program: Program) -> Transfers:
     return Transfers(loads=tuple(sorted(loads)), stores=tuple(sorted(stores)))
 
 
-def _demands(jobs: Sequence[Job], roomy: Design) -> tuple[Words, Words]:
+def _words(jobs: Sequence[Job], roomy: Design) -> tuple[Words, Words]:
     """The least words of each memory, and those with which everything stays on chip."""
     least, wish = Words(), Words()
     for job in jobs:
@@ -66,11 +67,12 @@ def _demands(jobs: Sequence[Job], roomy: Design) -> tuple[Words, Words]:
             tables[Memory.THRESHOLDS] = sum(
                 table_words(x)[0][Memory.THRESHOLDS] for x in tasks.values()
             )
+        ordered = list(tasks.values())
         plan = Planner(job, tasks, roomy).plans()[0]
         wish |= tables + Words({memory: plan.words(memory) for memory in TENSOR_MEMORIES})
-        least |= (least_words(list(tasks.values())) if roomy.backing else tables) + ring_words(
-            job, roomy
-        )
+        least |= (
+            least_words(ordered, ahead=ordered[:2]) if roomy.backing else tables
+        ) + ring_words(job, roomy)
     return least, wish
 
 
@@ -94,7 +96,7 @@ def _refusal(
     return OverBudget(f"{cause}. It has {shares}; layer '{largest.step.layer}' needs most")
 
 
-def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, thrift: float = 0.3) -> Fitted:
+def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
     """Raises `OverBudget` if the models cannot be made to fit."""
     tasks = [
         Task(step, sketch)
@@ -106,30 +108,20 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, thrift: float = 0.3) 
         "transfers": every_format(shape.channels, budget.bus_bits)
     }
     roomy = equipped(shape, budget, needs)
-    least, wish = _demands(jobs, roomy)
+    least, wish = _words(jobs, roomy)
     tall = (
         total_words(whole_tables([Task(x.step, roomy)]))
         for x in tasks
         if x.step.result.height > _TALL
     )
     layer, program_words = reduce(or_, tall, Words()), roomy.fabric.block_words
-    for _ in range(_ATTEMPTS):
+    for attempt in range(_ATTEMPTS):
         wish[Memory.PROGRAM] = program_words
         least[Memory.PROGRAM] = 2 * LEAST_PROGRAM_WORDS if budget.backing else program_words
-        rams = isa.machine(
-            equipped(shape, budget, needs, depths={x.key: max(2, y) for x, y in wish.items()})
-        ).rams
-        demands = {
-            x: Demand(
-                tuple(ram._replace(depth=0) for ram in y),
-                max(2, least[x]),
-                max(2, wish[x]),
-                min(layer[x], wish[x]),
-            )
-            for x, y in rams.items()
-        }
-        memories = allot(roomy.fabric, demands, budget.blocks, thrift)
-        fields = {
+        deepest = {memory.key: max(2, words) for memory, words in wish.items()}
+        machine = isa.Machine(equipped(shape, budget, needs, depths=deepest))
+        memories = allot(roomy.fabric, demands(machine, least, wish, layer), budget.blocks)
+        fields: dict[str, Any] = {
             "depths": {
                 memory.key: memories.depths[memory]
                 for memory in Memory
@@ -144,7 +136,7 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget, thrift: float = 0.3) 
             programs = [compile_job(job, design) for job in jobs]
             break
         except DoesNotFit as error:
-            if error.memory is None or error.memory == Memory.BACKING or _ == _ATTEMPTS - 1:
+            if error.memory is None or error.memory == Memory.BACKING or attempt == _ATTEMPTS - 1:
                 raise _refusal(
                     design,
                     budget,

@@ -32,10 +32,16 @@ _USUAL_ARRAYS = (
     "1x2x16",
 )
 _SHARES = {
-    Memory.BIT_WEIGHTS: 0.4, Memory.BYTE_WEIGHTS: 0.12, Memory.VALUES: 0.15, Memory.CODES: 0.06,
-    Memory.BYTES: 0.06, Memory.AFFINES: 0.05, Memory.THRESHOLDS: 0.05, Memory.BORDERS: 0.04,
+    Memory.BIT_WEIGHTS: 0.4,
+    Memory.BYTE_WEIGHTS: 0.12,
+    Memory.VALUES: 0.15,
+    Memory.CODES: 0.06,
+    Memory.BYTES: 0.06,
+    Memory.AFFINES: 0.05,
+    Memory.THRESHOLDS: 0.05,
+    Memory.BORDERS: 0.04,
     Memory.PROGRAM: 0.02,
-}  # fmt: skip
+}
 """Of the block RAM. Each of the other memories gets a hundredth."""
 _LEAST_WORDS = 256
 
@@ -47,7 +53,7 @@ def every_unit(array: Array, channels: int, budget: Budget) -> Design:
         counts = {
             (bits, count) for bits in sizes for count in (1, min(channels, budget.bus_bits // bits))
         }
-        return [Format(memory, *x) for x in counts]  # type: ignore[arg-type]
+        return [Format(memory, *x) for x in counts]
 
     loads = [
         *formats("codes", 1, 2),
@@ -63,21 +69,39 @@ def every_unit(array: Array, channels: int, budget: Budget) -> Design:
     width = array.lanes & -array.lanes
     return Design.model_validate(
         {
-            "array": array, "family": budget.family, "bus_bits": budget.bus_bits,
-            "channels": channels, "extent_bits": 11, "span_bits": 9 * (array.rows > 1), "rings": True,
-            "depths": {x.key: _LEAST_WORDS for x in Memory if x not in (Memory.BACKING, Memory.BYTE_TAPS)},
+            "array": array,
+            "family": budget.family,
+            "bus_bits": budget.bus_bits,
+            "channels": channels,
+            "extent_bits": 11,
+            "span_bits": 9 * (array.rows > 1),
+            "rings": True,
+            "depths": {
+                x.key: _LEAST_WORDS for x in Memory if x not in (Memory.BACKING, Memory.BYTE_TAPS)
+            },
             "backing": budget.backing,
-            "bit_core": BitCore(groups=array.lanes // width, activation_bits=2, weight_bits=9, accumulator_bits=20),
-            "byte_core": ByteCore(columns=channels * max(1, array.columns // channels // 2), weight_bits=9, accumulator_bits=32),
-            "vector_core": VectorCore(sums=True, weight_bits=9, accumulator_bits=32, maximum=True, picks=True),
+            "bit_core": BitCore(
+                groups=array.lanes // width, activation_bits=2, weight_bits=9, accumulator_bits=20
+            ),
+            "byte_core": ByteCore(
+                columns=channels * max(1, array.columns // channels // 2),
+                weight_bits=9,
+                accumulator_bits=32,
+            ),
+            "vector_core": VectorCore(
+                sums=True, weight_bits=9, accumulator_bits=32, maximum=True, picks=True
+            ),
             "borders": Borders(bits=26, classes=7),
             "scaler": Scaler(bits=35, shift=17, saturates=True, halves=True),
-            "affine": AffineUnit(multiplies=True), "shortcut": Shortcut(), "lookups": Lookups(),
+            "affine": AffineUnit(multiplies=True),
+            "shortcut": Shortcut(),
+            "lookups": Lookups(),
             "thresholds": Thresholds(comparators=3, bits=32, code_bits=8, levels=510, pool_bits=8),
-            "delta": Delta(bits=44), "writer": Writer(value_code_bits=8, decodes=True),
+            "delta": Delta(bits=44),
+            "writer": Writer(value_code_bits=8, decodes=True),
             "transfers": Transfers(loads=tuple(sorted(loads)), stores=tuple(sorted(stores))),
         }
-    )  # fmt: skip
+    )
 
 
 def _filled(array: Array, budget: Budget) -> Design:

@@ -1,6 +1,6 @@
 """The few numbers that a search varies, and the design that they make for some models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -48,28 +48,45 @@ def every_format(channels: int, bus_bits: int) -> Transfers:
         Format(x.key, bits, count)
         for x, bits, count in sizes
         if count <= channels and bits * count <= bus_bits
-    )  # type: ignore[arg-type]
+    )
     return Transfers.model_construct(loads=formats, stores=formats)
 
 
 def draft(shape: Shape, budget: Budget, **fields: Any) -> Design:
-    """An unchecked design of a shape. Unless `fields` say otherwise, it is only good for timing steps."""
+    """An unchecked design of a shape. Without `fields`, it is only good for timing steps."""
     byte = ByteCore.model_construct(
-        columns=shape.byte_columns, lanes=shape.byte_lanes, weight_bits=BYTE, accumulator_bits=1,
-        paired=False, concurrent=shape.concurrent,
-    )  # fmt: skip
-    defaults = {
-        "array": shape.array, "family": budget.family, "bus_bits": budget.bus_bits,
-        "channels": shape.channels, "extent_bits": _LONGEST_EXTENT, "span_bits": _LONGEST_EXTENT,
-        "rings": True, "depths": _ALL_DEPTHS, "in_luts": (), "backing": budget.backing, "byte_core": byte,
-        "bit_core": BitCore.model_construct(groups=shape.groups, activation_bits=1, weight_bits=1, accumulator_bits=1),
-        "thresholds": Thresholds.model_construct(comparators=shape.comparators, bits=1, code_bits=1, levels=1, pool_bits=0),
-        "scaler": Scaler.model_construct(bits=2, shift=0), "transfers": Transfers(),
-    }  # fmt: skip
+        columns=shape.byte_columns,
+        lanes=shape.byte_lanes,
+        weight_bits=BYTE,
+        accumulator_bits=1,
+        paired=False,
+        concurrent=shape.concurrent,
+    )
+    defaults: dict[str, Any] = {
+        "array": shape.array,
+        "family": budget.family,
+        "bus_bits": budget.bus_bits,
+        "channels": shape.channels,
+        "extent_bits": _LONGEST_EXTENT,
+        "span_bits": _LONGEST_EXTENT,
+        "rings": True,
+        "depths": _ALL_DEPTHS,
+        "in_luts": (),
+        "backing": budget.backing,
+        "byte_core": byte,
+        "bit_core": BitCore.model_construct(
+            groups=shape.groups, activation_bits=1, weight_bits=1, accumulator_bits=1
+        ),
+        "thresholds": Thresholds.model_construct(
+            comparators=shape.comparators, bits=1, code_bits=1, levels=1, pool_bits=0
+        ),
+        "scaler": Scaler.model_construct(bits=2, shift=0),
+        "transfers": Transfers(),
+    }
     return Design.model_construct(**(defaults | fields))
 
 
-def widest(needs: Iterator[dict[str, Any]]) -> dict[str, Any]:
+def widest(needs: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """The units and widths that meet all of some needs."""
     merged: dict[str, Any] = {}
     for need in needs:

@@ -1,4 +1,4 @@
-"""The accelerator's units. Each has its parameters, instruction fields, latency, area and gateware."""
+"""The accelerator's units, each with its parameters, fields, latency, area and gateware."""
 
 from importlib import resources
 

@@ -114,8 +114,8 @@ class AffineUnit(Part):
                 coarse = [(total >> step * k)[: VALUE_BITS + 3 * step] for k in range(0, count, 4)]
                 y = delay(m, choose(shift[2:], coarse), name="coarse")
                 y = choose(fine[:2], [y[step * k :][:VALUE_BITS] for k in range(4)])
-            flags = (delay(m, x, end - time - 5, name="overflow") for x in (beyond, sign))
-            return _clip(m, delay(m, y, name="shifted"), *flags, limits, then)
+            beyond, sign = (delay(m, x, end - time - 5, name="overflow") for x in (beyond, sign))
+            return _clip(m, delay(m, y, name="shifted"), beyond, sign, limits, then)
 
         return each(lanes, apply)
 

@@ -1,4 +1,4 @@
-"""The bit core: a systolic array in which weights move down the rows, and activations along them."""
+"""The bit core: a systolic array whose weights move down the rows, and activations along them."""
 
 from itertools import accumulate
 from typing import Any, ClassVar

@@ -115,8 +115,8 @@ class ByteCore(Core):
 class ByteArray(wiring.Component):
     """An output-stationary array. Each group of columns works a cycle after the one before it.
 
-    A weight word holds ``[channel][slot][lane]``. Of 1-bit weights, the first lane's says whether it is
-    +1, and the others' whether they differ from it. Each such first +1 adds 1 more to the sum.
+    A weight word holds ``[channel][slot][lane]``. Of 1-bit weights, the first lane's says whether
+    it is +1, and the others' whether they differ from it. Each first +1 adds 1 more to the sum.
     """
 
     def __init__(self, core: ByteCore, frame: Frame) -> None:
@@ -230,8 +230,15 @@ class ByteArray(wiring.Component):
         return factor, delay(m, low[-1], settle + 2, name="falling")
 
     def _pair(
-        self, m: Module, code: Value, factor: Value, falling: Value, valid: Value, keep: Value, hold: Value
-    ) -> Value:  # fmt: skip
+        self,
+        m: Module,
+        code: Value,
+        factor: Value,
+        falling: Value,
+        valid: Value,
+        keep: Value,
+        hold: Value,
+    ) -> Value:
         """Two sums in one accumulator, and a count of what the lower has carried into the upper.
 
         A product is under half of the lower field's range, so its top bit shows every wrap.

@@ -31,10 +31,16 @@ class Mover(wiring.Component):
     """
 
     def __init__(
-        self, frame: Frame, order: data.StructLayout, *, loads: Sequence[Format] = (),
-        fills: dict[Memory, data.StructLayout] | None = None, insert: data.StructLayout | None = None,
-        stores: Sequence[Format] = (), sources: dict[Memory, Source] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        frame: Frame,
+        order: data.StructLayout,
+        *,
+        loads: Sequence[Format] = (),
+        fills: dict[Memory, data.StructLayout] | None = None,
+        insert: data.StructLayout | None = None,
+        stores: Sequence[Format] = (),
+        sources: dict[Memory, Source] | None = None,
+    ) -> None:
         self._frame, self._loads, self._stores = frame, loads, stores
         self._fills, self._sources = fills or {}, sources or {}
         ports: dict[str, Any] = {
@@ -65,7 +71,7 @@ class Mover(wiring.Component):
         )
         raster = Raster(m, frame, order, start, advance, paired)
         backed = order.backed if frame.backing else Const(0)
-        halves_at_work = []
+        halves_at_work: list[Loader | Storer] = []
         if self._fills:
             halves_at_work.append(self._load(m, raster, backed))
         if self._stores:

@@ -33,7 +33,7 @@ def write_layout(frame: Frame, storage: Storage) -> data.StructLayout:
 
 
 def tap_layout(frame: Frame, address_bits: int, parts: int) -> data.StructLayout:
-    """Where a tap lies, from its window's corner. `part` is the slots of its word that are in use."""
+    """Where a tap lies, from its window's corner. `part` counts the slots that its word uses."""
     banked = frame.rows > 1
     return data.StructLayout(
         {

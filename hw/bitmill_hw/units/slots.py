@@ -204,9 +204,13 @@ class Timeline:
         return self._follow(time, name, lambda order: order[name].start, moves, follow)
 
     def _follow(
-        self, time: int, name: str, start: Callable[[Any], Value], moves: Callable[[Any, Any], Value],
+        self,
+        time: int,
+        name: str,
+        start: Callable[[Any], Value],
+        moves: Callable[[Any, Any], Value],
         follow: Callable[[Any, Any, Signal, Signal], tuple[Value, Value]],
-    ) -> Signal:  # fmt: skip
+    ) -> Signal:
         """`follow` gives an engine's next address, and whether that becomes its mark."""
         m, shared = self.m, len(self._orders) > 1
         tag, addresses = self.tag(time - shared), []

@@ -85,7 +85,7 @@ class Thresholds(Part):
 
 
 class ThresholdUnits(wiring.Component):
-    """Gives `codes` two cycles after `values`. A round that `resumes` adds to the code before it."""
+    """Gives `codes` two cycles after `values`. A round that `resumes` adds to the last code."""
 
     def __init__(self, thresholds: Thresholds, rows: int, channels: int) -> None:
         def lanes(shape: Any) -> data.ArrayLayout:

@@ -1,7 +1,7 @@
 """Transfers: what they can carry, and how they walk a tensor in raster order."""
 
 from enum import Enum
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from amaranth import Cat, Module, Mux, Signal, Value
 from amaranth.lib import data
@@ -13,11 +13,12 @@ from bitmill_hw.units.unit import Unit
 
 
 class Format(NamedTuple):
-    """How a tensor travels: in chunks of `count` elements, each of `bits`. A cycle moves a chunk."""
+    """How a tensor travels: a chunk in each cycle, of `count` elements that have `bits`."""
 
-    memory: Literal["codes", "bytes", "values"]
+    memory: str
+    """The `key` of a tensor memory."""
     bits: int
-    count: int
+    count: int  # type: ignore[assignment]
 
     @property
     def size(self) -> int:

@@ -155,7 +155,8 @@ class Walker(wiring.Component):
         term_last = countdown(m, "term", counts.term, start, advance)
         planes, step_last, fresh = self._planes(m, advance & term_last)
         m.d.comb += self.tile_ends.eq(term_last & step_last)
-        ends, lasts = wire(m, advance & self.tile_ends, name="ends"), []
+        ends = wire(m, advance & self.tile_ends, name="ends")
+        lasts: list[Value] = []
         for name in ("pool", "x", "y", "tile"):
             lasts.append(countdown(m, name, counts[name], start, ends & Cat(lasts).all()))
         m.d.comb += self.last_tile.eq(lasts[-1])
@@ -222,8 +223,15 @@ class Walker(wiring.Component):
         return pair, last, fresh
 
     def _pointer(
-        self, m: Module, name: str, first: Value, step: Any, moves: Value, rewinds: Value, onward: Value
-    ) -> Signal:  # fmt: skip
+        self,
+        m: Module,
+        name: str,
+        first: Value,
+        step: Any,
+        moves: Value,
+        rewinds: Value,
+        onward: Value,
+    ) -> Signal:
         """An address that goes over the same words again and again, until it is sent `onward`."""
         pointer, mark = (Signal(len(first), reset_less=True, name=name + x) for x in ("", "_mark"))
         following = Mux(self.start, first, Mux(rewinds & ~onward, mark, pointer + step))
@@ -237,7 +245,7 @@ class Walker(wiring.Component):
     def _taps(
         self, m: Module, moves: Value, rewinds: Value, pools: Value, ended: Value, next_tile: Value
     ) -> Value:
-        """Each position of a pool has its own taps, and so has each tile if the instruction says."""
+        """Each position of a pool has its own taps, and each tile may have."""
         order = self.instruction
         onward = wire(m, next_tile & order.own_taps, name="onward")
         if not self._nest.pool_bits:

@@ -74,8 +74,14 @@ class Writer(Unit):
         return list(delay(around.m, live, name="live"))
 
     def build(
-        self, around: Surroundings, time: int, values: Lanes, codes: Lanes, ports: dict[Memory, Any], insert: Any
-    ) -> None:  # fmt: skip
+        self,
+        around: Surroundings,
+        time: int,
+        values: Lanes,
+        codes: Lanes,
+        ports: dict[Memory, Any],
+        insert: Any,
+    ) -> None:
         """Drive `ports` a cycle after `time`. `insert` is a stream of slots for single rows, which
         take the cycles in which the finisher writes nothing."""
         m, timeline = around.m, around.timeline
@@ -130,7 +136,7 @@ class Writer(Unit):
                     m.d.comb += [target.eq(x) for target, x in zip(targets, row, strict=True)]
 
     def _decoded(self, around: Surroundings, time: int, values: Lanes, codes: Lanes) -> Lanes:
-        """The values, or else the values of the codes: ``low + code``, or ``2 (low + code) + 1``."""
+        """The values, or else those of the codes: ``low + code``, or twice that and 1."""
         decode, odd, low = (around.timeline.field(time, name) for name in ("decode", "odd", "low"))
 
         def value(x: Value, row: int, channel: int) -> Value:
