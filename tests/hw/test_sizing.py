@@ -1,5 +1,7 @@
 """The designs that `size_design` makes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -79,12 +81,15 @@ def test_a_rate_is_reached_with_less_logic_than_the_fastest_design_has():
 
 
 def test_a_refusal_gives_the_memory_by_kind_and_external_memory_mends_it():
-    model, array = chain(shape=(1, 60, 60))[0], Array.parse("1x8x16")
-    with pytest.raises(OverBudget, match=r"KiB of .*layer 'layer3' needs most"):
-        size_design([model], array, Budget(luts=6000, memory_kib=16))
-    design = size_design([model], array, Budget(memory_kib=64, backing=external_memory()))
+    builder, array = Builder(0, (16, 3, 3), BIPOLAR), Array.parse("1x8x16")
+    builder.layer(builder.conv(64, (1, 1), BIPOLAR), quantize=BIPOLAR)
+    builder.layer(builder.conv(512, (3, 3), BIPOLAR))
+    model, budget = builder.model(), Budget(luts=6000, memory_kib=34)
+    with pytest.raises(OverBudget, match=r"KiB of weight memory.*layer 'layer1' needs most"):
+        size_design([model], array, budget)
+    design = size_design([model], array, replace(budget, backing=external_memory()))
     assert design.backing
-    assert estimate(design).memory_kib <= 64
+    assert estimate(design).memory_kib <= budget.memory_kib
 
 
 def test_a_design_for_no_model_takes_every_op():

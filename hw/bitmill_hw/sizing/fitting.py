@@ -80,7 +80,10 @@ def _refusal(
     design: Design, budget: Budget, memories: Allotment, jobs: Sequence[Job], cause: str
 ) -> OverBudget:
     """Says how much each kind of memory takes, and which layer needs most."""
-    kinds = Counter({limits.MEMORY_NAMES[x]: y.memory_kib for x, y in memories.areas.items()})
+    kinds = Counter[str]()
+    for memory, rams in isa.machine(design).rams.items():
+        held = -(-sum(ram.depth * ram.bits for ram in rams) // 8192)
+        kinds[limits.MEMORY_NAMES[memory]] = round(memories.areas[memory].memory_kib) or held
     shares = ", ".join(f"{kib:,.0f} KiB of {name}" for name, kib in kinds.most_common(4) if kib)
 
     def bits(task: Task) -> int:
