@@ -36,6 +36,7 @@ def convert(component: Any, name: str) -> str:
     text = re.sub(r"\\\S+", lambda name: name[0].replace("[", ".").replace("]", ""), text)
     # Simulators leave names that start with an underscore out of a trace.
     text = re.sub(r"\\\$(\d+) ", r"_\1 ", text)
+    text = re.sub(r"\\\$auto\$\S+\$(\d+) ", r"_auto\1 ", text)
     return f"{text}\n{CELLS.read_text()}"
 
 

@@ -188,6 +188,9 @@ def test_waves_show_the_accelerators_own_signals(tmp_path):
     assert bitmill_sim.simulate(model, lean(), x, 1, layer="layer2", waves=path).bit_exact
     header, changes = path.read_text().split("$enddefinitions")
     assert "$scope module threshold_units" in header
+    names = re.findall(r"\$var \w+ +\d+ \S+ (\S+)", header)
+    assert len(names) > 500
+    assert [name for name in names if not name[0].isalpha()] == []
     interrupt = re.search(r"\$var wire +1 (\S+) interrupt", header)[1]
     assert changes.splitlines().count(f"1{interrupt}") >= 3
 

@@ -53,7 +53,8 @@ def axi_master(frame: Frame) -> wiring.Signature:
 
 def _follow(m: Module, port: Any, moves: Any) -> tuple[Signal, Signal]:
     """The address of a port's next beat, and whether any remain."""
-    address, active = Signal.like(port.beats.first, reset_less=True), Signal()
+    address = Signal.like(port.beats.first, reset_less=True)
+    active = Signal()
     with m.If(port.start):
         m.d.sync += [address.eq(port.beats.first), active.eq(1)]
     with m.Elif(moves):
@@ -115,7 +116,8 @@ class AxiBacking(wiring.Component):
             for name in ("valid", "ready", "addr", "len", "size", "burst", "cache")
         )
         byte_bits = (self._frame.bus_bits // 8).bit_length() - 1
-        first, last = Signal.like(port.beats.first, reset_less=True), port.beats.last
+        first = Signal.like(port.beats.first, reset_less=True)
+        last = port.beats.last
         pending = Signal()
         final = first[_BURST_BITS:] == last[_BURST_BITS:]
         page = self.base[registers.PAGE_BITS :] << registers.PAGE_BITS
@@ -149,7 +151,8 @@ class InternalBacking(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         frame, read, write = self._frame, self.read, self.write
-        reads, writes = Signal(), Signal()
+        reads = Signal()
+        writes = Signal()
         either = SimpleNamespace(start=read.start | write.start, beats=read.beats)
         address, active = _follow(m, either, reads | writes)
         reading = Signal()

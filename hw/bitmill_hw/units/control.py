@@ -67,8 +67,10 @@ class Control(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         bus, job = self.bus, self.job
-        model, command = Signal(32), Signal(registers.COMMAND)
-        cycles, aborting = Signal(32), Signal()
+        model = Signal(32)
+        command = Signal(registers.COMMAND)
+        cycles = Signal(32)
+        aborting = Signal()
         busy = job.busy | aborting | self.abort if self._frame.has_axi_master else job.busy
         writable = {
             Register.MODEL: model,
@@ -111,7 +113,7 @@ class Control(wiring.Component):
                         m.d.sync += bus.rdata.eq(value)
 
         # Address 0 is seldom the core's to write, so jobs fail until the host has named one.
-        based = Signal() if self._frame.has_axi_master else Const(1)
+        based = Signal(name="based") if self._frame.has_axi_master else Const(1)
         if self._frame.has_axi_master:
             named = bus.awready & bus.wstrb.all() & (bus.awaddr[2:] == Register.MEMORY_BASE >> 2)
             m.d.sync += based.eq(based | named)
@@ -134,7 +136,8 @@ class Control(wiring.Component):
 
         # Counting starts again at a job's first input word, so waiting for the host is left out.
         took, gave = delay_strobe(m, self.took_input), delay_strobe(m, self.gave_last)
-        awaiting_input, counting = Signal(), Signal()
+        awaiting_input = Signal()
+        counting = Signal()
         begins = (job.run | job.obey) & ~job.busy
         m.d.sync += awaiting_input.eq(begins | awaiting_input & ~took)
         m.d.sync += counting.eq(begins | counting & job.busy & ~gave)

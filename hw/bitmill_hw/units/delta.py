@@ -83,11 +83,11 @@ class Delta(Part):
         return each(magnitudes, code), self._settle(m, begins, total, order, delta)
 
     def _settle(self, m: Module, begins: Value, total: Value, order: Any, delta: Signal) -> Value:
-        busy, done = Signal(), Signal(name="settled")
+        busy = Signal()
+        done = Signal(name="settled")
         product = Signal.like(total, name="product")
-        multiplier, left = (
-            Signal.like(x, reset_less=True) for x in (order.delta_multiplier, order.delta_shift)
-        )
+        multiplier = Signal.like(order.delta_multiplier, reset_less=True)
+        left = Signal.like(order.delta_shift, reset_less=True)
         m.d.sync += [
             product.eq((product + gate(total, multiplier[0])) >> 1),
             multiplier.eq(multiplier >> 1),

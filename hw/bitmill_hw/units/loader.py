@@ -51,7 +51,8 @@ class Loader:
         first = any_of(
             [Const(0), *(Mux(on, _lead(x), 0) for on, x in zip(chosen, formats, strict=True))]
         )
-        position, after = Signal(shift, reset_less=True), Signal(shift + 1, reset_less=True)
+        position = Signal(shift, reset_less=True)
+        after = Signal(shift + 1, reset_less=True)
         with m.If(begins | self.advance & raster.flushes):
             m.d.sync += [position.eq(first), after.eq(first + size)]
         with m.Elif(self.advance):
@@ -109,10 +110,8 @@ class Loader:
             m.d.sync += insert.valid.eq(0)
         with m.If(self.advance):
             m.d.sync += insert.valid.eq(raster.slot_ends & Cat(formats.values()).any())
-        address, rows = (
-            Signal.like(payload.address, reset_less=True),
-            Signal(frame.rows, reset_less=True),
-        )
+        address = Signal.like(payload.address, reset_less=True)
+        rows = Signal(frame.rows, reset_less=True)
         with m.If(self.advance):
             m.d.sync += [address.eq(raster.address), rows.eq(1 << raster.bank)]
         m.d.comb += [payload.address.eq(address), payload.rows.eq(rows)]

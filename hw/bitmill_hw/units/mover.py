@@ -65,7 +65,8 @@ class Mover(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         frame, order, start = self._frame, self.order.instruction, self.order.start
-        advance, halves = Signal(), [k for k, x in enumerate(self._stores) if x.bits > VALUE_BITS]
+        advance = Signal()
+        halves = [k for k, x in enumerate(self._stores) if x.bits > VALUE_BITS]
         paired = delay(
             m, order.outward & Cat(order.format == k for k in halves).any(), name="paired"
         )

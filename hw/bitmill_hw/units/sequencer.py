@@ -114,11 +114,16 @@ class Sequencer(wiring.Component):
         m.d.sync += working.eq(starts | working & ~Cat(order.done for order in orders))
         m.d.sync += Cat(order.start for order in orders).eq(starts)
 
-        obeying, first_batch, batches = Signal(), Signal(), Signal.like(job.batches)
+        obeying = Signal()
+        first_batch = Signal()
+        batches = Signal.like(job.batches)
         m.d.sync += self.last_batch.eq(obeying | (batches == 0))
 
         # `counter` is the next word's place in the program, and `index` its place in the memory.
-        wanted, rewind, paging, stale = Signal(), Signal(), Signal(), Signal()
+        wanted = Signal()
+        rewind = Signal()
+        paging = Signal()
+        stale = Signal()
         fetched = wire(m, wanted & (~obeying | self.i.valid), name="fetched")
         counter = Signal.like(job.entry, reset_less=True)
         following = wire(
@@ -144,7 +149,8 @@ class Sequencer(wiring.Component):
         m.d.sync += word.eq(Mux(obeying, delay(m, self.i.payload, lag), stored))
         m.d.comb += self.i.ready.eq(wanted & obeying)
 
-        header, engine = Signal(HEADER), Signal(len(orders))
+        header = Signal(HEADER)
+        engine = Signal(len(orders))
         beat = Signal(max(beats))
         held = [Signal.like(order.instruction, reset_less=True, name="order") for order in orders]
         for order, operands, chosen in zip(orders, held, engine, strict=True):

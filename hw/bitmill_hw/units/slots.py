@@ -100,9 +100,12 @@ class SlotArbiter(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         engines, tag = len(self.wants), self.tag
-        busy, free, begins = Signal(), Signal(), Signal()
+        busy = Signal()
+        free = Signal()
+        begins = Signal()
         asking = self.wants[1:]
-        owner, last_tile = Signal(engines - 1, reset_less=True), Signal(reset_less=True)
+        owner = Signal(engines - 1, reset_less=True)
+        last_tile = Signal(reset_less=True)
         counts = [
             Mux(last, x.last_slots, x.slots)
             for last, x in zip(self.last_tile, self.drain, strict=True)

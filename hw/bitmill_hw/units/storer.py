@@ -127,7 +127,8 @@ class Storer:
         position = Signal(shift)
         after = position + any_of(Mux(on, sizes[kind], 0) for kind, (_, on) in chunks.items())
         full = wire(m, after[shift] | flushes, name="full")
-        beat, ended = Signal(frame.bus_bits, reset_less=True), Signal(reset_less=True)
+        beat = Signal(frame.bus_bits, reset_less=True)
+        ended = Signal(reset_less=True)
         with m.If(valid):
             m.d.sync += [position.eq(Mux(flushes, 0, after)), ended.eq(last)]
             for start in range(0, frame.bus_bits, grain):

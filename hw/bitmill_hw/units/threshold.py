@@ -116,7 +116,8 @@ class ThresholdUnits(wiring.Component):
 
 def _pooled(m: Module, tag: Any, slots: int, codes: Lanes, minima: list[Value]) -> Lanes:
     """The best code of each pool so far, a cycle later. Each engine's slots have their own."""
-    slot, begun = Signal(range(slots)), Signal(1 << len(tag.engine))
+    slot = Signal(range(slots))
+    begun = Signal(1 << len(tag.engine))
     with m.If(tag.valid & tag.slot_ends):
         m.d.sync += slot.eq(Mux(tag.tile_ends, 0, slot + 1))
     with m.If(tag.valid & tag.tile_ends):
@@ -124,7 +125,8 @@ def _pooled(m: Module, tag: Any, slots: int, codes: Lanes, minima: list[Value]) 
     address, bits = Cat(slot, tag.engine), len(codes[0][0])
     layout = data.ArrayLayout(data.ArrayLayout(bits, len(minima)), len(codes))
     m.submodules.pool = kept = memory.Memory(shape=layout.size, depth=1 << len(address), init=[])
-    read, write = kept.read_port(domain="comb"), kept.write_port()
+    read = kept.read_port(domain="comb")
+    write = kept.write_port()
     old, compares = layout(read.data), begun.bit_select(tag.engine, 1)
 
     def better(code: Value, row: int, channel: int) -> Value:

@@ -167,7 +167,9 @@ class Walker(wiring.Component):
             with m.If(~last):
                 m.d.comb += move.eq(kind)
 
-        control, begun, in_step = Signal(CONTROL), Signal(reset_less=True), Signal(reset_less=True)
+        control = Signal(CONTROL)
+        begun = Signal(reset_less=True)
+        in_step = Signal(reset_less=True)
         with m.If(start | advance):
             m.d.sync += [begun.eq(~start & ~self.tile_ends), in_step.eq(~start & ~term_last)]
         m.d.comb += [
