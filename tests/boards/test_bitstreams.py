@@ -60,7 +60,7 @@ def test_missed_timing_leaves_no_bitstream(command, tmp_path, routes_at, placeme
 
 def test_a_near_miss_is_placed_again(tmp_path, routes_at):
     routes_at += [23.0, 24.5]
-    built = bitmill_boards.build(boards.generate(tmp_path).folder)
+    built = bitmill_boards.build(boards.generate(tmp_path, clock_mhz=24).folder)
     assert (built.fmax_mhz, built.bitstream.read_bytes()) == (24.5, b"new")
 
 

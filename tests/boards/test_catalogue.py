@@ -69,7 +69,7 @@ def test_an_ecp5_pll_stays_within_litexs_ranges(name, mhz):
 
 
 def test_the_ice40_pll_equals_icepll_and_a_gw1n_stays_below_900_mhz():
-    ice40 = pll.pll_verilog(KNOWN["icebreaker"])
+    ice40 = pll.pll_verilog(KNOWN["icebreaker"].replace(clock_mhz=24))
     assert all(x in ice40 for x in (".DIVR(0)", ".DIVF(63)", ".DIVQ(5)", ".FILTER_RANGE(1)"))
     nano = KNOWN["tang-nano-9k"]
     settings = families.of(nano).pll_settings(nano)
