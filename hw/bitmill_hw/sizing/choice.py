@@ -28,7 +28,7 @@ _DOUBT, _DOUBT_ON_CHIP = 0.25, 0.05
 """How much better than its estimate a shape may turn out."""
 _FINALISTS = 4
 _MOST_FITTINGS = 10
-_MOST_INSTRUCTIONS = 4000
+_MOST_INSTRUCTIONS = 3000
 """Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _ALTERNATIVES = 4
 

@@ -31,6 +31,7 @@ _BEATS_A_STEP = 14
 _RING_LUTS = 30
 _EXPOSED = 0.15
 """The share of transfers, or of computing, that the other fails to hide."""
+_UNHIDDEN = 0.7
 _BANDS_COST = 0.1
 """The share of its cycles that a model loses when all its tensors are cut into bands."""
 
@@ -291,4 +292,9 @@ class Estimator:
             moving += beats * max(1, budget.backing.cycles_per_beat)
         if self._latency:
             return computing + moving
+        if machine.design.has_axi_master:
+            # A first layer that works ahead hides nothing of the other layers' transfers.
+            ahead = tasks[0][0].engine == Engine.BYTES
+            rest = sum(task.work[2] * times for task, times in tasks[ahead:])
+            computing = max(computing, moving + _UNHIDDEN * rest)
         return (max(computing, moving) + _EXPOSED * min(computing, moving)) / load.job.batch
