@@ -68,6 +68,14 @@ def test_a_design_without_a_unit_says_so(lack, stages, message):
         compile_model(builder.model(), altered(BITS_ONLY, **lack))
 
 
+def test_a_refusal_blames_no_layer_that_another_core_could_run():
+    builder = Builder(0, (3, 4, 4), signed(8))
+    builder.layer(builder.conv(4, (3, 3), signed(8)), affine=WIDE)
+    builder.layer(quantize="sample")
+    with pytest.raises(DoesNotFit, match=r"'layer1' needs .*Δ"):
+        compile_model(builder.model(), altered(designs.ADDERS, delta=None))
+
+
 @pytest.mark.parametrize("name", designs.GENERAL)
 def test_an_input_is_its_codes_in_raster_order_whatever_the_design(name):
     design = designs.GENERAL[name]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bitmill.model import BIPOLAR, TERNARY, signed
+from bitmill.model import BIPOLAR, TERNARY, WIDE, signed
 from bitmill_hw.compiler.instructions import Compute
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import compile_model
@@ -54,7 +54,19 @@ def binary_stem(seed):
     return builder.model(), builder.x
 
 
-COUNTS = {thresholds: 7, graph: 12, mixed: 12, tall: 8, wide: 3, perceptron: 3, binary_stem: 4}
+def measured(seed):
+    """A Δ needs all of a tensor twice, and this one is too large for the cramped designs."""
+    builder = Builder(seed, (2, 30 + seed % 7, 7), ENCODINGS[seed % 25])
+    builder.layer(builder.conv(6, (1, 1), builder.encoding()), affine=WIDE)
+    builder.layer(quantize="sample")
+    builder.threshold_layer(4)
+    return builder.model(), builder.x
+
+
+COUNTS = {
+    thresholds: 7, graph: 12, mixed: 12, tall: 6, wide: 3, perceptron: 3, binary_stem: 4,
+    measured: 1,
+}  # fmt: skip
 """For each design, which goes on from the last one's seeds."""
 
 

@@ -1,6 +1,7 @@
 """A model compiled for a design: its schedule, and the streams that load it."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -196,9 +197,10 @@ def _first_that_fits(jobs: Iterable[Job], design: Design) -> Program:
         try:
             return compile_job(job, design)
         except DoesNotFit as refusal:
-            refusals.append(refusal)
-    # A job that lacks only room says more than one that lacks a unit.
-    raise min(refusals, key=lambda refusal: refusal.memory is None)
+            layers = (index for index, x in enumerate(job.layers) if x == refusal.layer)
+            refusals.append((next(layers, 0) if refusal.memory is None else math.inf, refusal))
+    # The job that came nearest says most: one that lacks only room, or else got furthest.
+    raise max(refusals, key=lambda pair: pair[0])[1]
 
 
 @checked
