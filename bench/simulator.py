@@ -90,7 +90,7 @@ def main():
     model = bitmill.load(arguments.model)
     program, verilog = prepare(model, arguments.design)
     design = program.design
-    samples = design.batch * max(1, arguments.cycles // program.cycles())
+    samples = program.batch * max(1, arguments.cycles // program.cycles())
     x = np.random.default_rng(0).random((samples, *model.input.source_shape), np.float32)
     inputs = {INPUT: model.input.quantize(x)}
     expected = bitmill.golden.Engine(model).trace(x)

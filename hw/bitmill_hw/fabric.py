@@ -142,7 +142,7 @@ _BLOCK_4K = ((256, 16), (512, 8), (1024, 4), (2048, 2))
 FABRICS: dict[Family, Fabric] = {
     "ecp5": Fabric(Logic(1.2, 0.6, 1.0, 0), 1.15, 7, 16384, _BLOCK_18K, 18),
     "gowin": Fabric(Logic(1.2, 0.65, 1.05, 0), 1.2, 7, 16384, _BLOCK_18K, 18),
-    "ice40": Fabric(Logic(1.2, 0.6, 1.0, 1.0), 1.0, 0, 4096, _BLOCK_4K, 16),
+    "ice40": Fabric(Logic(1.33, 0.67, 1.11, 1.11), 1.0, 0, 4096, _BLOCK_4K, 16),
     "xc7": Fabric(Logic(1.0, 0.33, 0.68, 0.03), 0.78, 44, 16384, _BLOCK_18K, 25, paired=True),
 }
 
