@@ -255,9 +255,10 @@ class Stager:
                 steps, chosen = range(start, stop), None
                 hands_over = any(start in self.readers.get(held, ()) for held in lasting)
                 counts = self.counts(steps)
-                counts = [count for count in counts if count >= least_bands * hands_over] or counts[
-                    -1:
-                ]
+                if hands_over:
+                    counts = [count for count in counts if count >= least_bands] or counts[-1:]
+                    if counts[0] < least_bands and any(start < x < stop for x in best):
+                        break
                 for count in counts:
                     options = (
                         self.stage(steps, count, ahead, off_chip, residency, lasting)
