@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from bitmill import tracing
 from bitmill.errors import BitmillError
@@ -22,15 +23,35 @@ def require_convertible(network: nn.Module, first: nn.Module, shape: Sequence[in
     A refusal could then be the guess's own fault, so it counts only if the next one is refused too.
     """
     refusals = []
-    for each in [shape] if shape else itertools.islice(_shapes(network, first), _MOST_TRIALS):
+    trials = [(network, shape)] if shape else _trials(network, first)
+    for trial in itertools.islice(trials, _MOST_TRIALS):
         try:
-            tracing.check(network, each)
+            tracing.check(*trial)
         except BitmillError as error:
             refusals.append(error)
         else:
             return
     if refusals:
         raise refusals[0]
+
+
+def _trials(network: nn.Module, first: nn.Module) -> Iterator[tuple[nn.Module, Sequence[int]]]:
+    """Networks and shapes to try. If no usual shape fills a dense layer, its input is made to."""
+    found = False
+    for shape in _shapes(network, first):
+        found = True
+        yield network, shape
+    if not found:
+        lenient = copy.deepcopy(network)
+        for module in lenient.modules():
+            if isinstance(module, nn.Linear):
+                module.register_forward_pre_hook(_fitted, prepend=True)
+        yield from ((lenient, shape) for shape in _shapes(lenient, first))
+
+
+def _fitted(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> Tensor:
+    """A dense layer's input, cut or padded to the features that it takes."""
+    return functional.pad(inputs[0], (0, layer.in_features - inputs[0].shape[-1]))
 
 
 def _shapes(network: nn.Module, first: nn.Module) -> Iterator[tuple[int, ...]]:

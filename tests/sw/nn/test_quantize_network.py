@@ -125,6 +125,16 @@ def test_what_could_not_be_converted_is_refused_at_once():
             quantize(source, "lsq", calibration=calibration)
 
 
+def test_a_network_for_an_unusual_size_is_judged_too():
+    def network(norm):
+        layers = nn.Conv2d(1, 4, 3), norm, nn.Conv2d(4, 4, 3), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(4 * 45 * 6, 2))
+
+    with pytest.raises(BitmillError, match="'1' cannot be deployed"):
+        quantize(network(nn.GroupNorm(2, 4)), "lsq")
+    assert quantize(network(nn.BatchNorm2d(4)), "lsq")(torch.randn(2, 1, 49, 10)).shape == (2, 2)
+
+
 def test_a_float_architecture_for_vectors_can_be_quantized():
     network = quantize(zoo.build("mlp", "float", 3, (5,), width=0.1), "lsq")
     assert real_layers(network) == {"dense1.layer", "scores"}
