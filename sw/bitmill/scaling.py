@@ -69,7 +69,7 @@ class ScaleCheck:
         if value > 1:
             clear = value <= limit
         elif value < 0:
-            clear = int(value / _NEAR) not in self._telltales
+            clear = -value <= limit and int(value / _NEAR) not in self._telltales
         else:
             clear = self._takes_fractions and 0 < value <= limit
         if not clear:
@@ -94,19 +94,24 @@ class ScaleCheck:
 
     def _cause(self, batch: Floats, low: float, high: float) -> str | None:
         if low < 0:
+            if self._preprocessing and max(-low, high) <= 255 and self._far_out(np.abs(batch)):
+                return "pixels that were centred but not scaled"
             found = (name for name, values in self._others.items() if self._among(batch, values))
             return next((f"pixels {name}" for name in found), None)
-        x, reach = batch.reshape(len(batch), -1), self._reach.ravel()
-        # A few outliers only saturate.
-        allowed = max(int(np.count_nonzero(x)) // 2, min(_OUTLIERS, x.size // 2))
-        mostly = np.count_nonzero(x > reach) > allowed
-        if mostly and high <= _WHITEST and (x > _FAR * reach).any():
+        if high <= _WHITEST and self._far_out(batch):
             return "pixels or other unscaled data"
         if 0 < high <= 1 and not self._takes_fractions:
             spans = low < 0.02 and high > 0.9 and not _holds(self._own, batch).all()
             if (spans and _smooth(batch)) or self._among(batch, _values((0,), (1,))):
                 return "pixels divided by 255"
         return None
+
+    def _far_out(self, magnitudes: Floats) -> bool:
+        """Whether most values are beyond the model's range, and some far beyond it."""
+        x, reach = magnitudes.reshape(len(magnitudes), -1), self._reach.ravel()
+        # A few outliers only saturate.
+        allowed = max(int(np.count_nonzero(x)) // 2, min(_OUTLIERS, x.size // 2))
+        return bool(np.count_nonzero(x > reach) > allowed and (x > _FAR * reach).any())
 
     def _among(self, batch: Floats, values: Floats) -> bool:
         """Whether the batch is made of `values`, and the model's own cannot explain it."""

@@ -61,6 +61,14 @@ def test_pixels_by_255_are_noticed_after_resizing_rounding_or_a_blank_sample():
             as_batch(model, x)
 
 
+@pytest.mark.parametrize("own", sorted(RULES.keys() - {"raw"}))
+def test_pixels_less_their_mean_are_noticed(own):
+    model = channel_sums(SHAPE, preprocessing=RULES[own])
+    for mean in 128, np.reshape([103.939, 116.779, 123.68], (3, 1, 1)):
+        with pytest.raises(BitmillError, match="centred but not scaled"):
+            as_batch(model, PIXELS.astype("f4") - mean)
+
+
 def test_without_preprocessing_the_input_quantizer_shows_the_scale():
     model, x = channel_sums(SHAPE, preprocessing=None), PIXELS.astype("f4")
     with pytest.raises(BitmillError, match=r"unscaled data.*reach about 1\."):
