@@ -21,7 +21,7 @@ from bitmill.fold.graph import Blend, Graph, Move, Node, Pick
 from bitmill.fold.moves import element_sources
 from bitmill.fold.observation import Run, run_by_node
 from bitmill.fold.steps import Floats
-from bitmill.model import FILL, INPUT, Conv, Encoding, Layer, Lookup, Multiply
+from bitmill.model import FILL, INPUT, Affine, Conv, Encoding, Layer, Lookup, Multiply
 
 _STAGES = ("gather", "affine", "add", "quantize", "pool")
 _FLOAT32_ERROR = 2e-6
@@ -104,6 +104,8 @@ class _Proof:
                 x = _look_up(op, x, kind.encoding)
             else:
                 alone = Layer(name=layer.name, source=layer.name).model_copy(update={stage: op})
+                if isinstance(op, Affine):
+                    x = _Tensor(_with_turns(x.versions, -op.offset[:, None, None]))
                 x = _run_versions(alone, stored | {layer.name: x})
             x = self.settle(layer.name, x, self.claims.results.get(id(op)))
         return x
@@ -167,10 +169,18 @@ class _Proof:
         return _Tensor(versions.astype(np.int32))
 
 
+def _with_turns(versions: NDArray[Any], *turns: Any) -> NDArray[Any]:
+    """The versions, and the places between them at which a function is least or greatest."""
+    if len(versions) == 1:
+        return versions
+    inner = [np.clip(turn, versions.min(axis=0), versions.max(axis=0)) for turn in turns]
+    return np.concatenate([versions, np.array(inner, versions.dtype)])
+
+
 def _look_up(op: Lookup, x: _Tensor, encoding: Encoding) -> _Tensor:
     """A table may turn, so an operand at either end of it leaves the result open."""
     codes = ((x.versions - encoding.low) // encoding.step).clip(0, encoding.count - 1)
-    y = op.table[codes].astype(np.int32)
+    y = op.table[_with_turns(codes, op.table.argmin(), op.table.argmax())].astype(np.int32)
     saturated = (codes[0] == 0) | (codes[0] == encoding.count - 1)
     low, high = (np.where(saturated, end(op.table), end(y, axis=0)) for end in (np.min, np.max))
     return _Tensor(np.stack([y[0], low, high]))
