@@ -94,7 +94,7 @@ class Pooler(Arranger):
         return x
 
     def mean(self, x: View, batch_axes: ArrayLike, keep: bool, largest: bool = False) -> View:
-        """The mean over rows, columns or both; or else the `largest` value."""
+        """The mean over some axes, or else the `largest` value."""
         axes = (np.atleast_1d(batch_axes) % (x.index.ndim + 1) - 1).tolist()
         require(min(axes) >= 0, "it mixes the samples of a batch. Leave that axis out")
         x = self._planar(x) if min(axes) > 0 and x.index.ndim <= 3 else self._whole(x)
@@ -103,15 +103,25 @@ class Pooler(Arranger):
         height, width = (
             size if v else 1 for size, v in zip(x.node.shape[1:], varies[1:], strict=True)
         )
-        require(
-            not varies[0] and height * width == math.prod(x.index.shape[a] for a in axes),
-            "it must run over whole rows and columns. To mix channels, use a 1×1 convolution",
-        )
+        if varies[0] or height * width != math.prod(x.index.shape[a] for a in axes):
+            return self._mean_across(x, axes, keep, largest)
         window: Any = {"kernel": (height, width), "stride": (height, width)}
         op = MaxPool(**window) if largest else Average(SumPool(**window))
         shape = (x.node.shape[0], x.node.shape[1] // height, x.node.shape[2] // width)
         first = tuple(place.min(axis=tuple(axes), keepdims=keep) for place in places)
         return View(self._add(op, (x,), shape), np.asarray(np.ravel_multi_index(first, shape)))
+
+    def _mean_across(self, x: View, axes: list[int], keep: bool, largest: bool) -> View:
+        """`mean` over channels, say: what each result reads is put side by side in a row."""
+        shape = x.index.shape
+        first, *others = sorted(axes)
+        lined_up, window = np.moveaxis(x.index, first, -1), (1, shape[first])
+        row = x.arranged(lined_up.reshape(1, -1, math.prod(lined_up.shape[-2:])))
+        y = (self.max_pool if largest else self.average_pool)(row, window, window, _NO_PADDING)
+        y = y.arranged(y.index.reshape(*shape[:first], 1, *shape[first + 1 :]))
+        if others:
+            y = self.mean(y, np.add(others, 1), True, largest)
+        return y if keep else y.arranged(y.index.squeeze(tuple(axes)))
 
     def _largest_of(self, x: View, taps: list[Index]) -> View:
         """A max pool with any taps: each window's are put side by side, some more than once."""

@@ -20,6 +20,7 @@ KNOWN = {"dropout", *layers.HANDLERS, *elementwise.KNOWN, *REARRANGING}
 """The ops to record whole. Torch takes any other apart, if it can."""
 
 _NORMALIZE = "Train with a batch norm in its place"
+_INSTANCE_NORMS = torch.nn.InstanceNorm1d, torch.nn.InstanceNorm2d
 _WAYS_OUT = {
     "native_group_norm": _NORMALIZE,
     "native_layer_norm": _NORMALIZE,
@@ -44,6 +45,10 @@ def require_supported(call: Call) -> None:
     require(
         not isinstance(call.module, torch.nn.RNNBase | torch.nn.MultiheadAttention),
         f"bitmill has no integer form of {type(call.module).__name__}. Use 1-D convolutions",
+    )
+    require(
+        not (isinstance(call.module, _INSTANCE_NORMS) and not call.module.track_running_stats),
+        f"bitmill has no integer form of {type(call.module).__name__}. {_NORMALIZE}",
     )
     known = call.kind in KNOWN or call.kind == "quantizer" or _pointwise(call.kind)
     library = is_layer(call.module) and type(call.module).forward.__module__.startswith("torch.")

@@ -25,6 +25,18 @@ _COPIES = {"alias", "clone", "contiguous", "detach", "resolve_neg", "to", "_to_c
 _OVERLOADED = {torch.ops.aten.max.other: "maximum", torch.ops.aten.min.other: "minimum"}
 
 
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
+    values, gates = x.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+_SPELT_OUT: dict[str, Callable[..., Tensor]] = {
+    "glu": _glu,
+    "_convolution": lambda *arguments: torch.convolution(*arguments[:9]),  # From torch.jit.trace.
+}
+"""Ops that torch does not take apart, in terms of others."""
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """One op, with a `Slot` in place of each tensor that depends on the input."""
@@ -83,9 +95,9 @@ class Recorder(TorchDispatchMode):
         sources = tensors_of([args, given] if read is None else read)
         slots = [slot for x in sources if (slot := self._memory.slot(x))]
         known = kind in self._known or kind in _COPIES or kind in ESCAPES
-        if slots and not known and op._can_decompose():
+        if slots and not known and (kind in _SPELT_OUT or op._can_decompose()):
             with self.scope.within(kind), self:
-                return op.decompose(*args, **kwargs)
+                return _SPELT_OUT.get(kind, op.decompose)(*args, **kwargs)
         complete = map_aggregate(_complete(op, args, given), self._stand_in) if slots else None
         result = op(*args, **kwargs)
         if kind == "slice":

@@ -287,7 +287,7 @@ def test_the_check_refuses_a_wrong_output_scale(path, monkeypatch):
     [
         (lambda g, y: g("Sin", y, name="it"), "no integer form of Sin"),
         (lambda g, y: g("Concat", y, y, axis=0, name="it"), "batch axis"),
-        (lambda g, y: g("ReduceMean", y, axes=[1], name="it"), "whole rows and columns"),
+        (lambda g, y: g("ReduceMean", y, axes=[0], name="it"), "samples of a batch"),
         (lambda g, y: g("Conv", y, g.weights(2, 5, 1, 1), name="it"), "no quantizer"),
         (lambda g, y: g("Conv", g.quant(y), g.random.random((2, 5, 1, 1)), name="it"), "floats"),
         (
@@ -315,7 +315,7 @@ def test_one_refusal_lists_every_node_by_its_module(path):
     g = Graph(2, 5, 6)
     y = g("Cos", g("Sin", g("Sin", stem(g), name="a"), name="b"), name="c")
     g.nodes[-1].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'head.3', 'cos']")
-    g("ReduceMax", g.quant(y), axes=[1], name="d")
+    g("ReduceMax", g.quant(y), axes=[0], name="d")
     with pytest.raises(BitmillError) as refusal:
         qonnx.load(g.save(path))
     first, *lines = str(refusal.value).splitlines()

@@ -50,6 +50,10 @@ BLENDS = {
     "expanded gate": lambda x: F.hardsigmoid(x.mean((2, 3)))[..., None, None].expand_as(x) * x,
     "gate": lambda x: x[:, :4] * x[:, 4:].tanh(),
     "spatial gate": lambda x: x * x[:, :1].sigmoid(),
+    "channel mean": lambda x: x.mean(1, keepdim=True),
+    "channel max": lambda x: x.max(1, keepdim=True).values,
+    "group sums": lambda x: x.unflatten(1, (4, 2)).sum(2),
+    "centre": lambda x: x - x.mean((1, 2, 3), keepdim=True),
     "add a mean": lambda x: x - x.mean((2, 3), keepdim=True),
     "swish of a slice": lambda x: (y := x[:, ::2]) * y.sigmoid(),
 }
@@ -101,6 +105,24 @@ def test_transposed_convolutions(seed):
     assert difference(settle(net, x), x)[1] < 1e-6
     up.weight.data.normal_()
     assert difference(nn.Sequential(up, nn.ReLU(), nn.Conv2d(6, 3, 1)), x)[1] < 0.03
+
+
+def test_a_steep_channel_that_turns_within_its_rounding_is_not_refused():
+    torch.manual_seed(3)
+    x = torch.randn(15, 3, 8, 8)
+    net = around(BLENDS["add a mean"], nn.Conv2d, nn.BatchNorm2d, nn.PReLU)
+    assert difference(settle(net, x), x)[1] < 0.035
+
+
+def test_a_gated_linear_unit():
+    assert difference(around(nn.GLU(1), nn.Conv2d).eval(), torch.randn(15, 3, 8, 8))[1] < 0.035
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_module():
+    x = torch.randn(15, 3, 8, 8)
+    net = settle(around(torch.relu, nn.Conv2d), x)
+    assert difference(torch.jit.trace(net, x), x)[1] < 0.035
 
 
 def test_one_dimensional_moves():
