@@ -206,6 +206,9 @@ class Clock:
         self._running[engine] = _demands(
             instruction, self._machine.design.channels, work, self.now + _START + work
         )
+        if isinstance(instruction, TensorTransfer) and instruction.outward:
+            # A store goes on claiming its memory until its last read has happened.
+            self._running[engine].until += self._machine.notice(instruction.memory) + 1
         if isinstance(instruction, Transfer):
             self._running[engine].backing = (
                 instruction.beats * _pace(self._machine, instruction) / work
