@@ -88,7 +88,10 @@ def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None
         move_to_luts(max(depths.values()))
         tables = [memory for memory in demands if memory not in TENSOR_MEMORIES]
         for memory in tables:
-            grow(memory, max(depths[memory], demands[memory].layer), min(room(), blocks / 3))
+            # Room for a second tile lets it load while the first is in use.
+            grow(memory, min(demands[memory].wish, 2 * depths[memory]), min(room(), blocks / 5))
+        for memory in tables:
+            grow(memory, max(depths[memory], demands[memory].layer), min(room(), blocks / 5))
         tables.sort(key=lambda x: area(x, demands[x].wish).blocks - area(x).blocks)
         for memory in tables:
             grow(

@@ -72,11 +72,11 @@ def table_words(task: Task) -> tuple[Words, Words]:
 
 
 def least_words(tasks: Sequence[Task], ahead: Sequence[Task]) -> Words:
-    """With a backing store, a table memory needs two tiles, beside those of tasks that may work
+    """With a backing store, a table memory needs one tile, beside those of tasks that may work
     `ahead`, which stay."""
     tiles = reduce(or_, (table_words(task)[1] for task in tasks), Words())
     ahead = ahead if ahead and ahead[0].engine == Engine.BYTES else ()
-    return sum((table_words(task)[0] for task in ahead), tiles + tiles)
+    return sum((table_words(task)[0] for task in ahead), tiles)
 
 
 def demands(
@@ -288,7 +288,10 @@ class Estimator:
             # Shared bands keep half of the large tensors on chip. The rest go out and back.
             for (tensor, memory), words in load.tensors.sizes.items():
                 if depths[memory] < min(whole[memory], 2 * words):
-                    beats += tensor.type.size * tensor.type.encoding.bits // budget.bus_bits
+                    each = budget.bus_bits // tensor.type.encoding.bits
+                    # A chunk is at most a slot. Codes seldom leave, as they are made from values.
+                    each = each if memory == Memory.CODES else min(each, machine.design.channels)
+                    beats += tensor.type.size // each
             moving += beats * max(1, budget.backing.cycles_per_beat)
         if self._latency:
             return computing + moving
