@@ -32,6 +32,8 @@ _RING_LUTS = 30
 _EXPOSED = 0.15
 """The share of transfers, or of computing, that the other fails to hide."""
 _UNHIDDEN = 0.7
+_SPILLED = 0.35
+"""The share of large tensors that shared bands fail to keep on chip."""
 _BANDS_COST = 0.1
 """The share of its cycles that a model loses when all its tensors are cut into bands."""
 
@@ -285,13 +287,12 @@ class Estimator:
                 (x, y) for x, y in load.tables.items() if y > depths[x] and x != Memory.PROGRAM
             )
             beats = sum(words * machine.word_beats[memory] for memory, words in streamed)
-            # Shared bands keep half of the large tensors on chip. The rest go out and back.
             for (tensor, memory), words in load.tensors.sizes.items():
                 if depths[memory] < min(whole[memory], 2 * words):
                     each = budget.bus_bits // tensor.type.encoding.bits
                     # A chunk is at most a slot. Codes seldom leave, as they are made from values.
                     each = each if memory == Memory.CODES else min(each, machine.design.channels)
-                    beats += tensor.type.size // each
+                    beats += round(_SPILLED * tensor.type.size / each)
             moving += beats * max(1, budget.backing.cycles_per_beat)
         if self._latency:
             return computing + moving
