@@ -2,7 +2,8 @@
 
     python bench/known_networks.py [cpu | cycles] [NAME ...]
 
-Exits 1 if the CPU engine differs from golden, or takes over 1.1× the time of the int8 twin.
+Exits 1 if the CPU engine differs from golden, or takes over 1.1× the time of the int8 twin, or
+if moves add a tenth to the cycles of `unet_nearest`.
 """
 
 import hashlib
@@ -14,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 import bitmill
-import bitmill_boards
 from bitmill import files
-from bitmill_boards import plan
-from bitmill_hw import compile_model
+from bitmill.model import DepthToSpace, Select
+from bitmill_boards import find_board, plan
+from bitmill_hw import compile_model, predict
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "bench" / "cpu")]
@@ -28,6 +29,7 @@ from timing import in_turns  # noqa: E402
 from support.known_networks import NETWORKS, network  # noqa: E402
 
 SLOWEST = 1.1
+MOST_FOR_MOVES = 0.1
 BOARD = "pynq-z2"
 
 
@@ -71,13 +73,22 @@ def cpu(names):
 
 
 def cycles(names):
-    print("| network | array | modelled cycles a frame |\n|---|---|--:|")
+    """Each on the design that `generate` chooses. Moves are timed as layers run alone."""
+    print("| network | modelled cycles a frame | added by moves |\n|---|--:|--:|")
+    passed = True
     for name in names:
         model = converted(name)[0]
-        design = plan.size_for(bitmill_boards.find_board(BOARD), [model])
-        count = compile_model(model, design).frame_cycles
-        print(f"| `{name}` | {design.array} | {count:,.0f} |", flush=True)
-    return True
+        program = compile_model(model, plan.size_for(find_board(BOARD), [model]))
+        costs = predict(model, program)
+        moves = sum(x.cycles for x in costs if only_moves(model.layer(x.name)))
+        added = moves / (sum(x.cycles for x in costs) - moves)
+        print(f"| `{name}` | {program.frame_cycles:,.0f} | {added:.1%} |", flush=True)
+        passed &= added < MOST_FOR_MOVES or name != "unet_nearest"
+    return passed
+
+
+def only_moves(layer):
+    return all(isinstance(op, Select | DepthToSpace) for op in layer.ops)
 
 
 if __name__ == "__main__":
