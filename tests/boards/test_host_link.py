@@ -133,7 +133,7 @@ def test_several_requests_are_in_flight_and_the_model_knows_the_rate(icebreaker)
             stream = next(iter(engine.program.streams.values()))
             began = engine.link.simulated_cycles
             engine.link.exchange(registers.command("obey"), stream + data, 0, 10**5)
-            seconds = (engine.link.simulated_cycles - began) / 24e6
+            seconds = (engine.link.simulated_cycles - began) / (1e6 * icebreaker.board.clock_mhz)
     assert link.seconds_to_move(size + len(stream), 0) == pytest.approx(seconds, rel=0.1)
     assert size / seconds > 0.8 * icebreaker.board.baud / 10
 
