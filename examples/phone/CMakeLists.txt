@@ -2,7 +2,8 @@
 #
 # In an app, point Gradle's externalNativeBuild at this file, give it the arguments
 # "-DMODEL=/path/to/net.bml" and "-DBITMILL=/path/to/bitmill", and copy Classifier.java.
-# On a desktop with Linux:
+# Set its abiFilters to some of arm64-v8a, armeabi-v7a and x86_64.
+# On a desktop with Linux, with JAVA_HOME set to a JDK:
 #
 #     cmake -S examples/phone -B build -DMODEL=pretrained:lenet5-tbn && cmake --build build
 #     javac -d build examples/phone/*.java
@@ -18,6 +19,9 @@ set(target_arm64-v8a aarch64-android)
 set(target_armeabi-v7a armv7-android)
 set(target_x86_64 x86_64-android)
 if(ANDROID)
+  if(NOT DEFINED target_${ANDROID_ABI})
+    message(FATAL_ERROR "bitmill has no code for ${ANDROID_ABI}. Leave it out of abiFilters.")
+  endif()
   set(default_target ${target_${ANDROID_ABI}})
 else()
   set(default_target ${CMAKE_SYSTEM_PROCESSOR}-linux)
@@ -41,6 +45,10 @@ target_link_options(classifier PRIVATE -fopenmp)
 if(ANDROID)
   target_link_options(classifier PRIVATE -static-openmp)
 else()
-  find_package(JNI REQUIRED COMPONENTS JVM)
+  # Only the headers are needed, and a headless JDK lacks some of JNI's libraries.
+  find_package(JNI QUIET)
+  if(NOT JAVA_INCLUDE_PATH)
+    message(FATAL_ERROR "jni.h was not found. Set JAVA_HOME to a JDK.")
+  endif()
   target_include_directories(classifier PRIVATE ${JAVA_INCLUDE_PATH} ${JAVA_INCLUDE_PATH2})
 endif()

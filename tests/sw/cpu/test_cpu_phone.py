@@ -191,12 +191,14 @@ def build_example(folder, *definitions):
 
 def test_the_example_in_a_desktop_jvm(tmp_path):
     devices.require("x86_64-linux")
-    photo, scores, java = build_example(tmp_path)
-    photo.save(tmp_path / "photo.png")
+    photo, _, java = build_example(tmp_path)
     subprocess.run([java / "bin/javac", "-d", tmp_path, *EXAMPLE.glob("*.java")], check=True)
     command = [java / "bin/java", "-Djava.library.path=.", "example.bitmill.Main", "photo.png"]
-    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
-    np.testing.assert_array_equal(np.float32(json.loads(printed)), scores)
+    for picture in photo, photo.convert("L"):
+        picture.save(tmp_path / "photo.png")
+        printed = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
+        scores = golden.Engine(app_model())(picture).ravel()
+        np.testing.assert_array_equal(np.float32(json.loads(printed)), scores)
 
 
 def test_the_examples_arm_library(tmp_path):
