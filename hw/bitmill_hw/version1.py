@@ -92,7 +92,7 @@ class DesignVersion1(Record):
             },
         )  # fmt: skip
         no_vectors = _changed(
-            plain.replace(vector_core=None, rings=False),
+            plain.replace(vector_core=None),
             writer={"value_code_bits": 0, "decodes": False},
             transfers={"loads": tuple(x for x in plain.transfers.loads if x.memory != "values")},
         )
