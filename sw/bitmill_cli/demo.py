@@ -15,8 +15,6 @@ from bitmill_cli.simulate import print_report
 
 _EPOCHS = 15
 _BOARD = "icebreaker"
-_FILL = 0.94
-"""A full iCE40 takes several times as long to route."""
 _SAMPLES = 32
 _SIMULATED = 4
 
@@ -67,8 +65,7 @@ def _tour(run: Path, design: Path, digits: Path, seed: int, as_json: bool) -> No
         np.save(scratch, images)
 
     announce("2. Generating an accelerator for it, on an iCEBreaker")
-    roomy = bitmill_boards.find_board(_BOARD).replace(fill=_FILL)
-    made = bitmill_boards.generate(design, roomy, [model], force=True)
+    made = bitmill_boards.generate(design, _BOARD, [model], force=True)
     rate = bitmill_boards.plan.rates(made.board, made.design, model).frames_per_second
     announce(f"   a {made.design.array} array, at {rate:,.0f} frames/s (modelled)")
 
