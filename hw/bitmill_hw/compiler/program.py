@@ -73,20 +73,21 @@ class Program:
         )
 
     @cached_property
-    def _batch_cycles(self) -> tuple[int, int]:
-        return schedule.run_cycles(self.machine, self.issued), schedule.steady_cycles(
-            self.machine, self.issued
-        )
+    def _first_batch_cycles(self) -> int:
+        return schedule.run_cycles(self.machine, self.issued)
+
+    @cached_property
+    def _further_batch_cycles(self) -> int:
+        return schedule.steady_cycles(self.machine, self.issued)
 
     def cycles(self, batches: int = 1) -> int:
         """Modelled, for a run."""
-        first, each = self._batch_cycles
-        return first + each * (batches - 1)
+        return self._first_batch_cycles + self._further_batch_cycles * (batches - 1)
 
-    @cached_property
+    @property
     def frame_cycles(self) -> float:
         """Modelled, for each sample of a long run."""
-        return schedule.steady_cycles(self.machine, self.issued) / self.batch
+        return self._further_batch_cycles / self.batch
 
     def layer_at(self, address: int) -> str:
         """The layer that the program is working on when it has issued up to an address."""
