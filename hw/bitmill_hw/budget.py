@@ -1,7 +1,8 @@
 """What a design may use."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from bitmill.errors import BitmillError
 from bitmill_hw.fabric import FABRICS, Area, Family
@@ -31,6 +32,13 @@ class Budget:
     def blocks(self) -> float | None:
         """The block RAMs that make up `memory_kib`."""
         return self.memory_kib and self.memory_kib * 8192 / FABRICS[self.family].block_bits
+
+    def with_bus(self, bits: BusBits) -> Self:
+        """A copy for another bus width, whose backing store holds as many bytes."""
+        backing = self.backing and self.backing.model_copy(
+            update={"words": self.backing.words * self.bus_bits // bits}
+        )
+        return replace(self, bus_bits=bits, backing=backing)
 
     def _needs(self, used: Area) -> list[tuple[float, str, float, float]]:
         needs = (

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import pydantic
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.record import Record, first_problem, require
 from bitmill_hw.fabric import Family
 from bitmill_hw.frame import MAX_WORDS, TENSOR_MEMORIES, Array, Backing, BusBits, Frame, Memory
+from bitmill_hw.naming import DEFAULT_NAME, NAME_PATTERN, renamed
 from bitmill_hw.units.affine import AffineUnit, Lookups, Shortcut
 from bitmill_hw.units.bit_array import BitCore
 from bitmill_hw.units.byte_array import ByteCore
@@ -86,6 +87,8 @@ class Design(Frame):
     delta: Delta | None = None
     writer: Writer = Writer()
     transfers: Transfers
+    name: str = Field(default=DEFAULT_NAME, pattern=NAME_PATTERN, exclude=True)
+    """What its Verilog modules, files and C names begin with. The hash leaves it out."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -119,6 +122,10 @@ class Design(Frame):
     def cores(self) -> tuple[Core, ...]:
         return tuple(x for x in (self.bit_core, self.byte_core, self.vector_core) if x)
 
+    @property
+    def verilog_file(self) -> str:
+        return renamed(VERILOG_FILE, self.name)
+
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
 
@@ -135,6 +142,7 @@ class Design(Frame):
     def to_json(self) -> str:
         """The text of ``design.json``."""
         stored = {"version": FORMAT_VERSION, "hash": f"{self.hash:08x}", **self.model_dump()}
+        stored |= {"name": self.name} if self.name != DEFAULT_NAME else {}
         return json.dumps(stored, indent=2) + "\n"
 
     @classmethod

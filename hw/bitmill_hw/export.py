@@ -11,24 +11,38 @@ from bitmill_hw.compiler.program import STREAMS, Program
 from bitmill_hw.design import Design
 from bitmill_hw.folder import compile_for_folder
 from bitmill_hw.header import c_header
+from bitmill_hw.naming import DEFAULT_NAME, checked_name, renamed
 
 HEADER_FILE = "bitmill_model.h"
 
 
 @checked
 def compile_to(
-    model: Model, design: str | Path, output: str | Path, force: bool = False
+    model: Model,
+    design: str | Path,
+    output: str | Path,
+    force: bool = False,
+    *,
+    name: str | None = None,
 ) -> tuple[Program, list[Path]]:
-    """Write a model's streams for a design folder: raw, for ``$readmemh``, and in a C header."""
-    names = [f"{stream}{suffix}" for stream in STREAMS for suffix in (".bin", ".hex")]
-    paths = [Path(output, name) for name in (*names, HEADER_FILE)]
+    """Write a model's streams for a design folder: raw, for ``$readmemh``, and in a C header.
+
+    The files and the C names begin with the design's name, or with `name`.
+    """
+    parameters = Design.load(design)
+    name = parameters.name if name is None else checked_name(name)
+    prefix = "" if name == DEFAULT_NAME else f"{name}_"
+    stream_files = [f"{prefix}{x}{suffix}" for x in STREAMS for suffix in (".bin", ".hex")]
+    header_file = renamed(HEADER_FILE, name)
+    paths = [Path(output, file) for file in (*stream_files, header_file)]
     files.refuse_overwrite(*paths, force=force)
-    program = compile_for_folder(model, Design.load(design), design)
-    word_bytes = program.design.bus_bits // 8
-    contents: dict[str, str | bytes] = {HEADER_FILE: c_header(model, program)}
-    for name, stream in program.streams.items():
+    program = compile_for_folder(model, parameters, design)
+    word_bytes = parameters.bus_bits // 8
+    contents: dict[str, str | bytes] = {header_file: c_header(model, program, name)}
+    for key, stream in program.streams.items():
         big_endian = np.frombuffer(stream, f"<u{word_bytes}").byteswap().tobytes()
-        contents |= {f"{name}.bin": stream, f"{name}.hex": big_endian.hex("\n", word_bytes) + "\n"}
+        contents[f"{prefix}{key}.bin"] = stream
+        contents[f"{prefix}{key}.hex"] = big_endian.hex("\n", word_bytes) + "\n"
     with files.reserved(Path(output)):
         files.refuse_overwrite(*paths, force=force)
         files.write_all({path: contents[path.name] for path in paths})

@@ -16,6 +16,7 @@ from bitmill_hw.budget import Budget
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import Program, compile_model
 from bitmill_hw.design import DESIGN_FILE, VERILOG_FILE, Array, Design, carry_over_advice
+from bitmill_hw.naming import DEFAULT_NAME, checked_name, renamed
 from bitmill_hw.older import OlderDesign
 from bitmill_hw.sizing import Progress, size_design
 from bitmill_hw.verilog import accelerator_verilog, instruction_hash, stated_hash
@@ -34,6 +35,7 @@ def generate(
     latency: bool = False,
     cycles: float | None = None,
     older: str | Path | None = None,
+    name: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Design:
     """Size a design for `models` or to `array`, and write it into the folder `output`.
@@ -45,15 +47,19 @@ def generate(
     older
         A design folder of any version. Its array and memory are kept where they fit, and without
         a `budget` so are its family and ports.
+    name
+        What its Verilog modules, files and C names begin with, instead of ``bitmill`` or the
+        name of `older`.
     """
     with files.reserved(Path(output)):
-        check_writable(Path(output), force)
-        array = Array.parse(array) if isinstance(array, str) else array
         old = None if older is None else OlderDesign(older)
+        name = checked_name((old.name if old else DEFAULT_NAME) if name is None else name)
+        check_writable(Path(output), force, name)
+        array = Array.parse(array) if isinstance(array, str) else array
         design = choose_design(
             models, array, budget or (old.budget if old else Budget()), old,
             latency=latency, cycles=cycles, progress=progress,
-        )  # fmt: skip
+        ).replace(name=name)  # fmt: skip
         write_design(design, Path(output))
     return design
 
@@ -79,29 +85,41 @@ def cycles_a_frame(clock_mhz: float, fps: float) -> float:
     return clock_mhz * 1e6 / fps
 
 
-def check_writable(folder: Path, force: bool) -> None:
-    files.refuse_overwrite(folder / DESIGN_FILE, folder / VERILOG_FILE, force=force)
+def check_writable(folder: Path, force: bool, name: str = DEFAULT_NAME) -> None:
+    files.refuse_overwrite(folder / DESIGN_FILE, folder / renamed(VERILOG_FILE, name), force=force)
 
 
 def design_files(design: Design) -> dict[str, str | bytes]:
     """The contents of the core's files, by name."""
-    return {VERILOG_FILE: accelerator_verilog(design), DESIGN_FILE: design.to_json()}
+    return {design.verilog_file: accelerator_verilog(design), DESIGN_FILE: design.to_json()}
 
 
 def write_design(design: Design, folder: Path) -> None:
-    files.write_all({folder / name: text for name, text in design_files(design).items()})
+    contents = {folder / name: text for name, text in design_files(design).items()}
+    files.write_all(contents, stale=verilog_paths(folder))
+
+
+def verilog_paths(folder: Path) -> list[Path]:
+    """The Verilog of the design that a folder holds, which one of another name must not leave."""
+    with suppress(BitmillError):
+        return [folder / Design.load(folder).verilog_file]
+    return []
 
 
 def generate_command(folder: str | Path) -> str:
     """The command that makes a design like the one in a folder, for use in advice."""
-    path, board = Path(folder, BOARD_FILE), []
+    path, options = Path(folder, BOARD_FILE), []
+    with suppress(BitmillError):
+        design = Design.load(folder)
+        options += ["--bus-bits", str(design.bus_bits)] * (design.bus_bits != Budget().bus_bits)
+        options += ["--name", design.name] * (design.name != DEFAULT_NAME)
     with suppress(OSError, ValueError, AttributeError, RecursionError):
-        board = ["--board", str(json.loads(path.read_bytes()).get("asked_as") or path)]
-    return shlex.join(["bitmill", "generate", *board, "--for", "MODEL", "-o", "DESIGN"])
+        options = ["--board", str(json.loads(path.read_bytes()).get("asked_as") or path)]
+    return shlex.join(["bitmill", "generate", *options, "--for", "MODEL", "-o", "DESIGN"])
 
 
 def read_verilog(design: Design, folder: str | Path) -> bytes:
-    path = Path(folder, VERILOG_FILE)
+    path = Path(folder, design.verilog_file)
     verilog = path.read_bytes() if path.is_file() else b""
     if stated_hash(verilog) != design.hash:
         raise BitmillError(
@@ -115,7 +133,7 @@ def compile_for_folder(
     model: Model, design: Design, folder: str | Path, layer: str | None = None
 ) -> Program:
     """`compile_model`, with a refusal that names the user's design folder."""
-    path = Path(folder, VERILOG_FILE)
+    path = Path(folder, design.verilog_file)
     verilog = path.read_bytes() if path.is_file() else b""
     stated = stated_hash(verilog, "instructions")
     if stated_hash(verilog) == design.hash and stated not in (None, instruction_hash(design)):

@@ -13,9 +13,10 @@ from bitmill.model import INPUT, Input, Model, Output
 from bitmill_hw import registers
 from bitmill_hw.compiler.program import Program
 from bitmill_hw.frame import Memory
+from bitmill_hw.naming import DEFAULT_NAME, renamed
 
 
-def c_header(model: Model, program: Program) -> str:
+def c_header(model: Model, program: Program, name: str = DEFAULT_NAME) -> str:
     """C99 that is also C++. No name from the model gets into it but the classes, as strings."""
     design, word_bytes = program.design, program.design.bus_bits // 8
     # Only a model with one output has several samples in a batch, so each sample's words adjoin.
@@ -48,11 +49,11 @@ def c_header(model: Model, program: Program) -> str:
     lines += [f"#define BITMILL_{name} {value}u" for name, value in sizes.items()]
     lines += _input(model.input)
     lines += ["", f"typedef uint{design.bus_bits}_t bitmill_word;", ""]
-    for name, stream in program.streams.items():
+    for key, stream in program.streams.items():
         beats = np.frombuffer(stream, f"<u{word_bytes}").tolist()
-        lines.append(_table("bitmill_word", name, (f"{beat:#x}u" for beat in beats)))
+        lines.append(_table("bitmill_word", key, (f"{beat:#x}u" for beat in beats)))
     if model.classes:
-        lines.append(_table("char *const", "classes", map(string_literal, model.classes)))
+        lines.append(_table("char *const", "classes", ["@classes"]))
     entries = []
     for index, output in enumerate(model.outputs):
         lines.append(_table("float", f"scale{index}", _floats(output.scale)))
@@ -66,7 +67,9 @@ def c_header(model: Model, program: Program) -> str:
         entries.append(f"{{{', '.join(map(str, fields))}}}")
     lines.append(_table("bitmill_output", "outputs", entries))
     template = resources.files("bitmill_hw").joinpath("header.h.in").read_text()
-    return template.replace("@tables", "\n".join(lines))
+    text = renamed(template.replace("@tables", "\n".join(lines)), name)
+    # They come last, so that none of them is renamed.
+    return text.replace("@classes", ",\n  ".join(map(string_literal, model.classes or ())))
 
 
 def _input(edge: Input) -> list[str]:

@@ -16,6 +16,7 @@ from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import FORMAT_VERSION, Design, read_stored
 from bitmill_hw.frame import MAX_WORDS, TENSOR_MEMORIES, Array, Memory
+from bitmill_hw.naming import DEFAULT_NAME
 from bitmill_hw.sizing import size_design
 from bitmill_hw.sizing.depths import Demand, allot
 from bitmill_hw.version1 import DesignVersion1
@@ -29,6 +30,9 @@ class OlderDesign:
     def __init__(self, folder: str | Path) -> None:
         kinds: dict[int, type[Record]] = {1: DesignVersion1, FORMAT_VERSION: Design}
         self._old: DesignVersion1 | Design = read_stored(folder, kinds)[0]
+        self.name = DEFAULT_NAME
+        if isinstance(self._old, Design):
+            self.name, self._old = self._old.name, self._old.replace(name=DEFAULT_NAME)
 
     @property
     def budget(self) -> Budget:

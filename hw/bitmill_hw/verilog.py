@@ -16,6 +16,7 @@ from bitmill import files
 from bitmill_hw import isa
 from bitmill_hw.accelerator import Accelerator
 from bitmill_hw.design import Design
+from bitmill_hw.naming import renamed
 from bitmill_hw.units import CELLS
 
 TOP = "bitmill_accelerator"
@@ -52,7 +53,7 @@ def accelerator_verilog(design: Design) -> bytes:
         header += f"// bitmill instructions {instruction_hash(design):08x}\n"
         text = (header + _with_width_check(convert(Accelerator(design), TOP), design)).encode()
         files.keep(path, text)
-    return text
+    return renamed(text.decode(), design.name).encode()
 
 
 def _with_width_check(text: str, design: Design) -> str:

@@ -13,7 +13,8 @@ from bitmill import files
 from bitmill.closing import Closing
 from bitmill.errors import BitmillError
 from bitmill_hw.compiler.cycles import MEMORY_LATENCY
-from bitmill_hw.design import VERILOG_FILE, Design
+from bitmill_hw.design import Design
+from bitmill_hw.naming import renamed
 from bitmill_hw.registers import Register
 from bitmill_sim.build import build, cocotb_environment
 
@@ -28,11 +29,12 @@ _BURST = 32
 
 def in_harness(design: Design, verilog: bytes) -> tuple[str, dict[str, bytes], list[str]]:
     """The top module, sources and Verilator options of a design between its bus models."""
-    harness = resources.files("bitmill_sim").joinpath("harness.sv").read_bytes()
+    harness = resources.files("bitmill_sim").joinpath("harness.sv").read_text()
+    harness = renamed(harness, design.name)
     options = [f"-GBUS_BITS={design.bus_bits}"]
     if design.has_axi_master:
         options += ["-DEXTERNAL_MEMORY", f"-GMEMORY_WORDS={design.program_limit}"]
-    return _TOP, {"harness.sv": harness, VERILOG_FILE: verilog}, options
+    return _TOP, {"harness.sv": harness.encode(), design.verilog_file: verilog}, options
 
 
 def build_simulator(design: Design, verilog: bytes, waves: bool = False) -> Path:

@@ -16,6 +16,14 @@ def compile_(
     output: Annotated[
         Path, typer.Option("-o", "--output", metavar="DIR", help="The folder to write.")
     ],
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="Begin the files and C names with this, not with the design's name.",
+        ),
+    ] = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -30,7 +38,7 @@ def compile_(
     model = bitmill.load(model_path)
     drivers = {output / name: text for name, text in host_files(model, design).items()}
     bitmill.files.refuse_overwrite(*drivers, force=force)
-    program, paths = bitmill_hw.compile_to(model, design, output, force)
+    program, paths = bitmill_hw.compile_to(model, design, output, force, name=name)
     bitmill.files.write_all(drivers)
     paths += drivers
     sizes = {name: len(stream) for name, stream in program.streams.items()}

@@ -88,6 +88,18 @@ def generate(
             "--external-memory", help="For `generic`: add an AXI4 master, for what does not fit."
         ),
     ] = False,
+    bus_bits: Annotated[
+        Literal[32, 64] | None,
+        typer.Option(metavar="32|64", help="For `generic`: the streams' width. Default: 64."),
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="For `generic`: begin Verilog modules, files and C names with this, not bitmill.",
+        ),
+    ] = None,
     force: ForceOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -103,7 +115,6 @@ def generate(
     from bitmill_hw import area
     from bitmill_hw.budget import Budget
     from bitmill_hw.budget import external_memory as axi_memory
-    from bitmill_hw.design import VERILOG_FILE
     from bitmill_hw.folder import BOARD_FILE, cycles_a_frame
     from bitmill_hw.older import OlderDesign
 
@@ -127,11 +138,13 @@ def generate(
             budget = replace(
                 budget, family=family or budget.family, luts=luts, memory_kib=memory_kib
             )
+            budget = budget.with_bus(bus_bits or budget.bus_bits)
             if external_memory:
                 budget = replace(budget, backing=axi_memory(budget.bus_bits), needs_backing=True)
             design = bitmill_hw.generate(
                 output, list(loaded.values()), array, budget, force, latency=latency, older=older,
                 cycles=None if fps is None else cycles_a_frame(mhz, fps), progress=progress,
+                name=name,
             )  # fmt: skip
             folder.remove_board_files(output)
             used, limit, step = area.estimate(design), "", ""
@@ -139,7 +152,8 @@ def generate(
                 k: bitmill_hw.compile_model(m, design).frame_cycles for k, m in loaded.items()
             }
         else:
-            limits = {"--family": family, "--memory-kib": memory_kib}
+            limits: dict[str, Any] = {"--family": family, "--memory-kib": memory_kib}
+            limits |= {"--bus-bits": bus_bits, "--name": name}
             _refuse(
                 limits | {"--external-memory": external_memory or None}, "is for --board generic"
             )
@@ -166,7 +180,7 @@ def generate(
         print_json(
             {
                 "design": output,
-                "verilog": output / VERILOG_FILE,
+                "verilog": output / design.verilog_file,
                 "hash": f"{design.hash:08x}",
                 "board": board,
                 "array": str(design.array),
@@ -178,7 +192,7 @@ def generate(
             }
         )
         return
-    print(f"Wrote {output / VERILOG_FILE}: {_description(design)}.")
+    print(f"Wrote {output / design.verilog_file}: {_description(design)}.")
     print(
         f"Modelled on {design.family}: {used.luts:,}{limit} LUTs, {used.memory_kib:,.0f} KiB of "
         f"block RAM, {used.multipliers} multipliers."
