@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitmill.nn import BiRealInput, DoReFaInput, SignInput
+from bitmill.nn import BiRealInput, DoReFaInput, LsqInput, SignInput
 from bitmill.train import kernels
 from bitmill.train.kernels import Value
 
@@ -117,6 +117,25 @@ def _bend_gradient(x: Value, g: Value, slope: Value) -> tuple[Value, Value]:
     return x.choose(">", 0, g, g * slope), x.choose(">", 0, 0, g * x)
 
 
+class _ReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        context.save_for_backward(x)
+        return kernels.run(_positive, [x])[0]
+
+    @staticmethod
+    def backward(context: Any, incoming: Tensor) -> Tensor:
+        return kernels.run(_positive_gradient, [*context.saved_tensors, incoming])[0]
+
+
+def _positive(x: Value) -> tuple[Value]:
+    return (x.choose("<", 0, 0, x),)
+
+
+def _positive_gradient(x: Value, g: Value) -> tuple[Value]:
+    return (x.choose(">", 0, g, 0),)
+
+
 class _Quantize(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, quantizer: Any) -> Tensor:
@@ -131,7 +150,8 @@ class _Quantize(torch.autograd.Function):
         (x,) = context.saved_tensors
         if isinstance(context.quantizer, BiRealInput):
             return kernels.run(_triangle, [x, incoming])[0], None
-        return context.quantizer.gradient(x, incoming), None
+        window = torch.tensor(context.quantizer.window).unbind()
+        return kernels.run(_window, [x, incoming], window)[0], None
 
 
 def _sign(x: Value) -> tuple[Value]:
@@ -139,17 +159,57 @@ def _sign(x: Value) -> tuple[Value]:
 
 
 def _levels(x: Value, top: Value, unit: Value) -> tuple[Value]:
-    clipped = x.choose("<", 0, 0, x.choose(">", 1, 1, x))
-    return ((clipped * top + _ROUNDER - _ROUNDER) * unit,)
+    return (_nearest(x * top, 0, top) * unit,)
+
+
+def _window(x: Value, g: Value, low: Value, high: Value) -> tuple[Value]:
+    return (x.choose(">", low, x.choose("<", high, g, 0), 0),)
 
 
 def _triangle(x: Value, g: Value) -> tuple[Value]:
     return (abs(x).choose("<", 1, (abs(x) * -2 + 2) * g, 0),)
 
 
+def _learned_step(quantizer: LsqInput, x: Tensor) -> Tensor:
+    if quantizer.due:
+        quantizer.start(x)
+    return _LearnedStep.apply(x, quantizer.unit, quantizer.encoding.low, quantizer.encoding.high)
+
+
+class _LearnedStep(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, step: Tensor, low: int, high: int) -> Tensor:
+        limits = torch.tensor([low, high]).unbind()
+        context.save_for_backward(x, 1 / step, *limits)
+        return kernels.run(_steps, [x], [step, 1 / step, *limits])[0]
+
+    @staticmethod
+    def backward(context: Any, incoming: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, *constants = context.saved_tensors
+        to_x, to_step = kernels.run(_steps_gradient, [x, incoming], constants)
+        return to_x, to_step.sum(), None, None
+
+
+def _nearest(x: Value, low: Value | float, high: Value | float) -> Value:
+    return x.choose("<", low, low, x.choose(">", high, high, x)) + _ROUNDER - _ROUNDER
+
+
+def _steps(x: Value, step: Value, inverse: Value, low: Value, high: Value) -> tuple[Value]:
+    return (_nearest(x * inverse, low, high) * step,)
+
+
+def _steps_gradient(
+    x: Value, g: Value, inverse: Value, low: Value, high: Value
+) -> tuple[Value, Value]:
+    x = x * inverse
+    return *_window(x, g, low, high), g * (_nearest(x, low, high) - _window(x, x, low, high)[0])
+
+
 _FORWARDS: dict[type, Callable[[Any, Tensor], Tensor]] = {
     nn.BatchNorm2d: _batch_norm,
     nn.PReLU: lambda prelu, x: _PReLU.apply(x, prelu.weight),
+    nn.ReLU: lambda relu, x: x.relu_() if relu.inplace else _ReLU.apply(x),
+    LsqInput: _learned_step,
     **dict.fromkeys(
         (SignInput, BiRealInput, DoReFaInput), lambda quantizer, x: _Quantize.apply(x, quantizer)
     ),

@@ -42,7 +42,11 @@ class Value:
         return self._new(self._builder.bitcast(bits, _FLOATS))
 
     def choose(
-        self, relation: str, bound: float, then: "Value | float", otherwise: "Value | float"
+        self,
+        relation: str,
+        bound: "Value | float",
+        then: "Value | float",
+        otherwise: "Value | float",
     ) -> "Value":
         """`then` where this stands in `relation` to `bound`, else `otherwise`."""
         holds = self._builder.fcmp_ordered(relation, self.lanes, _lanes(bound))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from bitmill.nn import BiRealInput, DoReFaInput, SignInput
+from bitmill.nn import BiRealInput, DoReFaInput, LsqInput, SignInput
 from bitmill.train import kernels
 from bitmill.train.fast import fast_paths
 
@@ -19,6 +19,9 @@ LAYERS = {
     "1 bit": lambda channels: DoReFaInput(1),
     "2 bits": lambda channels: DoReFaInput(2),
     "8 bits": lambda channels: DoReFaInput(8),
+    "relu": lambda channels: nn.ReLU(),
+    "learned step": lambda channels: LsqInput(2),
+    "unsigned learned step": lambda channels: LsqInput(4, signed=False),
 }
 
 
