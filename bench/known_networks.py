@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 import bitmill
-from bitmill import files
 from bitmill.model import DepthToSpace, Select
+from bitmill.support import files
 from bitmill_boards import find_board, plan
 from bitmill_hw import compile_model, predict
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import typer
 
-from bitmill import files
-from bitmill.record import Record
+from bitmill.support import files
+from bitmill.support.record import Record
 from bitmill_cli.main import app
 
 NOTICE = "<!-- Written by docs/reference.py. Change the code, and run `make docs`. -->"

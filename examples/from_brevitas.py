@@ -16,11 +16,12 @@ from brevitas.export import export_qonnx
 from torch import nn
 
 import bitmill
+from bitmill.support import files
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp(prefix="bitmill-"))
 folder.mkdir(parents=True, exist_ok=True)
 onnx_path, model_path = folder / "digits.onnx", folder / "digits.bml"
-bitmill.files.refuse_overwrite(onnx_path, model_path, force=False)
+files.refuse_overwrite(onnx_path, model_path, force=False)
 
 digits = bitmill.data.load("digits")
 preprocessing = bitmill.Preprocessing(pixel_scale=1 / 255)

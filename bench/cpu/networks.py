@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 import bitmill
-from bitmill import files
 from bitmill.model import (
     BIPOLAR,
     TERNARY,
@@ -19,6 +18,7 @@ from bitmill.model import (
     signed,
     unsigned,
 )
+from bitmill.support import files
 
 METHODS = {
     "bireal": {"method": "bireal"},

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from bitmill import files
+from bitmill.support import files
 
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "tests"))

@@ -8,7 +8,7 @@ from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from bitmill import files
+from bitmill.support import files
 from bitmill_boards import flows
 from bitmill_hw.verilog import TOP, accelerator_verilog
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import bitmill
-from bitmill import files
+from bitmill.support import files
 
 _CALIBRATION = 8
 

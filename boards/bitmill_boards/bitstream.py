@@ -13,9 +13,9 @@ from typing import Any
 
 import filelock
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
+from bitmill.support import files
+from bitmill.support.arguments import checked
 from bitmill_boards import families, flows, links, pll, sources
 from bitmill_boards.board import Board
 from bitmill_boards.families.xc7 import SCRIPT_FILE

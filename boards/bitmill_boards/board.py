@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, model_validator
 
 from bitmill.errors import BitmillError
-from bitmill.record import Record, first_problem, require
+from bitmill.support.record import Record, first_problem, require
 from bitmill_boards import parts
 from bitmill_boards.bridges import Bridge
 from bitmill_boards.pins import Pin, Pins, Rgmii, Sdram, Word

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from bitmill.record import Record
+from bitmill.support.record import Record
 
 ChipName = Literal["ft2232h", "ft231x", "ft232r", "bl702", "cp2102", "cp2103"]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import pydantic
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
-from bitmill.record import first_problem
-from bitmill.settings import check_keys, read_toml, unknown
+from bitmill.support.arguments import checked
+from bitmill.support.record import first_problem
+from bitmill.support.settings import check_keys, read_toml, unknown
 from bitmill_boards import families, parts, platforms, stored
 from bitmill_boards.board import Board, fastest_baud
 from bitmill_boards.bridges import Bridge

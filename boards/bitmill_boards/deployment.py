@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from bitmill import golden
-from bitmill.arguments import checked
 from bitmill.batches import random_values
 from bitmill.errors import BitmillError, MismatchError
 from bitmill.model import INPUT, Model
+from bitmill.support.arguments import checked
 from bitmill_boards import links
 from bitmill_boards.engine import Engine, OtherDesign
 from bitmill_boards.folder import BoardDesign

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from bitmill.arguments import checked
 from bitmill.engine import Result
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill.support.arguments import checked
 from bitmill_boards import identity, links, memories
 from bitmill_boards.folder import BoardDesign
 from bitmill_hw.driver import Device, DeviceEngine

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import filelock
 
-from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill.support import files
 from bitmill_boards import families
 from bitmill_boards.board import Board
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill.support import files
+from bitmill.support.arguments import checked
 from bitmill_boards import families, identity, links, plan, sources, stored
 from bitmill_boards.board import Board, Host
 from bitmill_boards.catalogue import find_board, names

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, NamedTuple, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:-]*$")]
 """Safe in a command, a constraint file and a Tcl script."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill.support.arguments import checked
 from bitmill_boards import links, memories
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import find_board

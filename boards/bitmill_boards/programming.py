@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill.support import files
 from bitmill_boards import families
 from bitmill_boards.bitstream import build
 from bitmill_boards.board import Board

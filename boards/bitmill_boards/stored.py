@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pydantic
 
 from bitmill.errors import BitmillError
-from bitmill.record import first_problem
+from bitmill.support.record import first_problem
 from bitmill_boards.board import Board
 from bitmill_hw.folder import generate_command
 

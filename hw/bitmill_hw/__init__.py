@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from bitmill import lazy
+from bitmill.support import lazy
 
 if TYPE_CHECKING:
     from bitmill_hw.accelerator import Accelerator

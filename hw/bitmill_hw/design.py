@@ -10,9 +10,9 @@ from typing import Any, Self
 import pydantic
 from pydantic import Field, model_validator
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
-from bitmill.record import Record, first_problem, require
+from bitmill.support.arguments import checked
+from bitmill.support.record import Record, first_problem, require
 from bitmill_hw.fabric import Family
 from bitmill_hw.frame import MAX_WORDS, TENSOR_MEMORIES, Array, Backing, BusBits, Frame, Memory
 from bitmill_hw.naming import DEFAULT_NAME, NAME_PATTERN, renamed

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.model import Model
+from bitmill.support import files
+from bitmill.support.arguments import checked
 from bitmill_hw.compiler.program import STREAMS, Program
 from bitmill_hw.design import Design
 from bitmill_hw.folder import compile_for_folder

@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill.support import files
+from bitmill.support.arguments import checked
 from bitmill_hw.budget import Budget
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import Program, compile_model

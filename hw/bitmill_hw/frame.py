@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, model_validator
 
 from bitmill.errors import BitmillError
-from bitmill.record import Record, first_problem, require
+from bitmill.support.record import Record, first_problem, require
 from bitmill_hw.fabric import FABRICS, Fabric, Family, ceil_div, index_bits
 
 BusBits = Literal[32, 64]

@@ -8,8 +8,8 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.c_text import string_literal
 from bitmill.model import INPUT, Input, Model, Output
+from bitmill.support.c_text import string_literal
 from bitmill_hw import registers
 from bitmill_hw.compiler.program import Program
 from bitmill_hw.frame import Memory

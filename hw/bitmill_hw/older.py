@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bitmill.model import Model
-from bitmill.record import Record
+from bitmill.support.record import Record
 from bitmill_hw import area, isa
 from bitmill_hw.budget import Budget, OverBudget
 from bitmill_hw.compiler.limits import DoesNotFit

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitmill.arguments import checked
 from bitmill.model import Model
 from bitmill.summary import describe
+from bitmill.support.arguments import checked
 from bitmill_hw.compiler import cycles, schedule
 from bitmill_hw.compiler.instructions import Compute, TensorTransfer
 from bitmill_hw.compiler.limits import MEMORY_NAMES

@@ -12,7 +12,7 @@ from amaranth import Value
 from amaranth.back import verilog
 from amaranth.lib import data
 
-from bitmill import files
+from bitmill.support import files
 from bitmill_hw import isa
 from bitmill_hw.accelerator import Accelerator
 from bitmill_hw.design import Design

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field
 
-from bitmill.record import Record
+from bitmill.support.record import Record
 from bitmill_hw.budget import Budget
 from bitmill_hw.design import Design
 from bitmill_hw.fabric import Family

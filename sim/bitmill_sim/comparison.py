@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill import files, golden
-from bitmill.arguments import checked
+from bitmill import golden
 from bitmill.batches import as_batch, random_values
 from bitmill.errors import BitmillError
 from bitmill.model import INPUT, Model
+from bitmill.support import files
+from bitmill.support.arguments import checked
 from bitmill_hw.compiler.program import Program
 from bitmill_hw.driver import Device
 from bitmill_hw.fabric import ceil_div

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import engine
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill.support.arguments import checked
 from bitmill_hw.driver import Device, DeviceEngine
 from bitmill_hw.fabric import ceil_div
 from bitmill_sim.simulator import Simulator

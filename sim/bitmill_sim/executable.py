@@ -13,8 +13,8 @@ from pathlib import Path
 
 import filelock
 
-from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill.support import files
 from bitmill_sim import verilator
 
 _LOG_LINES = 15

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
-from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill.support import files
 from bitmill_boards import families, flows, sources
 from bitmill_boards.folder import BoardDesign
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bitmill import files
-from bitmill.arguments import checked
+from bitmill.support import files
+from bitmill.support.arguments import checked
 from bitmill_hw.compiler.program import Program
 from bitmill_hw.fabric import ceil_div
 from bitmill_hw.performance import memory_map

@@ -9,9 +9,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from bitmill import files
-from bitmill.closing import Closing
 from bitmill.errors import BitmillError
+from bitmill.support import files
+from bitmill.support.closing import Closing
 from bitmill_hw.compiler.cycles import MEMORY_LATENCY
 from bitmill_hw.design import Design
 from bitmill_hw.naming import renamed

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import filelock
 
-from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill.support import files
 
 OLDEST = (5, 36)
 """The first that cocotb 2.1 works with."""

@@ -10,9 +10,9 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-from bitmill.arguments import checked
-from bitmill.closing import Closing
 from bitmill.errors import BitmillError
+from bitmill.support.arguments import checked
+from bitmill.support.closing import Closing
 from bitmill_boards import links, memories, pll, sources
 from bitmill_boards.board import Board
 from bitmill_boards.folder import BoardDesign

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from bitmill import lazy
 from bitmill.errors import BitmillError, MismatchError
+from bitmill.support import lazy
 
 if TYPE_CHECKING:
     from bitmill.model import Model, Preprocessing, load

@@ -12,7 +12,7 @@ from bitmill.data import images
 from bitmill.errors import BitmillError
 from bitmill.model import Input, Model
 from bitmill.scaling import ScaleCheck
-from bitmill.torch_arrays import as_array
+from bitmill.support.torch_arrays import as_array
 
 Batch = NDArray[np.float32]
 

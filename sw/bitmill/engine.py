@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.arguments import checked
 from bitmill.batches import as_batch
-from bitmill.closing import Closing
 from bitmill.model import Model
+from bitmill.support.arguments import checked
+from bitmill.support.closing import Closing
 
 Tensors = dict[str, NDArray[Any]]
 """Integer NCHW arrays, by layer name."""

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import batches, inputs, plugins
-from bitmill.arguments import checked
 from bitmill.classes import class_numbers
 from bitmill.data import Dataset, Source, Split, image_folders, load_framed
 from bitmill.data.splits import Labels, Part, Rules
@@ -17,6 +16,7 @@ from bitmill.engine import Engine
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill.prediction import Progress, class_count, each_output
+from bitmill.support.arguments import checked
 
 Scored = Iterator[tuple[NDArray[np.float32], NDArray[Any]]]
 """Batches of a model's first output, with a row for each sample, and their labels."""

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import batches
-from bitmill.arguments import checked
 from bitmill.batches import Batch, Layout
 from bitmill.data import Framing, images, npz
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill.support.arguments import checked
 
 Paths = str | Path | Iterable[str | Path]
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill import files, plugins
-from bitmill.arguments import checked
+from bitmill import plugins
 from bitmill.engine import Engine, Result
 from bitmill.errors import BitmillError
 from bitmill.inputs import Inputs, Paths
 from bitmill.model import Model
+from bitmill.support import files
+from bitmill.support.arguments import checked
 
 MIN_SCORE = 0.5
 

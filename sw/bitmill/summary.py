@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import assert_never
 
-from bitmill.arguments import checked
 from bitmill.model import (
     Add,
     Affine,
@@ -26,6 +25,7 @@ from bitmill.model import (
     Threshold,
 )
 from bitmill.model.detector import DefaultBoxes
+from bitmill.support.arguments import checked
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from bitmill.support import files
 from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json
 
 
@@ -37,9 +38,9 @@ def compile_(
 
     model = bitmill.load(model_path)
     drivers = {output / name: text for name, text in host_files(model, design).items()}
-    bitmill.files.refuse_overwrite(*drivers, force=force)
+    files.refuse_overwrite(*drivers, force=force)
     program, paths = bitmill_hw.compile_to(model, design, output, force, name=name)
-    bitmill.files.write_all(drivers)
+    files.write_all(drivers)
     paths += drivers
     sizes = {name: len(stream) for name, stream in program.streams.items()}
     if as_json:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from bitmill.errors import MismatchError
+from bitmill.support import files
 from bitmill_cli.build import print_build
 from bitmill_cli.common import JsonOption, print_json
 from bitmill_cli.progress import progress_bar, steps
@@ -61,7 +62,7 @@ def _tour(run: Path, design: Path, digits: Path, seed: int, as_json: bool) -> No
     announce(f"   {trained.accuracy:.1%} of {trained.samples} held-out digits right, in integers")
     model, held_out = trained.model, bitmill.data.load("digits").test
     images, labels = held_out.read()[:_SAMPLES], held_out.labels[:_SAMPLES]
-    with bitmill.files.atomic(digits) as scratch:
+    with files.atomic(digits) as scratch:
         np.save(scratch, images)
 
     announce("2. Generating an accelerator for it, on an iCEBreaker")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from bitmill import files
+from bitmill.support import files
 
 _LIST = ".bitmill-demo"
 

@@ -24,7 +24,7 @@ def export(
     JSON: target, files.
     """
     import bitmill
-    from bitmill import files
+    from bitmill.support import files
 
     if to == "qonnx":
         files.refuse_overwrite(output, force=force)

@@ -52,7 +52,7 @@ def import_(
     JSON: model, layers, exact, samples, codes, differing, differing_share, notes,
     rounded_weights, rounded_tensors, agreement, error, saturation.
     """
-    from bitmill import files
+    from bitmill.support import files
 
     files.refuse_overwrite(output, force=force)
     preprocessing = _preprocessing(pixel_scale, mean, std)

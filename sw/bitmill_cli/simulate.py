@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bitmill.errors import BitmillError, MismatchError
+from bitmill.support import files
 from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json, print_table
 from bitmill_cli.engines import DesignOption
 from bitmill_cli.progress import progress_bar
@@ -55,7 +56,7 @@ def simulate(
     import bitmill
     import bitmill_sim
 
-    bitmill.files.refuse_overwrite(*filter(None, (waves, page)), force=force)
+    files.refuse_overwrite(*filter(None, (waves, page)), force=force)
     if waves and page and waves.resolve() == page.resolve():
         raise BitmillError("--waves and --report name the same file. Give each its own.")
     model = bitmill.load(model_path)

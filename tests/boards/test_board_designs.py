@@ -13,8 +13,9 @@ import pytest
 
 import bitmill
 import bitmill_boards
-from bitmill import BitmillError, files
+from bitmill import BitmillError
 from bitmill.model import BIPOLAR
+from bitmill.support import files
 from bitmill_boards import BoardDesign, plan, pll
 from bitmill_hw import Array, compile_model, isa, size_design
 from bitmill_hw.frame import TENSOR_MEMORIES

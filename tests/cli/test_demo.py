@@ -7,6 +7,7 @@ import pytest
 import bitmill
 import bitmill_boards
 import reference
+from bitmill.support import files
 from bitmill_cli import demo
 
 
@@ -37,7 +38,7 @@ def tour(monkeypatch):
 
     def write(run, *others):
         write.count += 1
-        bitmill.files.write(run / "model.bml", f"the demo's {write.count}")
+        files.write(run / "model.bml", f"the demo's {write.count}")
         if write.stop:
             raise KeyboardInterrupt
 
@@ -56,7 +57,7 @@ def test_it_replaces_its_own_files_even_after_ctrl_c(command, tmp_path, tour):
 def test_it_keeps_a_run_that_is_not_its_own(command, tmp_path, tour, earlier_demo):
     if earlier_demo:
         command("demo", "-o", tmp_path)
-    bitmill.files.write(tmp_path / "run" / "model.bml", "mine")
+    files.write(tmp_path / "run" / "model.bml", "mine")
     for _ in range(2):
         refused = command("demo", "-o", tmp_path)
         assert refused.code == 2 and "--force" in refused.err

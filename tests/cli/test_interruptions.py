@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitmill import files
+from bitmill.support import files
 from support import designs
 
 

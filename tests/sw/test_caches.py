@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from bitmill import BitmillError, files
+from bitmill import BitmillError
+from bitmill.support import files
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from bitmill import BitmillError, files
+from bitmill import BitmillError
+from bitmill.support import files
 
 
 def test_a_failed_write_names_the_users_path_and_leaves_nothing(tmp_path):

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 import filelock
 from amaranth import Cat, ClockDomain, Const, Module, ResetSignal
 
-from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill.support import files
 from bitmill_boards import top
 from bitmill_boards.families import ecp5
 from bitmill_boards.links.base import PacketLink

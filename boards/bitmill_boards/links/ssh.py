@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from bitmill.closing import Closing
 from bitmill.errors import BitmillError
+from bitmill.support.closing import Closing
 from bitmill_boards import sources
 from bitmill_boards.links import pynq_driver as driver
 

@@ -1,6 +1,6 @@
 """The host's end of the bridge: the driver's registers and jobs, as commands in a session."""
 
-from bitmill.closing import Closing
+from bitmill.support.closing import Closing
 from bitmill_boards.links.packets import COMMAND, Operation, Sizes
 from bitmill_boards.links.session import Session, Wire
 from bitmill_hw import registers

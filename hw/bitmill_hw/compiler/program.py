@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from bitmill.arguments import checked
 from bitmill.model import Model
+from bitmill.support.arguments import checked
 from bitmill_hw import isa
 from bitmill_hw.compiler import limits, schedule
 from bitmill_hw.compiler.choices import lowerings

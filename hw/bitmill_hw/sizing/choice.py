@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from bitmill.arguments import checked
 from bitmill.model import Conv, Model
+from bitmill.support.arguments import checked
 from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget
 from bitmill_hw.design import Design
 from bitmill_hw.fabric import Area

@@ -7,7 +7,7 @@ from amaranth import Cat, Const, Module, Mux, Shape, Signal, Value, signed
 from amaranth.lib import data, wiring
 from pydantic import Field, model_validator
 
-from bitmill.record import require
+from bitmill.support.record import require
 from bitmill_hw.fabric import Logic, ceil_div
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.core import Core, Storage

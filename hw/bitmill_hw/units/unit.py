@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Self
 
-from bitmill.record import Record
+from bitmill.support.record import Record
 from bitmill_hw.fabric import Logic
 from bitmill_hw.frame import Frame, Memory
 

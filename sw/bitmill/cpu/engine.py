@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bitmill import engine
-from bitmill.arguments import checked
 from bitmill.batches import as_batch
 from bitmill.cpu import plan
 from bitmill.cpu.codegen.memory import address
@@ -19,6 +18,7 @@ from bitmill.cpu.workload import CYCLES_WORTH_A_THREAD, Workload
 from bitmill.errors import BitmillError
 from bitmill.model import Input, Model
 from bitmill.scaling import ScaleCheck
+from bitmill.support.arguments import checked
 
 _GROUP = 8
 """Samples that share each load of a dense layer's weights."""

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.cpu import plan
 from bitmill.cpu.codegen.memory import ALIGNMENT
 from bitmill.cpu.codegen.program import ENTRY, TEAM_ENTRY, Program
@@ -13,6 +11,8 @@ from bitmill.cpu.runtime import native
 from bitmill.cpu.targets import TARGETS
 from bitmill.errors import BitmillError
 from bitmill.model import Model
+from bitmill.support import files
+from bitmill.support.arguments import checked
 
 _OTHER_FILES = {".so", ".dylib", ".dll", ".a", ".lib", ".framework", ".aar", ".c", ".cpp"}
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from string import Template
 
 from bitmill import batches
-from bitmill.c_text import string_literal
 from bitmill.cpu.codegen import team
 from bitmill.cpu.codegen.memory import ALIGNMENT
 from bitmill.cpu.codegen.program import Program
 from bitmill.cpu.targets import TARGETS
 from bitmill.cpu.workload import Workload
 from bitmill.model import Model, Preprocessing
+from bitmill.support.c_text import string_literal
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _MOST_THREADS = 8

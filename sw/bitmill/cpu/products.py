@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.arguments import checked
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, allocate, round_up
 from bitmill.cpu.codegen.program import Linker
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels import copies
 from bitmill.cpu.kernels.bit_convolution import BitConvolution
 from bitmill.cpu.kernels.layout import NO_MARGINS, Bits, Pixel, Plain
@@ -20,7 +19,8 @@ from bitmill.cpu.kernels.sweep import Result, Source, write_layer
 from bitmill.cpu.runtime import native
 from bitmill.errors import BitmillError
 from bitmill.model import Conv, Encoding, TensorType, Weights
-from bitmill.torch_arrays import as_array
+from bitmill.support.arguments import checked
+from bitmill.support.torch_arrays import as_array
 
 Codes = NDArray[np.uint8]
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bitmill.arguments import checked
 from bitmill.cpu.products import partial_sums
 from bitmill.errors import BitmillError
 from bitmill.model import Encoding, odd, unsigned
 from bitmill.nn import DoReFaInput, DoReFaWeights, QuantLayer
+from bitmill.support.arguments import checked
 
 _DIGITS = 3
 """Bytes that hold a float32's significand."""

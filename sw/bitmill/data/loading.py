@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bitmill.arguments import checked
 from bitmill.data import array_sets, image_folders, named, npz, torch_sets
 from bitmill.data.images import Framing
 from bitmill.data.splits import PARTS, RULES, Dataset, Rules
 from bitmill.data.torch_sets import Items, Loader
 from bitmill.errors import BitmillError
-from bitmill.torch_arrays import as_array
+from bitmill.support.arguments import checked
+from bitmill.support.torch_arrays import as_array
 
 NAMES = tuple(named.LOADERS)
 

@@ -12,13 +12,13 @@ from typing import Any
 import filelock
 import numpy as np
 
-from bitmill import files
 from bitmill.data import holdout
 from bitmill.data.array_sets import ArraySplit
 from bitmill.data.image_folders import PHOTO_SIZE
 from bitmill.data.images import Framing
 from bitmill.data.splits import Dataset, FileSplit, Part, Split
 from bitmill.errors import BitmillError
+from bitmill.support import files
 
 _DIGITS = tuple("0123456789")
 _SORTED_SETS = {(10, "airplane", "truck"), (100, "apple", "worm")}

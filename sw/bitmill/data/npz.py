@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill import files
 from bitmill.data import array_sets
 from bitmill.data.images import Framing
 from bitmill.data.splits import Dataset, Rules
 from bitmill.errors import BitmillError
+from bitmill.support import files
 
 MAP_ABOVE_BYTES = 256 << 20
 _DAMAGE = (

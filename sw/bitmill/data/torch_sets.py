@@ -11,7 +11,7 @@ from bitmill.data import array_sets, holdout, images, labels
 from bitmill.data.images import Framing
 from bitmill.data.splits import PARTS, Dataset, Indices, Labels, Part, Split
 from bitmill.errors import BitmillError
-from bitmill.torch_arrays import as_array
+from bitmill.support.torch_arrays import as_array
 
 _PROBED = 16
 

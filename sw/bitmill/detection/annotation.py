@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from bitmill.detection.boxes import Size
 from bitmill.errors import BitmillError
-from bitmill.record import require
+from bitmill.support.record import require
 
 _FLAGS = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 _SIDES = ("xmin", "ymin", "xmax", "ymax")

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from bitmill.arguments import checked
 from bitmill.detection.boxes import Detections
 from bitmill.detection.host import SingleShot, TwoStage
 from bitmill.errors import BitmillError
 from bitmill.model import Model
 from bitmill.model.detector import DefaultBoxes
-from bitmill.torch_arrays import as_array
+from bitmill.support.arguments import checked
+from bitmill.support.torch_arrays import as_array
 
 SCORED_FROM = 0.01
 """The score above which a box counts towards average precision."""

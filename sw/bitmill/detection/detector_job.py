@@ -19,7 +19,7 @@ from bitmill.detection.networks import Detector
 from bitmill.detection.targets import BoxFeed, Detection
 from bitmill.errors import BitmillError
 from bitmill.model import Preprocessing
-from bitmill.settings import unknown
+from bitmill.support.settings import unknown
 from bitmill.train import runs
 from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed, default_preprocessing

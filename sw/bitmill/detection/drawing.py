@@ -7,11 +7,11 @@ from pathlib import Path
 
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from bitmill import files
 from bitmill.data import images
 from bitmill.errors import BitmillError
 from bitmill.inputs import Inputs
 from bitmill.prediction import Prediction
+from bitmill.support import files
 
 _SUFFIXES = (".png", ".jpg", ".jpeg")
 _GOLDEN_ANGLE = 137.5

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torchvision.models.detection import rpn, ssd
 
 from bitmill import tracing
-from bitmill.arguments import checked
 from bitmill.detection.boxes import Size
 from bitmill.detection.host import SingleShot, TwoStage
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
 from bitmill.model.detector import DefaultBoxes
 from bitmill.nn import Method
-from bitmill.settings import unknown
+from bitmill.support.arguments import checked
+from bitmill.support.settings import unknown
 from bitmill.zoo import resnet
 from bitmill.zoo.blocks import Shape
 from bitmill.zoo.resnet import Residual, ResNet

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from bitmill import batches, inputs
-from bitmill.arguments import checked
 from bitmill.classes import find_names
 from bitmill.data import Dataset, images
 from bitmill.data.splits import Part
@@ -20,6 +19,7 @@ from bitmill.engine import Engine
 from bitmill.errors import BitmillError
 from bitmill.evaluation import choose, choose_splits, rules_of
 from bitmill.prediction import Progress, each_output
+from bitmill.support.arguments import checked
 
 
 @dataclass(frozen=True)

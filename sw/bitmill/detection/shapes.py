@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
+from bitmill.support.arguments import checked
 
 CLASSES = ("disc", "square", "triangle")
 

@@ -16,7 +16,7 @@ from bitmill.fold.steps import column
 from bitmill.fold.view import AFTER_THE_END, Index, View, numbers, planar
 from bitmill.model import FILL, DepthToSpace, SpaceToDepth
 from bitmill.model.ops import Pair
-from bitmill.record import require
+from bitmill.support.record import require
 
 _MOST_SCATTERED = 1 << 20
 """Any arrangement can be made by flattening, but that takes a channel for each element."""

@@ -24,7 +24,7 @@ from bitmill.fold.steps import Column, Floats, Linear, Step, column
 from bitmill.fold.view import AFTER_THE_END, View, numbers, planar
 from bitmill.model import DepthToSpace, SumPool
 from bitmill.model.ops import Pair
-from bitmill.record import require
+from bitmill.support.record import require
 
 
 def build(noun: str, shape: Sequence[int], describe: Callable[["Builder"], list[View]]) -> Graph:

@@ -14,7 +14,7 @@ from bitmill.fold.graph import (
 )
 from bitmill.fold.refusals import blame
 from bitmill.fold.steps import Linear, Quantizer, Rectifier, Step, column
-from bitmill.record import require
+from bitmill.support.record import require
 
 _FAR = 2.0**60
 """Stands for no bound."""

@@ -15,7 +15,7 @@ from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.value import Value, moved_pool
 from bitmill.fold.view import View
 from bitmill.model import INPUT, Input, Layer, MaxPool, Preprocessing, signed, unsigned
-from bitmill.record import require
+from bitmill.support.record import require
 
 
 @dataclass(frozen=True)

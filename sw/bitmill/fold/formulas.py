@@ -25,7 +25,7 @@ from bitmill.fold.steps import (
     Step,
     column,
 )
-from bitmill.record import require
+from bitmill.support.record import require
 
 Function = Callable[[Floats], Floats]
 

@@ -10,7 +10,7 @@ from bitmill.fold.plain import wants_examples
 from bitmill.fold.refusals import blame
 from bitmill.fold.steps import Floats, Step, column
 from bitmill.fold.view import View
-from bitmill.record import require
+from bitmill.support.record import require
 
 Watch = Callable[[View, Floats], None]
 """Is shown a batch of one of the source's tensors, which it must copy in order to keep."""

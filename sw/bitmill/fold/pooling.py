@@ -18,7 +18,7 @@ from bitmill.fold.graph import (
 from bitmill.fold.view import Index, View, numbers, planar
 from bitmill.model import WIDE, MaxPool, SumPool, TensorType
 from bitmill.model.ops import Padding, Pair
-from bitmill.record import require
+from bitmill.support.record import require
 
 _NO_PADDING = (0, 0, 0, 0)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pydantic
 
 from bitmill.errors import BitmillError
-from bitmill.record import first_problem
+from bitmill.support.record import first_problem
 
 
 class NeedsCalibration(BitmillError):

@@ -27,7 +27,7 @@ from bitmill.model import (
     signed,
     unsigned,
 )
-from bitmill.record import require
+from bitmill.support.record import require
 
 HEADROOM = 2
 """How many times the largest calibrated value a 16-bit tensor can hold."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from bitmill.fold.graph import Activation, Node, Shape
 from bitmill.model import Rounding
-from bitmill.record import require
+from bitmill.support.record import require
 
 Index = NDArray[np.int64]
 

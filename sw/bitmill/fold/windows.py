@@ -10,7 +10,7 @@ from bitmill.fold.graph import Convolution
 from bitmill.fold.staircase import narrowest
 from bitmill.fold.view import Index
 from bitmill.model.ops import Padding, Pair
-from bitmill.record import require
+from bitmill.support.record import require
 
 
 def overhang(sizes: tuple[int, ...], span: Pair, stride: Pair, padding: Padding) -> Padding:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo, ValidationInfo
 
-from bitmill.record import require
+from bitmill.support.record import require
 
 
 def _reader(dtype: type, dimensions: int) -> PlainValidator:

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from bitmill.model.arrays import FloatMatrix, FloatVector
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 Shapes = Sequence[tuple[int, ...]]
 Scale = Annotated[float, Field(ge=1 / 1024, le=16)]

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from bitmill.model.arrays import FloatMatrix, FloatVector
 from bitmill.model.encoding import Encoding, TensorType
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 
 class Preprocessing(Record):

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 Kind = Literal["bipolar", "ternary", "unsigned", "signed", "odd", "wide", "accumulator"]
 

@@ -1,33 +1,22 @@
-"""The ``.bml`` file: safetensors, with the graph and a format version as JSON metadata."""
+"""Reading a ``.bml`` file: safetensors, with its graph and version as JSON metadata."""
 
 import json
 from pathlib import Path
 
 import pydantic
 import safetensors
-import safetensors.numpy
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
-from bitmill.model.graph import Model
-from bitmill.record import first_problem
+from bitmill.model.graph import FORMAT_VERSION, Model
+from bitmill.support.arguments import checked
+from bitmill.support.record import first_problem
 
-FORMAT_VERSION = 2
-"""Version 2 only adds ops and optional fields, so a version 1 file is read as it is."""
 PRETRAINED = Path(__file__).parent.parent / "pretrained"
 
 # AttributeError is how safetensors reports a type that NumPy lacks.
 _UNREADABLE = (
     safetensors.SafetensorError, AttributeError, KeyError, TypeError, ValueError, RecursionError,
 )  # fmt: skip
-
-
-def save(model: Model, path: str | Path) -> None:
-    graph, tensors = model.serialize()
-    # One key, because safetensors writes several in a random order.
-    header = {"version": FORMAT_VERSION, "sha256": model.digest, "graph": json.loads(graph)}
-    files.write(path, safetensors.numpy.save(tensors, {"bitmill": json.dumps(header)}))
 
 
 @checked

@@ -1,22 +1,27 @@
 """The integer model: an acyclic graph of layers between two float edges."""
 
 import hashlib
+import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model.detector import Detector
 from bitmill.model.edges import Input, Output, Preprocessing
 from bitmill.model.encoding import TensorType
 from bitmill.model.layer import Layer
 from bitmill.model.ops import Conv
-from bitmill.record import Record, require
+from bitmill.support import files
+from bitmill.support.arguments import checked
+from bitmill.support.record import Record, require
 
+FORMAT_VERSION = 2
+"""Version 2 of the ``.bml`` file only adds ops and optional fields, so version 1 is read as is."""
 INPUT = "input"
 """The name by which layers read the quantized input."""
 
@@ -101,9 +106,10 @@ class Model(Record):
     @checked
     def save(self, path: str | Path) -> None:
         """Write a ``.bml`` file, atomically."""
-        from bitmill.model.file import save
-
-        save(self, path)
+        graph, tensors = self.serialize()
+        # One key, because safetensors writes several in a random order.
+        header = {"version": FORMAT_VERSION, "sha256": self.digest, "graph": json.loads(graph)}
+        files.write(path, safetensors.numpy.save(tensors, {"bitmill": json.dumps(header)}))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Model) and self.digest == other.digest

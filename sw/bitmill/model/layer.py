@@ -18,7 +18,7 @@ from bitmill.model.ops import (
     Ternarize,
     Threshold,
 )
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 Gather = Conv | SumPool | Flatten | Select | DepthToSpace | SpaceToDepth | Resample | Multiply
 Quantize = Threshold | Ternarize | Lookup

@@ -8,7 +8,7 @@ from pydantic import model_validator
 from bitmill.model.arrays import Int8Matrix, Int32Vector
 from bitmill.model.encoding import TensorType
 from bitmill.model.ops import Extent, sum_type
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 FILL = -1
 """The index by which a `Select` asks for its constant."""

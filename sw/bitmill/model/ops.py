@@ -18,7 +18,7 @@ from bitmill.model.arrays import (
 )
 from bitmill.model.encoding import ACCUMULATOR, MAX_ELEMENTS, TERNARY, WIDE, Encoding, TensorType
 from bitmill.model.weights import Weights
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 MAX_EXTENT = 1 << 15
 MAX_ACCUMULATOR = (1 << 30) - 1

@@ -9,7 +9,7 @@ from pydantic import PositiveInt, model_validator
 
 from bitmill.model.arrays import BitPlanes
 from bitmill.model.encoding import TERNARY, Encoding
-from bitmill.record import Record, require
+from bitmill.support.record import Record, require
 
 
 class Weights(Record):

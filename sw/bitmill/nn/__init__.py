@@ -1,6 +1,5 @@
 """Quantized layers for PyTorch networks, and the quantizers of each method."""
 
-from bitmill import lazy
 from bitmill.nn.gradient_quantizer import DoReFaGradient
 from bitmill.nn.input_quantizers import (
     BiRealInput,
@@ -18,6 +17,7 @@ from bitmill.nn.weight_quantizers import (
     TernaryWeights,
     WeightQuantizer,
 )
+from bitmill.support import lazy
 
 __all__ = [
     "BiRealInput", "BinaryWeights", "DoReFaGradient", "DoReFaInput", "DoReFaWeights",

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitmill.arguments import checked
 from bitmill.nn.step_functions import check_bits
+from bitmill.support.arguments import checked
 
 
 class DoReFaGradient(nn.Module):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import BIPOLAR, TERNARY, Encoding, unsigned
 from bitmill.nn.step_functions import check_bits, inside, sign, ternary
+from bitmill.support.arguments import checked
 
 
 class InputQuantizer(nn.Module):

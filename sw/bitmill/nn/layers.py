@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bitmill.arguments import checked
 from bitmill.nn.gradient_quantizer import DoReFaGradient
 from bitmill.nn.input_quantizers import InputQuantizer
 from bitmill.nn.int8 import Int8Input
 from bitmill.nn.lsq import LsqInput, LsqWeights
 from bitmill.nn.rescaling import Rescaling
 from bitmill.nn.weight_quantizers import WeightQuantizer
+from bitmill.support.arguments import checked
 
 
 class Product(nn.Module):

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.model import Encoding, signed, unsigned
 from bitmill.nn.input_quantizers import InputQuantizer
 from bitmill.nn.starting import Starting, best_steps
 from bitmill.nn.step_functions import inside
 from bitmill.nn.weight_quantizers import WeightQuantizer
+from bitmill.support.arguments import checked
 
 _MOST_BITS_BY_THRESHOLDS = 6
 

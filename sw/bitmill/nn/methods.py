@@ -19,8 +19,8 @@ from bitmill.nn.weight_quantizers import (
     TernaryWeights,
     WeightQuantizer,
 )
-from bitmill.record import Record, require
-from bitmill.settings import parse
+from bitmill.support.record import Record, require
+from bitmill.support.settings import parse
 
 MethodName = Literal["bireal", "tbn", "dorefa", "lsq", "float", "bnn", "xnor", "bwn", "twn"]
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from bitmill.arguments import checked
 from bitmill.model import BIPOLAR, TERNARY, Encoding, odd
 from bitmill.nn.step_functions import check_bits, inside, sign, ternary
+from bitmill.support.arguments import checked
 
 
 class WeightQuantizer(nn.Module):

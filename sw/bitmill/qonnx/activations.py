@@ -17,7 +17,7 @@ from bitmill.model import MaxPool, Rounding
 from bitmill.qonnx import quantizers
 from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.file import attributes
-from bitmill.record import require
+from bitmill.support.record import require
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 

@@ -12,7 +12,7 @@ from bitmill.fold import Builder, View
 from bitmill.fold.graph import Node
 from bitmill.fold.steps import Column
 from bitmill.qonnx.executor import Executor
-from bitmill.record import require
+from bitmill.support.record import require
 
 Handlers = dict[str, Any]
 """Functions by op type. Each takes a `Context`, the node and its operands: views, arrays or None.

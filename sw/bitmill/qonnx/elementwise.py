@@ -13,7 +13,7 @@ from bitmill.fold.steps import Clip, Column, Curve, Floats, Linear, Quantizer, R
 from bitmill.qonnx.activations import clip_bounds
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
-from bitmill.record import require
+from bitmill.support.record import require
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 _FORMULAS = (

@@ -22,7 +22,7 @@ from qonnx.custom_op.registry import getCustomOp
 
 from bitmill.errors import BitmillError
 from bitmill.qonnx.file import CHANNELS_LAST, DOMAIN, QUANTIZERS, File, Tensors, attributes
-from bitmill.record import require
+from bitmill.support.record import require
 
 Kernel = Callable[[Tensors], Tensors]
 """From a node's operands to its results, by name."""

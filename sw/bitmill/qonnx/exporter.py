@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, shape_inference
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.model import (
     INPUT,
     Input,
@@ -18,6 +16,8 @@ from bitmill.qonnx import origin
 from bitmill.qonnx.file import DOMAIN, PRODUCER, parse
 from bitmill.qonnx.integer_ops import write_op
 from bitmill.qonnx.writer import Tensor, Writer, per_channel
+from bitmill.support import files
+from bitmill.support.arguments import checked
 
 _OPSET, _IR_VERSION = 13, 8
 

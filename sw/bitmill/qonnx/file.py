@@ -16,7 +16,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from bitmill.errors import BitmillError
 from bitmill.model.encoding import MAX_ELEMENTS
-from bitmill.record import require
+from bitmill.support.record import require
 
 DOMAIN = "qonnx.custom_op.general"
 CHANNELS_LAST = "qonnx.custom_op.channels_last"

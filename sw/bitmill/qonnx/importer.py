@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitmill.arguments import checked
 from bitmill.batches import Batch, Layout, as_batch, from_images
 from bitmill.errors import BitmillError
 from bitmill.fold import Folded, Graph, NeedsCalibration, blame, build, fold, fold_calibrated
@@ -21,6 +20,7 @@ from bitmill.qonnx.file import PRODUCER, File, read
 from bitmill.qonnx.reader import Reader
 from bitmill.qonnx.samples import Calibration, calibration_batch, noise, on_grid
 from bitmill.qonnx.verify import verify, verify_outputs
+from bitmill.support.arguments import checked
 
 _MANY_BITS = 7
 _SLOW_SHARE = 0.05

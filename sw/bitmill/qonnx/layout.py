@@ -11,7 +11,7 @@ from bitmill.fold import View
 from bitmill.fold.view import AFTER_THE_END, Index
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
-from bitmill.record import require
+from bitmill.support.record import require
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "DebugMarker")
 MOVES = (

@@ -13,7 +13,7 @@ from bitmill.fold.steps import Linear
 from bitmill.qonnx import windows
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import CHANNELS_LAST, attributes
-from bitmill.record import require
+from bitmill.support.record import require
 
 
 def _weights(context: Context, node: NodeProto, weights: NDArray[Any]) -> Convolution:

@@ -11,7 +11,7 @@ from qonnx.custom_op.general.trunc import trunc_v1, trunc_v2
 
 from bitmill.fold import grids
 from bitmill.fold.steps import Column, Curve, Floats, Quantizer, Step, column
-from bitmill.record import require
+from bitmill.support.record import require
 
 
 def quantizer(op_type: str, options: dict[str, Any], *parameters: NDArray[Any]) -> Step:

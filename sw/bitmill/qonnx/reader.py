@@ -18,7 +18,7 @@ from bitmill.qonnx import activations, elementwise, layout, products, quantizers
 from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.executor import Executor, can_run, varying_nodes
 from bitmill.qonnx.file import CHANNELS_LAST, QUANTIZERS, File, attributes
-from bitmill.record import require
+from bitmill.support.record import require
 
 _HANDLERS: Handlers = {
     **activations.HANDLERS,

@@ -10,7 +10,7 @@ from bitmill.fold import View
 from bitmill.model.ops import Padding, Pair
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
-from bitmill.record import require
+from bitmill.support.record import require
 
 Options = dict[str, Any]
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.nn import (
     LsqInput,
@@ -24,7 +23,8 @@ from bitmill.nn.rounded import remove_rounding, round_real_layers
 from bitmill.nn.starting import start
 from bitmill.quantization.trial import require_convertible
 from bitmill.quantization.wiring import Extent, Wiring
-from bitmill.settings import unknown
+from bitmill.support.arguments import checked
+from bitmill.support.settings import unknown
 from bitmill.tracing.samples import Samples, as_floats
 
 _CALIBRATION_VALUES = 1 << 23

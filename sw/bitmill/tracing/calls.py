@@ -7,7 +7,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from bitmill.fold import Builder, View
-from bitmill.record import require
+from bitmill.support.record import require
 from bitmill.tracing import elementwise, layers, layout
 from bitmill.tracing.layout import BATCH, REARRANGING
 from bitmill.tracing.memory import Slot

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import nn
 
-from bitmill.arguments import checked
 from bitmill.batches import pixel_values
 from bitmill.errors import BitmillError
 from bitmill.fold import Observer, Report, fold, fold_calibrated
 from bitmill.model import Model, Preprocessing
 from bitmill.model.encoding import MAX_ELEMENTS
+from bitmill.support.arguments import checked
 from bitmill.tracing.samples import Samples, as_floats
 from bitmill.tracing.trace import Traced
 

@@ -12,7 +12,7 @@ from bitmill.fold import Builder, View
 from bitmill.fold.graph import SampleTernary
 from bitmill.fold.steps import Clip, Column, Floats, Linear, Quantizer, Rectifier, column
 from bitmill.nn import InputQuantizer, TernaryInput
-from bitmill.record import require
+from bitmill.support.record import require
 from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import tensors_of
 from bitmill.tracing.recording import Call

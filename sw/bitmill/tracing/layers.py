@@ -16,7 +16,7 @@ from bitmill.fold.graph import Convolution
 from bitmill.fold.steps import Linear, column
 from bitmill.model.ops import Pair
 from bitmill.nn import WeightQuantizer
-from bitmill.record import require
+from bitmill.support.record import require
 from bitmill.tracing.elementwise import constant, on_arrays
 from bitmill.tracing.recording import Call
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from bitmill.fold import Builder, View
-from bitmill.record import require
+from bitmill.support.record import require
 from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import tensors_of
 from bitmill.tracing.recording import Call

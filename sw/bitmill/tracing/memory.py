@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from bitmill.record import require
+from bitmill.support.record import require
 
 _Place = tuple[Any, ...]
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from bitmill.errors import BitmillError
 from bitmill.fold import blame
 from bitmill.nn import QuantLayer
-from bitmill.record import require
+from bitmill.support.record import require
 
 _LIBRARIES = ("torch.nn.modules", "bitmill.nn", "brevitas.nn")
 _CONTAINERS = ("torch.nn.modules.module", "torch.nn.modules.container")

@@ -12,7 +12,7 @@ from bitmill.errors import BitmillError
 from bitmill.fold import Builder, View, Watch, blame, build
 from bitmill.fold.refusals import cause_of
 from bitmill.fold.steps import Floats
-from bitmill.record import require
+from bitmill.support.record import require
 from bitmill.tracing import calls
 from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import private_copy, tensors_of

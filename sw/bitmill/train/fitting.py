@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitmill import files
-from bitmill.arguments import checked
 from bitmill.data import Dataset, Framing, Source
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
 from bitmill.nn import Method
-from bitmill.settings import parse
+from bitmill.support import files
+from bitmill.support.arguments import checked
+from bitmill.support.settings import parse
 from bitmill.train import devices, own_networks, runs
 from bitmill.train.choices import Plan, choose_method, choose_recipe
 from bitmill.train.digests import digests

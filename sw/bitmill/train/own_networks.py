@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
-from bitmill.settings import unknown
+from bitmill.support.settings import unknown
 
 _PROBES = 7
 """With so odd a count, no convolution takes the batch for one sample's channels."""

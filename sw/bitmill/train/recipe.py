@@ -16,8 +16,8 @@ from pydantic import (
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.nn import Method
-from bitmill.record import Record, require
-from bitmill.settings import check_keys, parse, read_toml, unknown
+from bitmill.support.record import Record, require
+from bitmill.support.settings import check_keys, parse, read_toml, unknown
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -7,11 +7,11 @@ from typing import Any
 from torch import nn
 
 from bitmill import zoo
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.nn import Method, QuantLayer
 from bitmill.nn.rounded import remove_rounding, round_real_layers, stored
 from bitmill.quantization import quantize
+from bitmill.support.arguments import checked
 from bitmill.train.runs import finished
 
 

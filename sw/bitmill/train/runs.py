@@ -11,8 +11,8 @@ from typing import Any
 import filelock
 import torch
 
-from bitmill import files
 from bitmill.errors import BitmillError
+from bitmill.support import files
 
 FORMAT = 1
 VERSION = 2

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from bitmill import plugins
-from bitmill.arguments import checked
 from bitmill.errors import BitmillError
 from bitmill.nn import Method
 from bitmill.nn.rounded import round_real_layers
-from bitmill.settings import unknown
+from bitmill.support.arguments import checked
+from bitmill.support.settings import unknown
 from bitmill.zoo import blocks, resnet, separable, sequential
 from bitmill.zoo.blocks import Shape
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from bitmill import BitmillError, Preprocessing, data
 from bitmill.nn import Method
-from bitmill.settings import parse
+from bitmill.support.settings import parse
 from bitmill.train import Recipe, presets, recipe
 from bitmill.train.augment import augment
 from bitmill.train.classification import Classification, ranks

@@ -1,4 +1,4 @@
-"""Writing a function in LLVM IR, with linear addresses and structured loops.
+"""Writing a function in LLVM IR, with typed values, linear addresses and structured loops.
 
 Equal pure expressions are written once, and address arithmetic moves out of the loops that it does
 not depend on. So LLVM needs only its cheapest passes, which keeps compilation short.
@@ -9,20 +9,130 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from bitmill.cpu.codegen.memory import Buffer, Index, Offset, Pointer
-from bitmill.cpu.codegen.values import I32, Type, Value, Variable
+from bitmill.cpu.codegen.types import Type
 
-_FRACTION_BITS = 16
-WHOLE = 1 << _FRACTION_BITS
-PART = Buffer(0)
-"""The start and end of the part of a kernel that a call computes, as int32 shares of `WHOLE`.
 
-A kernel that reads it is called for each part, on any thread. Any other is called once.
-"""
+def _operator(integer: str, real: str = "") -> Any:
+    def apply(self: Value, other: Value | float) -> Value:
+        name = real if self.type.real else integer
+        return self.code.pure(self.type, f"{name} {self}, {self.like(other).name}")
+
+    return apply
+
+
+@dataclass(eq=False)
+class Value:
+    """A register. Integers are signed, and wrap."""
+
+    code: Function
+    type: Type
+    name: str
+
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("sdiv", "fdiv")
+    __mod__ = _operator("urem")
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("ashr")
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def like(self, other: Value | float) -> Value:
+        """A number as a constant of this type."""
+        return other if isinstance(other, Value) else self.code.literal(self.type, other)
+
+    def shifted_down(self, bits: int) -> Value:
+        """Shift right, filling with zeros."""
+        return self.code.pure(self.type, f"lshr {self}, {self.like(bits).name}")
+
+    def compare(self, relation: str, other: Value | float) -> Value:
+        """A mask. `relation` is eq, ne, lt, le, gt or ge."""
+        prefix = "fcmp o" if self.type.real else "icmp " if relation in ("eq", "ne") else "icmp s"
+        text = f"{prefix}{relation} {self}, {self.like(other).name}"
+        return self.code.pure(Type(1, self.type.lanes), text)
+
+    def select(self, yes: Value, no: Value | float) -> Value:
+        return self.code.pure(yes.type, f"select {self}, {yes}, {yes.like(no)}")
+
+    def intrinsic(self, name: str, *others: Value | float) -> Value:
+        """One of LLVM's overloaded intrinsics, whose operands and result share a type."""
+        operands = map(self.like, others)
+        return self.code.call(f"llvm.{name}.{self.type.suffix}", self.type, self, *operands)
+
+    def reduce(self, operation: str) -> Value:
+        name = f"llvm.vector.reduce.{operation}.{self.type.suffix}"
+        return self.code.call(name, Type(self.type.bits), self)
+
+    def cast(self, instruction: str, type_: Type) -> Value:
+        if type_ == self.type:
+            return self
+        return self.code.pure(type_, f"{instruction} {self} to {type_}")
+
+    def resize(self, bits: int, signed: bool = True) -> Value:
+        """Truncate or extend each lane."""
+        instruction = "trunc" if bits < self.type.bits else "sext" if signed else "zext"
+        return self.cast(instruction, Type(bits, self.type.lanes))
+
+    def view(self, bits: int) -> Value:
+        """The same bits, as integer lanes of another size."""
+        return self.cast("bitcast", Type(bits, self.type.bits * max(self.type.lanes, 1) // bits))
+
+    def shuffle(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
+        """Pick lanes of this vector followed by `other`. None leaves a lane undefined."""
+        picks = ", ".join(f"i32 {'undef' if lane is None else lane}" for lane in lanes)
+        text = f"shufflevector {self}, {other or self}, <{len(lanes)} x i32> <{picks}>"
+        return self.code.pure(self.type._replace(lanes=len(lanes)), text)
+
+    def lane(self, lane: int) -> Value:
+        return self.code.pure(self.type._replace(lanes=0), f"extractelement {self}, i32 {lane}")
+
+    def pinned(self, constraint: str) -> Value:
+        """The same value, finished at this point: LLVM's own order would spill a tile's sums.
+
+        The assembly is empty, and must stay so: llvmlite can assemble only for its own host.
+        """
+        return self.code.emit(
+            self.type, f'call {self.type} asm sideeffect "", "={constraint},0"({self})'
+        )
+
+    def splat(self, lanes: int) -> Value:
+        return self.cast("bitcast", self.type._replace(lanes=1)).shuffle([0] * lanes)
+
+
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """Join a power of two of equal vectors."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    first, second = concatenate(vectors[:half]), concatenate(vectors[half:])
+    return first.shuffle(range(2 * first.type.lanes), second)
+
+
+class Variable:
+    """A value that changes in loops and branches."""
+
+    def __init__(self, initial: Value) -> None:
+        self._code, self._type = initial.code, initial.type
+        self._slot = self._code.slot(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self._code.emit(self._type, f"load {self._type}, ptr {self._slot}")
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._code.write(f"store {value}, ptr {self._slot}")
 
 
 @dataclass
@@ -177,9 +287,6 @@ class Function:
         self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.write(f"call void @llvm.prefetch.p0(ptr {self.address(pointer)}, i32 0, i32 2, i32 1)")
 
-    def lookup(self, table: ArrayLike) -> Lookup:
-        return Lookup(self, table)
-
     @contextmanager
     def _nested(self) -> Iterator[list[str]]:
         """Collect a block's lines. What it hoists lands before whatever is written after it."""
@@ -212,29 +319,6 @@ class Function:
         branch = f"br {enter}, label {body}, label {end}"
         self._scopes[-1].lines += [branch, f"{body[1:]}:", *lines, f"{end[1:]}:"]
 
-    def share(self, extent: int) -> tuple[Offset, Offset]:
-        """The start and stop of this call's part of ``range(extent)``."""
-        start, stop = (
-            self.load(I32, PART.at(at), settled=True).intrinsic("smin", WHOLE).resize(64) * extent
-            >> _FRACTION_BITS
-            for at in (0, 4)
-        )
-        return self.index(start), self.index(stop)
-
-    def shared_loop(self, stop: int, step: int = 1) -> Iterator[Offset]:
-        """Like `loop` from 0, over this call's part."""
-        first, last = self.share(-(-stop // step))
-        return self.loop(first * step, last * step, step)
-
-    def shared_rows(self, planes: int, rows: int) -> Iterator[tuple[Offset, Offset, Offset]]:
-        """This call's part of a stack of planes: a plane, and the start and stop of its rows."""
-        start, stop = self.share(planes * rows)
-        with self.when(self.scalar(start).compare("lt", self.scalar(stop))):
-            first, last = (self.index(self.scalar(end) / rows) for end in (start, stop + rows - 1))
-            for plane in self.loop(first, last) if planes > 1 else [0]:
-                top = plane * rows
-                yield plane, self.clamp(start - top, low=0), self.clamp(stop - top, high=rows)
-
     @contextmanager
     def repeat(self, call: str) -> Iterator[None]:
         """Repeat a block for as long as `call`, made before each turn, gives an int32 but 0."""
@@ -251,19 +335,3 @@ class Function:
         """Where each tile starts. The last moves back to fit, and so repeats some work."""
         for start in self.loop(0, extent, size):
             yield self.clamp(start, high=extent - size) if extent % size else start
-
-
-class Lookup:
-    """A table of offsets. Entries that are known while writing cost no load."""
-
-    def __init__(self, code: Function, table: ArrayLike) -> None:
-        self._code, self._table = code, np.asarray(table, np.int32)
-        self._buffer = Buffer.holding(self._table)
-        self._uniform = bool((self._table == self._table[0]).all())
-
-    def __getitem__(self, index: Offset) -> Offset:
-        if self._uniform:
-            return int(self._table[0])
-        if isinstance(index, int):
-            return int(self._table[index])
-        return self._code.index(self._code.load(I32, self._buffer.at(index * 4)))

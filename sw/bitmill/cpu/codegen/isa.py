@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitmill.cpu.codegen import translation
+from bitmill.cpu.codegen.ir import Value
 from bitmill.cpu.codegen.memory import Buffer
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.types import Type
 
 Binary = Callable[[Value, Value], Value]
 Ternary = Callable[[Value, Value, Value], Value]

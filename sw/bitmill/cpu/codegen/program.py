@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.cpu.codegen import memory, team
-from bitmill.cpu.codegen.ir import PART, WHOLE, Function
+from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Pointer
-from bitmill.cpu.codegen.values import I32, Type
+from bitmill.cpu.codegen.parts import PART, WHOLE
+from bitmill.cpu.codegen.types import I32, Type
 
 ENTRY = "run"
 TEAM_ENTRY = "run_together"

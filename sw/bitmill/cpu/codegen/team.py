@@ -6,8 +6,8 @@ have not begun. It moves on when all are finished. So a thread that comes late, 
 leaves more for the rest.
 """
 
-from bitmill.cpu.codegen.ir import WHOLE
 from bitmill.cpu.codegen.memory import ALIGNMENT
+from bitmill.cpu.codegen.parts import WHOLE
 
 _PARTS_EACH = 4
 _SPINS_BEFORE_YIELDING = 50_000

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.cpu.codegen.ir import Value
 from bitmill.cpu.codegen.memory import Buffer
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.types import Type
 
 Table = NDArray[np.uint8]
 

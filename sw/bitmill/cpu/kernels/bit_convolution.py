@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import I32, Type, Value
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels import planes
 from bitmill.cpu.kernels.convolution import Cost
 from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
@@ -134,7 +135,7 @@ class BitConvolution(RegisterTile):
         if not self._skips_columns:
             self._count(code, sums, trip, [(0, self._unrolled)] * len(pixels))
             return
-        found = code.scalar(code.lookup(self._variant_at)[pixels[0].x])
+        found = code.scalar(OffsetTable(code, self._variant_at)[pixels[0].x])
         variants = self._variants[len(pixels)].tolist()
         for number, spans in enumerate(variants):
             with code.when(found.compare("eq", number)) if len(variants) > 1 else nullcontext():

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, require_addressable
-from bitmill.cpu.codegen.values import I32, Value
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.types import I32
 from bitmill.cpu.kernels.convolution import Cost
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.register_tile import Pass, RegisterTile, Sums, Trip
@@ -109,7 +110,7 @@ class ByteConvolution(RegisterTile):
         return [("tails", self._tails.write)] if self._tails else []
 
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
-        first = code.lookup(self._first_offsets)[block]
+        first = OffsetTable(code, self._first_offsets)[block]
         pointer = self.tensor.start + (first + self.position(pixel) * self.tensor.pixel_bytes)
         return replace(pointer, packed=True)
 

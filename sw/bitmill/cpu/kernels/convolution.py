@@ -11,10 +11,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Offset
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Layout, Pixel, Plain
 from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
@@ -94,8 +95,8 @@ class Convolution(Source):
         """
         (_, row_kind), (column_kinds, column_kind) = self._kinds
         constants = PerChannel(self.constants, self.lanes)
-        row = code.lookup(row_kind * len(column_kinds) * 4 * self.lanes)[pixels[0].y]
-        columns = code.lookup(column_kind * 4 * self.lanes)
+        row = OffsetTable(code, row_kind * len(column_kinds) * 4 * self.lanes)[pixels[0].y]
+        columns = OffsetTable(code, column_kind * 4 * self.lanes)
         gain: Value | int = self.unit
         if (self._gain != 1).any():
             gain = PerChannel(self._gain * self.unit, self.lanes).load(code, block)

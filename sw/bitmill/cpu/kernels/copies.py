@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import I32, Type, Value, Variable
+from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.model import WIDE, Output, Ternarize
@@ -104,5 +105,5 @@ def write_output(
     for first, stop, count in (0, whole, size), (whole, whole + bool(rest), rest):
         for sample in code.loop(0, tensor.samples):
             for group in code.loop(first, stop):
-                for y in code.shared_loop(height) if height > 1 else [0]:
+                for y in shared_loop(code, height) if height > 1 else [0]:
                     write(group, count, sample, y)

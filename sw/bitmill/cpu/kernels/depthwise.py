@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable, concatenate
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset
-from bitmill.cpu.codegen.values import Type, Value, Variable, concatenate
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.convolution import Convolution, Cost
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.stages import blocked
@@ -62,7 +63,7 @@ class Depthwise(Convolution):
         for pair in code.loop(0, count, unroll=_UNROLLED_PAIRS):
             at = self._weights.at((block * count + pair) * (4 * self.lanes))
             weights = code.load(Type(16, 2 * self.lanes), at)
-            offsets = [code.lookup(column)[pair] for column in self._offsets.T]
+            offsets = [OffsetTable(code, column)[pair] for column in self._offsets.T]
             for window, totals in zip(windows, sums, strict=True):
                 first, second = (
                     code.load(Type(tensor.bits, self.lanes), window + offset, settled=True).resize(

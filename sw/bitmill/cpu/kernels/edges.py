@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset
-from bitmill.cpu.codegen.values import F32, I32, ROUNDER, ROUNDER_BITS, Type, Value, Variable
+from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.types import F32, I32, ROUNDER, ROUNDER_BITS, Type
 from bitmill.cpu.kernels.layout import Bits, Layout, Pixel, Plain, planes_of
 from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
@@ -149,7 +150,7 @@ def quantize_image(
 
     for sample in code.loop(0, layout.samples):
         for part in code.loop(0, -(-channels // (32 if isinstance(layout, Bits) else 4))):
-            for y in code.shared_loop(height):
+            for y in shared_loop(code, height):
                 for x in code.tiles(width, size):
                     if isinstance(layout, Bits):
                         store_words(layout, part, Pixel(sample, y, x))

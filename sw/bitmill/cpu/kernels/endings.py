@@ -5,9 +5,9 @@ from typing import assert_never
 
 import numpy as np
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import F32, Type, Value, Variable
+from bitmill.cpu.codegen.types import F32, Type
 from bitmill.model import Output, Rounding
 
 _SQUARINGS = 10

@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.cpu.codegen.ir import Value, Variable
 from bitmill.cpu.codegen.memory import Offset
-from bitmill.cpu.codegen.values import F32, ROUNDER, ROUNDER_BITS, Value, Variable
+from bitmill.cpu.codegen.types import F32, ROUNDER, ROUNDER_BITS
 from bitmill.cpu.kernels.stages import PerChannel
 
 

@@ -4,10 +4,11 @@ import copy
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Self
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.types import Type
 from bitmill.model import TERNARY, Encoding, TensorType
 from bitmill.model.ops import Padding
 
@@ -84,7 +85,7 @@ class Layout(ABC):
         before = self.margins[0] * self.pitch + self.margins[1]
         after = self.margins[2] * self.pitch + self.margins[3]
         for plane in code.loop(0, self._planes):
-            for own in code.shared_loop(self.slabs * self.samples):
+            for own in shared_loop(code, self.slabs * self.samples):
                 image = own + plane * (self.plane_slabs * self.samples)
                 self._zero(code, image * self.area, before)
                 for y in code.loop(0, height - 1, unroll=8):

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Offset
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
@@ -86,7 +87,7 @@ class _Moved(Source):
             steps = np.unique(np.diff(indices)).tolist()
             if len(steps) == 1 and indices.min() >= 0:
                 return at * steps[0] + int(indices[0])
-            return code.lookup(indices.clip(0))[at]
+            return OffsetTable(code, indices.clip(0))[at]
 
         return Pixel(
             pixel.sample, place(self._map.rows, pixel.y), place(self._map.columns, pixel.x)
@@ -97,7 +98,7 @@ class _Moved(Source):
         masks = [self._filled.load(code, block)] if self._filled.used else []
         for indices, at in (self._map.rows, pixel.y), (self._map.columns, pixel.x):
             if indices.min() == FILL:
-                outside = code.lookup(-1 * (indices == FILL))[at]
+                outside = OffsetTable(code, -1 * (indices == FILL))[at]
                 masks.append(code.scalar(outside).resize(16).splat(self.lanes))
         for mask in masks:
             values = mask & self._fill.load(code, block) | (mask ^ -1) & values
@@ -147,7 +148,7 @@ class _Shuffled(_Moved):
         entry = stripe * self._period
         if self._period > 1:
             entry += code.index(code.scalar(row.y) % self._period)
-        found = code.scalar(code.lookup(self._variant_at)[entry])
+        found = code.scalar(OffsetTable(code, self._variant_at)[entry])
         for variant, number in self._variants.items():
             with (
                 code.when(found.compare("eq", number)) if len(self._variants) > 1 else nullcontext()
@@ -160,12 +161,12 @@ class _Shuffled(_Moved):
     def _offset(self, code: Function, entry: Offset, load: int, like: int) -> Offset:
         """Where a load's block lies, from the start of the part `like`."""
         parts, (numbers, offsets) = self._map.parts, self._places[:, load].T
-        number, distance = code.scalar(code.lookup(numbers)[entry]), code.scalar(0)
+        number, distance = code.scalar(OffsetTable(code, numbers)[entry]), code.scalar(0)
         for k in np.unique(numbers).tolist():
             if k != like and self._like[k] == like:
                 own = code.distance(parts[like].start, parts[k].start)
                 distance = number.compare("eq", k).select(own, distance)
-        return code.index(distance) + code.lookup(offsets)[entry]
+        return code.index(distance) + OffsetTable(code, offsets)[entry]
 
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterator[Value]:
         parts, offsets, lanes = self._map.parts, iter(self._offsets), self.lanes

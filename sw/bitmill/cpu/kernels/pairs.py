@@ -6,10 +6,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import I32, Type, Value, Variable
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels.layout import Bits, exponents
 from bitmill.cpu.kernels.planes import Terms
 from bitmill.model import TERNARY, Conv, Encoding
@@ -98,7 +100,7 @@ class PairedActivations:
     def write(self, code: Function) -> None:
         weight = self._op.weights.encoding
         for group in code.loop(0, self._op.groups):
-            for position in code.shared_loop(self.terms.positions, self._type.lanes):
+            for position in shared_loop(code, self.terms.positions, self._type.lanes):
                 both, ones = self._pair_up(code, group, position)
                 both, ones = both * (weight.step * (weight.count - 1)), ones * weight.low
                 for k, term in enumerate(
@@ -115,7 +117,7 @@ class PairedActivations:
         first_channel = code.scalar(group * pairing.channels)
         skipped = first_channel.resize(32).splat(lanes)
         for plane in code.loop(0, len(pairing.exponents), unroll=2):
-            shift = code.scalar(code.lookup(pairing.exponents)[plane]).resize(32).splat(lanes)
+            shift = code.scalar(OffsetTable(code, pairing.exponents)[plane]).resize(32).splat(lanes)
             for start, stop, channels in (
                 (0, whole, 32 * pairing.words),
                 (whole, pairing.pairs, rest),

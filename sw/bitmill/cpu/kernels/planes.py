@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer, round_up
-from bitmill.cpu.codegen.values import Type, Variable
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
 from bitmill.cpu.kernels.windows import origin
 from bitmill.model import TERNARY, Conv, Encoding, Weights
@@ -89,9 +91,9 @@ class Terms:
         _, height, width = op.result(tensor.type).shape
         last = tensor.position(origin(op, Pixel(tensor.samples - 1, height - 1, width - 1)))
         assert isinstance(last, int)
-        table = code.lookup(offsets)
+        table = OffsetTable(code, offsets)
         for group in code.loop(0, op.groups):
-            for position in code.shared_loop(last + 1, lanes):
+            for position in shared_loop(code, last + 1, lanes):
                 total = Variable(code.literal(self.type, 0))
                 for k in code.loop(0, len(offsets), unroll=16):
                     total.value += code.load(self.type, self.map_at(group, 0, position) + table[k])

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function, Lookup
+from bitmill.cpu.codegen.ir import Function, Value, Variable, concatenate
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import Value, Variable, concatenate
+from bitmill.cpu.codegen.offset_table import OffsetTable
 from bitmill.cpu.kernels.convolution import Convolution
 from bitmill.cpu.kernels.layout import Layout, Pixel
 from bitmill.model import Conv
@@ -37,7 +37,7 @@ class Trip(NamedTuple):
 
     windows: list[Pointer]
     weights: Pointer
-    steps: Lookup
+    steps: OffsetTable
     start: Offset
     stop: Offset
 
@@ -93,21 +93,23 @@ class RegisterTile(Convolution):
 
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterator[Value]:
         rows, per_row = self.op.kernel[0], len(self.row_steps)
-        steps = code.lookup((np.arange(rows)[:, None] * self.row_bytes + self.row_steps).ravel())
-        start, stop = (code.lookup(bound * per_row)[pixels[0].y] for bound in self.taps[0].T)
+        steps = OffsetTable(
+            code, (np.arange(rows)[:, None] * self.row_bytes + self.row_steps).ravel()
+        )
+        start, stop = (OffsetTable(code, bound * per_row)[pixels[0].y] for bound in self.taps[0].T)
         exponents, offsets, planes = np.array(self.passes).T
         shifts = -np.diff(exponents, prepend=exponents[0])
         windows = [self.activations(code, block, pixel) for pixel in pixels]
         sums = [self.variables(self.start(code, pixel)) for pixel in pixels]
         for k in code.loop(0, len(self.passes)):
             if shifts.any():
-                shift = code.scalar(code.lookup(shifts)[k]).resize(32).splat(self.isa.lanes)
+                shift = code.scalar(OffsetTable(code, shifts)[k]).resize(32).splat(self.isa.lanes)
                 with code.when(code.scalar(k).compare("gt", 0)):
                     for total in (total for row in sums for total in row):
                         total.value <<= shift
-            plane = block * (int(planes.max()) + 1) + code.lookup(planes)[k]
+            plane = block * (int(planes.max()) + 1) + OffsetTable(code, planes)[k]
             weights = self.weights.at(plane * (self.steps * self.step_bytes))
-            offset = code.lookup(offsets)[k]
+            offset = OffsetTable(code, offsets)[k]
             trip = Trip([window + offset for window in windows], weights, steps, start, stop)
             self.accumulate(code, sums, pixels, trip)
         totals = (

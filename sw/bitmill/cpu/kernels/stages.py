@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, round_up
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Pixel, Plain, Values, code_of
 from bitmill.model import WIDE, Add, Affine, Lookup, TensorType
 

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.parts import shared_rows
 from bitmill.cpu.codegen.program import Linker
-from bitmill.cpu.codegen.values import Type, Value, Variable
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Layout, Pixel, Values
 from bitmill.cpu.kernels.stages import PerChannel, Stage
 from bitmill.model import MaxPool
@@ -113,7 +115,7 @@ def sweep(
     result.clear_margins(code)
     pooling = _Pooling(code, source, result, pool) if pool else None
     stripes = -(-channels // (source.stripe * source.lanes))
-    for stripe, start, stop in code.shared_rows(stripes, pooling.rows if pooling else height):
+    for stripe, start, stop in shared_rows(code, stripes, pooling.rows if pooling else height):
         source.begin(code, stripe)
         if height == width == 1 and source.tile > 1 and not pooling:
             for tile in tiles(code, samples, source.tile):
@@ -190,7 +192,7 @@ class _Pooling:
         _, height, width = source.shape
         # How many windows are whole once the row has reached each column.
         reached = np.append(np.arange(1, width) + pool.padding[1], self._pitch)
-        whole = code.lookup(((reached - pool.kernel[1]) // pool.stride[1] + 1).clip(0))
+        whole = OffsetTable(code, ((reached - pool.kernel[1]) // pool.stride[1] + 1).clip(0))
         done = Variable(code.scalar(0))
         for pooled_y in code.loop(start, end):
             top = pooled_y * pool.stride[0] - pool.padding[0]

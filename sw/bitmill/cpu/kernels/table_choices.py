@@ -5,10 +5,10 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import Value, Variable
+from bitmill.cpu.codegen.parts import shared_loop
 from bitmill.cpu.kernels.layout import Bits, exponents
 from bitmill.cpu.kernels.planes import Terms
 from bitmill.model import Conv, Encoding
@@ -43,7 +43,7 @@ class TableChoices:
 
     def write(self, code: Function) -> None:
         whole, rest = divmod(self._tensor.type.channels, 32)
-        for position in code.shared_loop(self.terms.positions, self.terms.type.lanes):
+        for position in shared_loop(code, self.terms.positions, self.terms.type.lanes):
             term = Variable(code.literal(self.terms.type, 0))
             for start, stop, channels in (0, whole, 32), (whole, self._tensor.slabs, rest):
                 for word in code.loop(start, stop):

@@ -15,10 +15,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import I32, Type, Value
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels import planes
 from bitmill.cpu.kernels.convolution import Convolution, Cost
 from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
@@ -143,7 +144,7 @@ class TableConvolution(Convolution):
         runs = (rows + np.arange(plan.runs) * op.dilation[1]) * choices.pixel_bytes
         offsets = (runs[..., None] + 2 * plan.starts).ravel()
         per_row, step_bytes = len(offsets) // len(rows), plan.depth * self.stripe * self.lanes
-        start, stop = (code.lookup(bound * per_row)[pixel.y] for bound in self.taps[0].T)
+        start, stop = (OffsetTable(code, bound * per_row)[pixel.y] for bound in self.taps[0].T)
         most = 255 // (2 * plan.depth) if plan.pixels == 2 else len(offsets)
         worth = exponents(op.weights.encoding)
         for digit in code.loop(0, choices.digits):
@@ -154,9 +155,9 @@ class TableConvolution(Convolution):
                 )
                 for first in code.loop(start, stop, most):
                     for step in code.loop(first, code.clamp(first + most, high=stop)):
-                        at = window + code.lookup(offsets)[step]
+                        at = window + OffsetTable(code, offsets)[step]
                         self._step(code, at, weights + step * step_bytes, units)
-                    exponent = digit * 2 + code.lookup(worth)[plane]
+                    exponent = digit * 2 + OffsetTable(code, worth)[plane]
                     self._drain(code, pixel.x, units, exponent)
 
     def _step(self, code: Function, window: Pointer, weights: Pointer, units: Offset) -> None:

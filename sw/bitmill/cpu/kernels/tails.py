@@ -7,7 +7,9 @@ sixth step. Gathered, the seven odd bytes cost two steps and not seven.
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.codegen.values import Type
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.windows import origin
 from bitmill.model import Conv
@@ -53,9 +55,9 @@ class Tails:
         stride = self._op.stride[1] * tensor.pixel_bytes
         span = Type(8, 1 << ((lanes - 1) * stride).bit_length())
         tensor.allow_overrun(span.lanes)
-        offsets = code.lookup([*self._offsets, 0, 0, 0])
+        offsets = OffsetTable(code, [*self._offsets, 0, 0, 0])
         for sample in code.loop(0, tensor.samples):
-            for y in code.shared_loop(self._height):
+            for y in shared_loop(code, self._height):
                 for word in code.loop(0, self.words, unroll=3):
                     for x in code.tiles(self._width, lanes):
                         window = tensor.at(0, origin(self._op, Pixel(sample, y, x)))

@@ -6,9 +6,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.cpu.codegen.ir import Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, round_up
-from bitmill.cpu.codegen.values import Type, Value, Variable
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.even_levels import EvenLevels
 from bitmill.cpu.kernels.layout import Pixel, Values, pack
 from bitmill.cpu.kernels.stages import PerChannel, Stage, blocked, falling_channels

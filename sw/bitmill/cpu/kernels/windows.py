@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Offset
-from bitmill.cpu.codegen.values import Type, Value, Variable
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.stages import clip
 from bitmill.cpu.kernels.sweep import Source
@@ -62,7 +63,7 @@ class Resampled(Source):
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> list[Value]:
         (pixel,), op, taps = pixels, self._op, self._op.weights.shape[1]
         at = getattr(pixel, op.axis)
-        start, weights = code.lookup(op.starts)[at], code.lookup(op.weights.ravel())
+        start, weights = OffsetTable(code, op.starts)[at], OffsetTable(code, op.weights.ravel())
         total = Variable(code.literal(Type(32, self.lanes), 0))
         for k in code.loop(0, taps, unroll=4):
             tap = self._tensor.load(code, block, pixel._replace(**{op.axis: start + k}), self.lanes)
@@ -82,7 +83,7 @@ class WindowSum(Source):
     def _sum(self, code: Function, block: Offset, pixel: Pixel) -> Value:
         op, corner = self._op, origin(self._op, pixel)
         rows, columns = (
-            [code.lookup(bounds)[at] for bounds in real_taps(op, self._tensor.type, axis).T]
+            [OffsetTable(code, bounds)[at] for bounds in real_taps(op, self._tensor.type, axis).T]
             for axis, at in enumerate(pixel[1:])
         )
         total = Variable(code.literal(Type(32, self.lanes), 0))

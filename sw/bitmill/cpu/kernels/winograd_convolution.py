@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, require_addressable, round_up
-from bitmill.cpu.codegen.values import I32, Type, Value, Variable
+from bitmill.cpu.codegen.offset_table import OffsetTable
+from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels import toom_cook
 from bitmill.cpu.kernels.convolution import Convolution, Cost
 from bitmill.cpu.kernels.layout import Pixel, Plain
@@ -133,7 +135,7 @@ class WinogradConvolution(Convolution):
         tensor, stored = self._plain, self._vector._replace(bits=8)
         for slab in code.loop(0, tensor.slabs):
             for sample in code.loop(0, tensor.samples):
-                for y in code.shared_loop(tensor.type.shape[1]):
+                for y in shared_loop(code, tensor.type.shape[1]):
                     for unit in code.loop(0, self._units):
                         corner = origin(self.op, Pixel(sample, 0, unit * self._outputs))
                         first = tensor.at(slab, corner._replace(y=y))
@@ -172,8 +174,8 @@ class WinogradConvolution(Convolution):
         op, isa, per_row, step_bytes = self.op, self.isa, len(self._steps), 4 * self.lanes
         assert isa.dot_pairs
         rows = np.arange(op.kernel[0])[:, None] * op.dilation[0] * self._row_bytes
-        offsets = code.lookup((rows + self._steps).ravel())
-        start, stop = (code.lookup(bound * per_row)[row.y] for bound in self.taps[0].T)
+        offsets = OffsetTable(code, (rows + self._steps).ravel())
+        start, stop = (OffsetTable(code, bound * per_row)[row.y] for bound in self.taps[0].T)
         weights = self._weights.at(
             (block * self._points + point) * (len(rows) * per_row * step_bytes)
         )
@@ -193,6 +195,6 @@ class WinogradConvolution(Convolution):
 
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterator[Value]:
         unit, output = np.divmod(np.arange(self.shape[2]), self._outputs)
-        slots = code.lookup((unit * self._points + output) * 4 * self.lanes)
+        slots = OffsetTable(code, (unit * self._points + output) * 4 * self.lanes)
         sums = (code.load(Type(32, self.lanes), self._sums.at(slots[pixel.x])) for pixel in pixels)
         return self.completed(code, block, pixels, ((total, 0) for total in sums))

@@ -6,10 +6,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from bitmill.cpu.codegen.ir import Function
+from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Pointer
-from bitmill.cpu.codegen.values import Type, Value
+from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.byte_convolution import ByteConvolution, weight_bytes, window_words
 from bitmill.cpu.kernels.convolution import Cost
 from bitmill.cpu.kernels.layout import Pixel, Shorts

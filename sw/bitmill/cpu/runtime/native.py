@@ -16,12 +16,12 @@ import llvmlite.binding as llvm
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from bitmill import files
 from bitmill.cpu.codegen import memory, team
 from bitmill.cpu.codegen.isa import INSTRUCTION_SETS, InstructionSet
 from bitmill.cpu.codegen.program import ENTRY, TEAM_ENTRY, Program
 from bitmill.cpu.runtime.helpers import Helpers
 from bitmill.errors import BitmillError
+from bitmill.support import files
 
 _compiling = threading.Lock()
 _YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p) if os.name == "posix" else None

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
-from bitmill import caches
 from bitmill.errors import BitmillError
+from bitmill.support import caches
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import pydantic
 
 from bitmill.errors import BitmillError
-from bitmill.record import Record, first_problem
+from bitmill.support.record import Record, first_problem
 
 R = TypeVar("R", bound=Record)
 

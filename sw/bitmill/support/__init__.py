@@ -1,0 +1,1 @@
+"""Plumbing that every package shares: files, caches, checked records and arguments."""
