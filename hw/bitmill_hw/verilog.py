@@ -9,13 +9,14 @@ from typing import Any, Literal
 
 import amaranth
 from amaranth import Value
-from amaranth.back import verilog
+from amaranth.back import rtlil
 from amaranth.lib import data
 
 from bitmill.support import files
 from bitmill_hw import isa
 from bitmill_hw.accelerator import Accelerator
 from bitmill_hw.design import Design
+from bitmill_hw.lint import clean_verilog
 from bitmill_hw.naming import renamed
 from bitmill_hw.units import CELLS
 
@@ -23,7 +24,12 @@ TOP = "bitmill_accelerator"
 
 _SHAPING_FILES = (
     "accelerator.py", "design.py", "fabric.py", "frame.py", "isa.py", "registers.py", "verilog.py",
+    "lint.py",
 )  # fmt: skip
+_CPP_WORD = r"""  // Some C++ compilers reserve this name, so Verilator would rename it in C++.
+  /* verilator lint_off SYMRSVDWORD */
+\g<0>  /* verilator lint_on SYMRSVDWORD */
+"""
 
 
 def convert(component: Any, name: str) -> str:
@@ -32,13 +38,16 @@ def convert(component: Any, name: str) -> str:
         ("_".join(map(str, path)), Value.cast(value), None)
         for path, _, value in component.signature.flatten(component)
     ]
-    text = verilog.convert(component, name=name, ports=ports, emit_src=False)
+    text = clean_verilog(rtlil.convert(component, name=name, ports=ports, emit_src=False))
     # Yosys 0.71 takes a wire named \x[1] for bit 1 of x, and leaves that bit undriven.
     text = re.sub(r"\\\S+", lambda name: name[0].replace("[", ".").replace("]", ""), text)
     # Simulators leave names that start with an underscore out of a trace.
-    text = re.sub(r"\\\$(\d+) ", r"_\1 ", text)
+    text = re.sub(r"\\\$(\d+\w*) ", r"_\1 ", text)
     text = re.sub(r"\\\$auto\$\S+\$(\d+) ", r"_auto\1 ", text)
-    return f"{text}\n{CELLS.read_text()}"
+    text = re.sub(r"(?m)^  output interrupt;\n", _CPP_WORD, text, count=1)
+    # A module that nothing uses would count as a second top level.
+    cells = re.finditer(r"(?ms).*?^module (\w+).*?^endmodule\n", CELLS.read_text())
+    return text + "".join(f"\n{x[0].lstrip()}" for x in cells if f"  {x[1]} " in text)
 
 
 def accelerator_verilog(design: Design) -> bytes:
