@@ -20,9 +20,9 @@ REPORT = "report.json"
 _LOG_LINES = 8
 
 
-def synthesis_script(board: Board, verilog: Sequence[str], top: str) -> str:
-    """For Yosys. It fails if synthesis has left a net undriven."""
-    synthesize = families.of(board).flow(board).synthesize
+def synthesis_script(board: Board, verilog: Sequence[str], top: str, options: str = "") -> str:
+    """A script for Yosys, which fails if synthesis has left a net undriven."""
+    synthesize = f"{families.of(board).flow(board).synthesize} {options}".strip()
     return f"read_verilog {' '.join(verilog)}\n{synthesize} -top {top}\ncheck -assert\n"
 
 

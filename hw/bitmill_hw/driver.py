@@ -1,6 +1,6 @@
 """One driver for the simulator and every board."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,6 +25,11 @@ _CYCLES_A_BYTE = 3
 """More than loading a model takes."""
 
 
+def cycle_limit(modelled: int) -> int:
+    """The cycles after which a job counts as hung, given those that it should take."""
+    return 4 * modelled + 5_000
+
+
 class Transport(Protocol):
     """A way to reach one accelerator's registers and streams."""
 
@@ -35,7 +40,8 @@ class Transport(Protocol):
     def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:
         """Write `command`, stream `data` in, and return what has come out by the interrupt.
 
-        `cycles` is the modelled length of the job. Raises `TimeoutError` long after that.
+        `cycles` is the modelled length of the job. Raises `TimeoutError` if the job hangs,
+        which is not before its `cycle_limit`.
         """
 
 
@@ -92,12 +98,21 @@ class Device:
         }
         return Run(tensors, cycles)
 
-    def step(self, program: Program, inputs: Mapping[str, NDArray[Any]]) -> Iterator[Run]:
-        """Run one batch a stage at a time, and read each stage's layers back as they are made."""
+    def step(
+        self,
+        program: Program,
+        inputs: Mapping[str, NDArray[Any]],
+        before_stage: Callable[[set[str]], None] = lambda layers: None,
+    ) -> Iterator[Run]:
+        """Run one batch a stage at a time, and read each stage's layers back as they are made.
+
+        `before_stage` is called with the names of the layers that the next stage makes.
+        """
         self.load(program)
         samples, size = len(next(iter(inputs.values()))), self.design.bus_bits // 8
         data = {name: x.tobytes() for name, x in _pack(program, inputs, slice(None)).items()}
         for check in checks(program):
+            before_stage({store.layer for store in check.stores})
             reply_size = size * sum(store.beats for store in check.stores)
             cycles, doing = obeyed_cycles(program.machine, check.issued), f"in {check.title}"
             tensors = check.tensors(
@@ -106,16 +121,15 @@ class Device:
             named = {name: _by_sample(program, x)[:samples] for name, x in tensors.items()}
             yield Run(named, self.transport.read(Register.CYCLES))
 
-    def time_layers(self, program: Program) -> Iterator[tuple[str, int]]:
-        """The cycles that each layer takes when it runs alone, on whatever the memories hold."""
+    def time_layers(
+        self, program: Program, layers: Iterable[str] = ()
+    ) -> Iterator[tuple[str, int]]:
+        """The cycles of these layers, or of all, each run alone on whatever the memories hold."""
         self.load(program)
-        for layer, issued in program.by_layer.items():
-            self._obey(
-                program.sequence(issued),
-                0,
-                f"in layer '{layer}'",
-                obeyed_cycles(program.machine, issued),
-            )
+        for layer in layers or program.by_layer:
+            issued = program.by_layer[layer]
+            cycles = obeyed_cycles(program.machine, issued)
+            self._obey(program.sequence(issued), 0, f"in layer '{layer}'", cycles)
             yield layer, self.transport.read(Register.CYCLES)
 
     def _end_job(self) -> None:

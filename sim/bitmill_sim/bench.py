@@ -12,7 +12,7 @@ from cocotb.clock import Clock
 from cocotb.triggers import ClockCycles, FallingEdge, First, RisingEdge, Timer
 
 _PERIOD_NS = 10
-_REPORT_PERIODS = 500
+_REPORT_CYCLES = 16_384
 _BUS_CYCLES = 100
 
 
@@ -45,16 +45,20 @@ class _Bench:
         await self._handshake(dut.s_axi_awready, dut.s_axi_awvalid, dut.s_axi_wvalid)
         await self._until(dut.s_axi_bvalid)
 
-    async def exchange(self, address: int, command: int, limit: int) -> bool:
-        """Start a job with the streams open; returns whether it ended within `limit` cycles."""
+    async def exchange(self, address: int, command: int, limit: int, burst: int) -> bool:
+        """Start a job with the streams open; returns whether it ended within `limit` cycles.
+
+        `burst` is the harness's ``BURST``, to hurry through the job, or 1 to trace every cycle.
+        """
         dut = self._dut
         dut.streaming.value = 1
         await self.write(address, command)
         await FallingEdge(dut.clk)
-        dut.hurry.value = 1
+        dut.hurry.value = int(burst > 1)
+        between_reports = Timer(_REPORT_CYCLES // burst * _PERIOD_NS, "ns")
         while limit > 0 and not dut.interrupt.value:
             began = int(dut.cycles.value)
-            await First(RisingEdge(dut.interrupt), Timer(_REPORT_PERIODS * _PERIOD_NS, "ns"))
+            await First(RisingEdge(dut.interrupt), between_reports)
             cycles = (int(dut.cycles.value) - began) % 2**32
             limit -= cycles
             self._host.send(("progress", cycles))

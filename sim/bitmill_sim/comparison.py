@@ -1,6 +1,6 @@
 """`simulate`: every layer that the Verilog computes, against the golden model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from bitmill_sim.simulator import Simulator
 from bitmill_sim.target import DesignSource, prepare
 
 DEFAULT_SAMPLES = 4
+_OTHER_TRACES = ".fst", ".ghw", ".gz", ".saif", ".fsdb"
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,10 @@ class Report:
     cycles_per_frame: float
     """From the first input word to the last output word of one run, over its samples."""
     latency_cycles: int
-    """The same count for a single sample."""
+    """The same count for a single sample. For one layer, both are that layer's own cycles."""
     layers: list[LayerResult]
+    earlier_layers: int = 0
+    """How many layers ran first, to make the input of the one that was asked for."""
 
     @property
     def mismatch(self) -> Mismatch | None:
@@ -89,6 +92,13 @@ class Report:
     @property
     def bit_exact(self) -> bool:
         return self.mismatch is None
+
+    @property
+    def verdict(self) -> str:
+        """Whether the layers matched, and on how many samples, as the start of a sentence."""
+        subject = "Every layer" if len(self.layers) > 1 else "The layer"
+        found = f"{subject} is bit-exact" if self.bit_exact else "NOT bit-exact"
+        return f"{found} on {self.samples:,} sample{'s' * (self.samples != 1)}"
 
     def summary(self) -> dict[str, Any]:
         """The report as JSON values."""
@@ -133,7 +143,7 @@ def simulate(
         A batch as an engine takes it, and how many of it to use. By default, random inputs.
     layer
         Run only this layer, from golden's values of what it reads. If the design cannot load
-        those, the layers before it make them.
+        those, the layers before it make them, outside the trace and the counts.
     waves
         Write a VCD trace here.
     stalls
@@ -142,7 +152,7 @@ def simulate(
         Called with the cycles simulated so far, and the modelled total.
     """
     if waves:
-        files.check_place(Path(waves))
+        _check_waves(Path(waves))
     program, verilog = prepare(model, design, layer)
     rows = program.batch
     values = _input_values(model, inputs, samples, rows, seed)
@@ -159,7 +169,7 @@ def simulate(
     }
     reference = golden.Engine(model)
     batches = ceil_div(len(values), rows)
-    total, done = 2 * program.cycles(batches) + 2 * program.cycles(), 0
+    total, done = (2 * batches + 2 if layer is None else batches) * program.cycles(), 0
 
     def advance(cycles: int) -> None:
         nonlocal done
@@ -170,6 +180,11 @@ def simulate(
     with Simulator(
         program.design, verilog, stalls=stalls, seed=seed, waves=Path(waves) if waves else None
     ) as simulator:
+
+        def trace(making: Container[str] = ()) -> None:
+            simulator.tracing = bool(waves) and (layer is None or layer in making)
+
+        trace()
         device = Device(program.design, simulator)
         device.load(program)
         simulator.on_progress = advance
@@ -177,29 +192,34 @@ def simulate(
             expected = reference.compute(
                 values[start : start + rows], [*program.job.inputs, *results]
             )
-            for run in device.step(program, {name: expected[name] for name in program.job.inputs}):
+            given = {name: expected[name] for name in program.job.inputs}
+            for run in device.step(program, given, trace):
                 for name, tensor in run.tensors.items():
                     results[name].compare(tensor, expected[name], start)
-        for name, cycles in device.time_layers(program):
+        trace()
+        # A fused layer is timed with the one in whose pass it is made, which comes last.
+        timed = dict(device.time_layers(program, [program.job.steps[-1].layer] if layer else ()))
+        for name, cycles in timed.items():
             results[name].cycles = cycles
             results[name].utilization = utilization(model, program, name, cycles)
+        if layer is not None:
+            # A layer that had to run before the one asked for is shown only if it is to blame.
+            shown = [x for x in results.values() if x.name == layer or x.mismatch]
+            (cycles,), earlier = timed.values(), len(program.by_layer) - 1
+            return Report(program, len(values), cycles / rows, cycles, shown, earlier)
 
-        given = (
-            {INPUT: values}
-            if layer is None
-            else reference.compute(values, list(program.job.inputs))
-        )
-        whole = device.run(program, given)
+        whole = device.run(program, {INPUT: values})
         for name, tensor in reference.compute(values, list(whole.tensors)).items():
             results[name].compare(whole.tensors[name], tensor, 0)
-        single = (
-            whole
-            if batches == 1
-            else device.run(program, {name: x[:1] for name, x in given.items()})
-        )
-    # A layer that had to run before the one asked for is shown only if it is to blame.
-    shown = [x for x in results.values() if layer in (None, x.name) or x.mismatch]
-    return Report(program, len(values), whole.cycles / len(values), single.cycles, shown)
+        single = whole if batches == 1 else device.run(program, {INPUT: values[:1]})
+    frame_cycles = whole.cycles / len(values)
+    return Report(program, len(values), frame_cycles, single.cycles, list(results.values()))
+
+
+def _check_waves(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_TRACES:
+        raise BitmillError(f"traces are in VCD format. Name '{path}' '{path.with_suffix('.vcd')}'.")
+    files.check_place(path)
 
 
 def _input_values(

@@ -11,7 +11,7 @@ module harness #(
     input logic [31:0] seed,
     input logic [15:0] memory_latency,
     input logic streaming,  // a rising edge opens the files, and a falling edge closes them
-    input logic hurry,  // run BURST cycles for each cycle of clk
+    input logic hurry,  // run BURST cycles for each cycle of clk, up to the interrupt
     output logic [31:0] cycles,
     output logic interrupt,
 
@@ -29,7 +29,7 @@ module harness #(
     assign core_clk = clk & ~phase[0];
     always @(edge core_clk)
       if (!clk) phase <= 0;
-      else if (hurry && phase < 2 * BURST - 2) phase <= phase + 1;
+      else if (phase[0] || hurry && !interrupt && phase < 2 * BURST - 2) phase <= phase + 1;
   end
   always_ff @(posedge core_clk) cycles <= rst ? 0 : cycles + 1;
 
@@ -41,7 +41,7 @@ module harness #(
   endfunction
 
   logic [BUS_BITS-1:0] s_axis_tdata, m_axis_tdata, beat;
-  logic s_axis_tvalid, s_axis_tready, m_axis_tvalid, m_axis_tready, open = 0;
+  logic s_axis_tvalid, s_axis_tready, m_axis_tvalid, m_axis_tready, open = 0, more;
   int source, sink;
   always @(posedge core_clk) begin
     open <= streaming;
@@ -51,6 +51,7 @@ module harness #(
       if (streaming) begin
         source = $fopen("input.bin", "rb");
         sink = $fopen("output.bin", "wb");
+        more = 1;
       end
     end else if (!streaming) begin
       $fclose(source);
@@ -59,8 +60,9 @@ module harness #(
       if (m_axis_tvalid && m_axis_tready) $fwrite(sink, "%u", m_axis_tdata);
       if (!s_axis_tvalid || s_axis_tready) begin
         s_axis_tvalid <= 0;
-        if (goes(1) && !$feof(source)) begin
-          s_axis_tvalid <= $fread(beat, source) != 0;
+        if (goes(1) && more) begin
+          more = $fread(beat, source) != 0;
+          s_axis_tvalid <= more;
           s_axis_tdata <= {<<8{beat}};
         end
       end

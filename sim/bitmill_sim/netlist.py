@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bitmill.errors import BitmillError
 from bitmill.support import files
-from bitmill_boards import families, flows, sources
+from bitmill_boards import flows, sources
 from bitmill_boards.folder import BoardDesign
 
 _NETLIST = "netlist.v"
@@ -30,11 +30,10 @@ def with_cell_models(
     board = target.board
     if board.family not in _MODELS:
         raise BitmillError(f"netlists can be simulated for {' and '.join(_MODELS)} boards only.")
-    script = flows.synthesis_script(board, list(verilog), sources.TOP)
-    if options := _UNMODELLED.get(board.family):
-        synthesize = f"{families.of(board).flow(board).synthesize} {options} -top {sources.TOP}"
-        script = f"read_verilog {' '.join(verilog)}\n{synthesize} -run :map_ram\n"
-        script += f"setattr -unset ram_style\n{synthesize} -run map_ram:\n"
+    if options := _UNMODELLED.get(board.family, ""):
+        # Yosys would refuse a memory that asks for the block RAM which those options forbid.
+        verilog = {name: x.replace(b"ram_style", b"ignored_style") for name, x in verilog.items()}
+    script = flows.synthesis_script(board, list(verilog), sources.TOP, options)
     # Whole buses would look like combinational loops to Verilator.
     script += f"splitnets; opt_clean -purge; rename -hide w:*; write_verilog -noattr {_NETLIST}\n"
     inputs = {**verilog, "synthesis.ys": script.encode()}

@@ -31,11 +31,7 @@ def write_page(report: Report, title: str, path: str | Path) -> None:
     """Cycles and utilization by layer, the memory map, and where the first mismatch lies."""
     style = resources.files("bitmill_sim").joinpath("page.css").read_text()
     design = report.program.design
-    verdict = (
-        '<span class="good">Every layer is bit-exact</span>'
-        if report.bit_exact
-        else '<span class="bad">Not bit-exact</span>'
-    )
+    verdict = f'<span class="{"good" if report.bit_exact else "bad"}">{report.verdict}.</span>'
     page = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -43,7 +39,7 @@ def write_page(report: Report, title: str, path: str | Path) -> None:
 <title>{escape(title)}: simulation</title>
 <style>{style}</style>
 <h1>{escape(title)}</h1>
-<p>{verdict} on {report.samples:,} samples. Design {design.hash:08x}, array {design.array}.
+<p>{verdict} Design {design.hash:08x}, array {design.array}.
 Simulated: {report.cycles_per_frame:,.0f} cycles a frame,
 {report.latency_cycles:,} cycles of latency.
 {_mismatch(report.mismatch) if report.mismatch else ""}

@@ -14,17 +14,15 @@ from bitmill.support import files
 from bitmill.support.closing import Closing
 from bitmill_hw.compiler.cycles import MEMORY_LATENCY
 from bitmill_hw.design import Design
+from bitmill_hw.driver import cycle_limit
 from bitmill_hw.naming import renamed
 from bitmill_hw.registers import Register
 from bitmill_sim.build import build, cocotb_environment
 
 _TOP = "harness"
-_PATIENCE = 4
-"""How many times its modelled cycles a job may take before it counts as hung."""
-_GRACE_CYCLES = 5_000
 _WAVES_FILE = "waves.vcd"
-_BURST = 32
-"""Cycles for each of the bench's. Verilator allows 100 edges at one instant; a trace shows one."""
+_BURST = 1024
+"""The cycles that the harness runs for each of the bench's. A trace shows only one of them."""
 
 
 def in_harness(design: Design, verilog: bytes) -> tuple[str, dict[str, bytes], list[str]]:
@@ -40,7 +38,9 @@ def in_harness(design: Design, verilog: bytes) -> tuple[str, dict[str, bytes], l
 def build_simulator(design: Design, verilog: bytes, waves: bool = False) -> Path:
     """The executable for a design's Verilog. It is built once, and then comes from the cache."""
     top, sources, options = in_harness(design, verilog)
-    return build(top, sources, [*options, "--trace" if waves else f"-GBURST={_BURST}"])
+    # A burst's edges all come at one instant, which Verilator would take for an endless loop.
+    options += [f"-GBURST={_BURST}", "--converge-limit", str(4 * _BURST)]
+    return build(top, sources, options + ["--trace"] * waves)
 
 
 class Simulator(Closing):
@@ -69,7 +69,9 @@ class Simulator(Closing):
         executable = build_simulator(design, verilog, waves is not None)
         self.on_progress: Callable[[int], None] = lambda cycles: None
         """Called with the cycles that have passed, now and then during a job."""
-        self._patience = _PATIENCE * max(1, memory_latency / MEMORY_LATENCY) / (1 - stalls)
+        self.tracing = waves is not None
+        """Whether the trace shows every cycle of the next jobs, or skips through them."""
+        self._slowdown = max(1, memory_latency / MEMORY_LATENCY) / (1 - stalls)
         self._waves = waves
         environment = cocotb_environment(_TOP, "bitmill_sim.bench")
         self._scratch = tempfile.TemporaryDirectory(prefix="bitmill-")
@@ -107,8 +109,8 @@ class Simulator(Closing):
 
     def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:
         (self._folder / "input.bin").write_bytes(data)
-        limit = round(self._patience * cycles) + _GRACE_CYCLES
-        if not self._call("exchange", int(Register.COMMAND), command, limit):
+        limit, burst = cycle_limit(round(self._slowdown * cycles)), 1 if self.tracing else _BURST
+        if not self._call("exchange", int(Register.COMMAND), command, limit, burst):
             raise TimeoutError
         return (self._folder / "output.bin").read_bytes()
 

@@ -94,8 +94,9 @@ def print_report(report: "Report") -> None:
             for layer in report.layers
         ),
     )
-    verdict = "Every layer is bit-exact" if report.bit_exact else "NOT bit-exact"
-    print(f"\n{verdict} on {report.samples} samples. Layer cycles are for a batch of {batch}.")
+    print(f"\n{report.verdict}. Layer cycles are for a batch of {batch}.")
+    if report.earlier_layers:
+        print("This design cannot load that layer's input, so the layers before it made that.")
     print(
         f"Array {array}, simulated: {report.cycles_per_frame:,.0f} cycles a frame, "
         f"{report.latency_cycles:,} cycles of latency."

@@ -166,6 +166,8 @@ def test_one_layer_runs_alone(layer):
     report = bitmill_sim.simulate(model, lean(), x, layer=layer)
     assert report.bit_exact
     assert [result.name for result in report.layers] == [layer]
+    assert report.latency_cycles == report.layers[0].cycles
+    assert bool(report.earlier_layers) == (layer != "layer0")
 
 
 def test_a_design_with_every_load_runs_no_layer_but_the_one_asked_for():
@@ -193,6 +195,21 @@ def test_waves_show_the_accelerators_own_signals(tmp_path):
     assert [name for name in names if not name[0].isalpha()] == []
     interrupt = re.search(r"\$var wire +1 (\S+) interrupt", header)[1]
     assert changes.splitlines().count(f"1{interrupt}") >= 3
+
+
+def test_one_layers_waves_leave_out_the_layers_that_made_its_input(tmp_path):
+    model, x = chain()
+    steps = {}
+    for layer in None, "layer3":
+        report = bitmill_sim.simulate(model, lean(), x, 1, layer=layer, waves=tmp_path / "x.vcd")
+        steps[layer] = (tmp_path / "x.vcd").read_text().count("\n#")
+    whole = compile_model(model, lean()).cycles()
+    assert 2 * report.latency_cycles < steps["layer3"] < whole < steps[None]
+
+
+def test_waves_are_not_written_under_another_formats_name(tmp_path):
+    with pytest.raises(BitmillError, match=r"VCD format.*x\.vcd"):
+        bitmill_sim.simulate(chain()[0], lean(), waves=tmp_path / "x.fst")
 
 
 @pytest.mark.parametrize("samples", [1, 3, 5])

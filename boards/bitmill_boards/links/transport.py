@@ -3,12 +3,11 @@
 from bitmill.support.closing import Closing
 from bitmill_boards.links.packets import COMMAND, Operation, Sizes
 from bitmill_boards.links.session import Session, Wire
-from bitmill_hw import registers
+from bitmill_hw.driver import cycle_limit
 from bitmill_hw.registers import Register
 
-_PATIENCE = 4
-"""How many times its modelled cycles a job may go without progress before it counts as hung."""
-_GRACE_CYCLES = 100_000
+_LINK_CYCLES = 100_000
+"""What the link may add to the time that a job goes without progress."""
 _READ_AFTER_A_JOB = Register.STATUS, Register.CYCLES
 """The driver always asks for these, and fetching them with the output saves two round trips."""
 _REGISTER_SHIFT, _MORE_SHIFT = COMMAND["register"].offset, COMMAND["more"].offset
@@ -53,9 +52,6 @@ class PacketTransport(Closing):
         self._writes.append(self._writing(register, value))
 
     def exchange(self, command: int, data: bytes, reply_size: int, cycles: int) -> bytes:
-        if not self._in_step:
-            # An interrupted job would take this one's input, and answer with its own output.
-            self.write(Register.COMMAND, registers.command("reset"))
         word, view = self._word, memoryview(data)
         job: _Commands = [self._writing(Register.COMMAND, command)]
         most = word << COMMAND["more"].width
@@ -93,6 +89,6 @@ class PacketTransport(Closing):
             self._earlier_retries += ended.retries
             self._earlier_cycles += ended.cycles
         self._in_step = False
-        answers = self._session.transfer(stream, _PATIENCE * cycles + _GRACE_CYCLES)
+        answers = self._session.transfer(stream, cycle_limit(cycles) + _LINK_CYCLES)
         self._in_step = True
         return answers
