@@ -45,11 +45,11 @@ Simulated: {report.cycles_per_frame:,.0f} cycles a frame,
 {_mismatch(report.mismatch) if report.mismatch else ""}
 <h2>Layers</h2>
 <p>Each ran on its own, on a batch of {report.program.batch}. Use is the share of its
-core's products that the layer's convolution needed.
+compute unit's products that the layer's convolution needed.
 {_layers(report)}
 <h2>Memory map</h2>
 <p>Each strip is a whole memory, from address 0, with what a layer <b class="read">reads</b> and
-<b class="written">writes</b> there.
+<b class="written">writes</b> there. Each heading gives the words in use.
 {_memories(report.program)}
 </html>
 """
@@ -101,7 +101,8 @@ def _layers(report: Report) -> str:
 def _memories(program: Program) -> str:
     memories = memory_map(program)
     headings = "".join(
-        f"<th>{memory.name}<small>{memory.used:,} of {memory.depth:,} words</small>"
+        f'<th class="memory">{memory.name.removesuffix(" memory")}'
+        f"<small>{memory.used:,} of {memory.depth:,}</small>"
         for memory in memories
     )
     rows = (

@@ -1,4 +1,4 @@
-"""The tables of docs/accelerator.md, against the layouts in the code."""
+"""The tables of docs/accelerator.md and hw/README.md, against the layouts in the code."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,8 @@ from bitmill_hw.frame import Memory
 from bitmill_hw.units.sequencer import HEADER, Engine, When
 from support import designs
 
-PAGE = (Path(__file__).parents[2] / "docs" / "accelerator.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[2]
+PAGE = "".join((ROOT / name).read_text("utf-8") for name in ("docs/accelerator.md", "hw/README.md"))
 
 
 def table(heading):
