@@ -18,12 +18,12 @@ Host = Literal["uart", "ethernet", "pynq"]
 _BAUD_TOLERANCE = 0.02
 _FEWEST_CYCLES_A_BIT = 4
 _USUAL_BAUDS = {12_000_000: 8, 3_000_000: 4, 2_000_000: 4, 1_000_000: 4, 921_600: 4, 115_200: 4}
-"""With the cycles that a bit must last. The fastest leaves little time for a slow edge."""
+"""The usual rates, each with the fewest cycles for a bit. The fastest needs room for slow edges."""
 _FASTEST_SDRAM_MHZ = 125
 
 
 class Board(Record):
-    """A family and a part, a link to the host, and any memory beside the FPGA.
+    """A board's FPGA, its link to the host, and any memory beside the FPGA.
 
     The resources default to those of the part.
     """
@@ -31,15 +31,15 @@ class Board(Record):
     name: Word
     family: Family
     device: Word
-    """As the place-and-route tool names it: ``up5k``, ``85k``, or a whole part number."""
+    """The part, as place-and-route names it: ``up5k``, ``85k``, or a whole part number."""
     package: Word | None = None
-    """On Gowin parts, the die: ``GW2A-18C``."""
+    """The part's package. On Gowin parts this is the die, such as ``GW2A-18C``."""
     speed: Word | None = None
 
     luts: int = Field(ge=1)
-    """On iCE40, logic cells."""
+    """The part's look-up tables. On iCE40 these are logic cells."""
     block_rams: int = Field(ge=1)
-    """Of 4 kbit on iCE40, and of 18 kbit elsewhere."""
+    """The part's block RAMs, which have 4 kbit each on iCE40, and 18 kbit elsewhere."""
     multipliers: int = Field(default=0, ge=0)
     spram_kib: int = Field(default=0, ge=0)
     fill: float = Field(default=0.6, gt=0, le=1)
@@ -52,7 +52,7 @@ class Board(Record):
     """Pins that must be driven high for the board to keep running."""
     oscillator_mhz: float = Field(gt=0)
     pll_pad: bool = False
-    """On iCE40: the oscillator is on the pad that belongs to the PLL."""
+    """Whether an iCE40's oscillator is on the pad that belongs to the PLL."""
     clock_mhz: float = Field(gt=0)
 
     bridge: Bridge | None = None
@@ -66,7 +66,7 @@ class Board(Record):
     loader: Word | None = None
     """The board's name in openFPGALoader."""
     cable: Word | None = None
-    """The name there of the board's own programmer, if `loader` does not imply it."""
+    """openFPGALoader's name for the board's own programmer, if `loader` does not imply it."""
 
     @model_validator(mode="before")
     @classmethod

@@ -13,7 +13,7 @@ class _Chip(NamedTuple):
     usb_ids: tuple[str, ...]
     fastest_baud: int
     divides: bool
-    """Whether its rates are the fastest over 1, 1.5, or any number of eighths from 2 up."""
+    """Whether it can only divide its fastest rate: by 1, 1.5, or from 2 up in steps of 1/8."""
 
 
 _CHIPS: dict[ChipName, _Chip] = {
@@ -27,6 +27,8 @@ _CHIPS: dict[ChipName, _Chip] = {
 
 
 class Bridge(Record):
+    """A board's USB-to-serial chip, which limits the baud rate and identifies the board."""
+
     chip: ChipName
     mark: str | None = None
     """Part of the USB maker or product name that this board is known to give."""

@@ -19,7 +19,7 @@ from bitmill_boards.bridges import Bridge
 from bitmill_hw.folder import BOARD_FILE
 
 _ADAPTER_BAUD = 1_000_000
-"""For a UART on a header. The common USB adapters all make it."""
+"""The rate for a UART on a pin header. The common USB adapters can all make it."""
 _SINCE_VERSION_2 = "bridge", "held_high", "sdram"
 
 
@@ -112,7 +112,7 @@ def _read(path: Path) -> Board:
 
 
 def _upgraded(file: stored.StoredBoard) -> Board:
-    """A stored board. A built-in one gains the parts that its format had no place for."""
+    """Read a ``board.json``. An old one of a built-in board gains the fields that it lacks."""
     board = file.board
     if file.version > 1 or board.name not in _entries():
         return board

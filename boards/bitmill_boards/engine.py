@@ -22,7 +22,7 @@ class OtherDesign(BitmillError):
 
 @dataclass(frozen=True)
 class Rate:
-    """What an engine's calls have achieved, from their arrays to their answers."""
+    """The frames that an engine has run, and the time from taking inputs to giving outputs."""
 
     frames_per_second: float
     simulated: bool
@@ -62,7 +62,7 @@ class Engine(DeviceEngine):
 
     @property
     def rate(self) -> Rate | None:
-        """None until the engine has been called."""
+        """The frame rate so far, which is None until the engine has been called."""
         simulated = self.link.simulated_cycles is not None
         return Rate(self._frames / self._seconds, simulated) if self._seconds else None
 

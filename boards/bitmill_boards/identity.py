@@ -29,5 +29,5 @@ def of(board: Board, design: Design, contents: Mapping[str, bytes]) -> int:
 
 
 def stamped(contents: Mapping[str, bytes], identity: int) -> dict[str, bytes]:
-    """The same files, with this identity as their constant."""
+    """Copy source files, writing this identity into the module that holds it."""
     return {name: _CONSTANT.sub(rb"\g<1>%08x" % identity, text) for name, text in contents.items()}

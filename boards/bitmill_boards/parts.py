@@ -20,7 +20,7 @@ class Part:
     block_rams: int
     multipliers: int = 0
     packages: str = ""
-    """Separated by spaces. A Xilinx part has its package in its name."""
+    """Its packages, separated by spaces. A Xilinx part has its package in its name."""
     spram_kib: int = 0
     die: str | None = None
     """A larger part with the same die, all of which the open tools will use."""

@@ -7,18 +7,18 @@ from pydantic import Field, StringConstraints, model_validator
 from bitmill.support.record import Record, require
 
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:-]*$")]
-"""Safe in a command, a constraint file and a Tcl script."""
+"""A name that is safe in a command, a constraint file and a Tcl script."""
 Sites = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9]+( +[A-Za-z0-9]+)*$")]
 """One or more pins, separated by spaces, from the least significant bit up."""
 
 LONGEST_DELAY_NS = 3.175
-"""What an ECP5 can add at a pin."""
+"""The longest delay that an ECP5 can add at a pin."""
 
 
 class Pin(Record):
     site: Word
     attributes: dict[Word, Word] = Field(default_factory=dict)
-    """As the family's constraint file spells them, such as ``IO_TYPE = "LVCMOS33"``."""
+    """Its settings, as the constraint file spells them, such as ``IO_TYPE = "LVCMOS33"``."""
     negative: Word | None = None
     """The other site of a differential oscillator."""
 
@@ -84,13 +84,13 @@ class Rgmii(PinGroup):
     tx_ctl: Sites
     tx_data: Sites
     reset_n: Sites | None = None
-    """Leave it out where the FPGA's own clock comes from the PHY."""
+    """The PHY's reset. Leave it out where the FPGA's own clock comes from the PHY."""
     rx_delay_ns: float = Field(default=2, ge=0, le=LONGEST_DELAY_NS)
-    """What the FPGA adds to the data that it receives."""
+    """The delay that the FPGA adds to the data that it receives."""
     tx_delay_ns: float = Field(default=2, ge=0, le=LONGEST_DELAY_NS)
-    """What it adds to the clock that it sends."""
+    """The delay that the FPGA adds to the clock that it sends."""
     pull_up_rx_data: bool = False
-    """For a PHY that reads its mode from those pins as it leaves reset."""
+    """Whether to pull `rx_data` up, for a PHY that reads its mode there as it leaves reset."""
 
     def _pin(self, name: str, site: str) -> Pin:
         pull = {"PULLMODE": "UP"} if self.pull_up_rx_data and name == "rx_data" else {}
@@ -116,10 +116,10 @@ class Sdram(PinGroup):
     cs_n: Sites | None = None
     dqm: Sites | None = None
     column_bits: int = Field(ge=8, le=10)
-    """A row has as many address bits as `a` has pins."""
+    """The width of a column address. A row address has as many bits as `a` has pins."""
 
     @property
     def bits(self) -> int:
-        """The capacity."""
+        """The chip's capacity in bits."""
         address_bits = self.column_bits + len(self.sites("ba")) + len(self.sites("a"))
         return len(self.sites("dq")) << address_bits

@@ -18,11 +18,11 @@ from bitmill_hw.design import Design
 from bitmill_hw.registers import Register
 
 _CYCLES_AT_ONCE = 1 << 30
-"""Keeps a run within the hardware's cycle counter."""
+"""The most cycles in one run, which keeps it within the hardware's cycle counter."""
 _BYTES_AT_ONCE = 1 << 26
 _RESET_POLLS = 10_000
 _CYCLES_A_BYTE = 3
-"""More than loading a model takes."""
+"""An upper bound on the cycles that loading a byte of a model takes."""
 
 
 def cycle_limit(modelled: int) -> int:
@@ -47,6 +47,8 @@ class Transport(Protocol):
 
 @dataclass(frozen=True)
 class Run:
+    """The tensors that a job sent out, by the names of their layers, and how long it took."""
+
     tensors: dict[str, NDArray[np.int32]]
     cycles: int
     """The hardware's own count."""
@@ -64,6 +66,7 @@ class Device:
         self._end_job()
 
     def load(self, program: Program) -> None:
+        """Send a program's tables and instructions, unless the device holds them already."""
         transport = self.transport
         self._check_design(program.design)
         self._end_job()
@@ -133,13 +136,13 @@ class Device:
             yield layer, self.transport.read(Register.CYCLES)
 
     def _end_job(self) -> None:
-        """A job that Ctrl-C left running would take the next one's input as its own."""
+        """Reset a job that Ctrl-C left running, which would take the next one's input."""
         if self._in_job and not self._reset():
             raise BitmillError("the accelerator is stuck on its memory bus. Reset the board.")
         self._in_job = False
 
     def _reset(self) -> bool:
-        """A reset waits for any bursts in external memory to end; returns whether it happened."""
+        """Reset the core, which first ends its bursts in memory. Returns whether it is idle."""
         self.transport.write(Register.COMMAND, registers.command("reset"))
         statuses = (self.transport.read(Register.STATUS) for _ in range(_RESET_POLLS))
         return any(not registers.STATUS.from_bits(status).busy for status in statuses)
@@ -191,7 +194,7 @@ class Device:
 def _pack(
     program: Program, inputs: Mapping[str, NDArray[Any]], part: slice
 ) -> dict[str, NDArray[np.uint8]]:
-    """For each input, a row of bytes for each batch."""
+    """Pack some samples of each input for the stream, as a row of bytes for each batch."""
     packed = {}
     for name, form in program.inputs.items():
         values, kind = inputs[name][part], form.held.tensor.type

@@ -17,7 +17,7 @@ _BUS_CYCLES = 100
 
 
 class _Bench:
-    """Signals change on falling edges, and are read there for the rising edge that follows."""
+    """The driver's requests, as bus cycles. Signals are set and read on falling edges."""
 
     def __init__(self, dut: Any, host: Connection) -> None:
         self._dut, self._host = dut, host

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
+import cocotb_tools.config
+import find_libpython
+
 from bitmill.errors import BitmillError
 from bitmill_sim.executable import verilate
 
 
 def build(top: str, sources: Mapping[str, bytes], options: Sequence[str] = ()) -> Path:
     """The executable that simulates `top` under cocotb. Only its ports can be reached."""
-    import cocotb_tools.config
-
     main = cocotb_tools.config.share_dir / "lib" / "verilator" / "verilator.cpp"
     # Making everything public would multiply the build time, and slow the simulation.
     public = f'`verilator_config\npublic_flat_rw -module "{top}" -port "*"\n'
@@ -27,10 +28,7 @@ def build(top: str, sources: Mapping[str, bytes], options: Sequence[str] = ()) -
 
 
 def cocotb_environment(top: str, module: str) -> dict[str, str]:
-    """What a built simulator needs in order to run the cocotb tests of a module."""
-    import cocotb_tools.config
-    import find_libpython
-
+    """The environment in which a built simulator runs the cocotb tests of a module."""
     python = find_libpython.find_libpython()
     if python is None:
         raise BitmillError(

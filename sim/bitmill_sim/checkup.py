@@ -23,10 +23,12 @@ _PACKAGES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """One tool, with what it is for and whether it is installed."""
+
     name: str
     purpose: str
     found: str | None
-    """Its version or its place."""
+    """Its version or its path, or None if it is missing."""
     advice: str
     """How to get it."""
 

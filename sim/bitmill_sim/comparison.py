@@ -1,4 +1,4 @@
-"""`simulate`: every layer that the Verilog computes, against the golden model."""
+"""Simulating a model, and comparing every layer of the Verilog's with the golden model's."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -32,11 +32,11 @@ class Mismatch:
     layer: str
     sample: int
     position: tuple[int, int, int]
-    """Channel, y, x."""
+    """The value's channel, y and x."""
     hardware: int
     golden: int
     wrong: NDArray[np.bool_] = field(repr=False)
-    """Every place that differs in that sample."""
+    """A mask of every value that differs in that sample."""
 
     def __str__(self) -> str:
         channel, y, x = self.position
@@ -49,6 +49,8 @@ class Mismatch:
 
 @dataclass
 class LayerResult:
+    """One layer's cycles in the simulator, and its first wrong value if it has one."""
+
     name: str
     op: str
     shape: tuple[int, int, int]
@@ -61,6 +63,7 @@ class LayerResult:
     mismatch: Mismatch | None = None
 
     def compare(self, hardware: NDArray[Any], expected: NDArray[Any], first_sample: int) -> None:
+        """Keep the first difference in a batch, unless an earlier batch had one."""
         wrong = hardware != expected
         if self.mismatch is None and wrong.any():
             sample, channel, y, x = place = tuple(map(int, np.argwhere(wrong)[0]))
@@ -77,7 +80,7 @@ class Report:
     program: Program
     samples: int
     cycles_per_frame: float
-    """From the first input word to the last output word of one run, over its samples."""
+    """The cycles from a run's first input word to its last output word, divided by its samples."""
     latency_cycles: int
     """The same count for a single sample. For one layer, both are that layer's own cycles."""
     layers: list[LayerResult]
@@ -86,7 +89,7 @@ class Report:
 
     @property
     def mismatch(self) -> Mismatch | None:
-        """That of the earliest wrong layer, which explains those after it."""
+        """The earliest wrong layer's mismatch, which explains those after it."""
         return next((layer.mismatch for layer in self.layers if layer.mismatch), None)
 
     @property

@@ -1,4 +1,4 @@
-"""Verilog and a C++ main into an executable, cached by the hash of what goes into it."""
+"""Compiling Verilog and a C++ main into an executable, cached by the hash of its inputs."""
 
 import hashlib
 import os
@@ -34,9 +34,10 @@ def verilate(
     libraries: Path | None = None,
     libraries_version: str = "",
 ) -> Path:
-    """The model's class is ``Vtop``. `libraries` is linked into the build as ``libraries``.
+    """Build an executable with Verilator, or find it in the cache, and return its path.
 
-    Verilator is given every source but headers and C files, which are there to be included.
+    C++ sees the top module as ``Vtop``, and the folder `libraries` as ``libraries``. Verilator
+    is given every source but headers and C files, which are there to be included.
     """
     command = [
         "verilator", "--cc", "--exe", "--prefix", "Vtop", "--top-module", top,
@@ -66,7 +67,7 @@ def verilate(
 
 
 def _compile(folder: Path) -> None:
-    """Verilator's run-time library is most of the work, and is kept from one design to the next."""
+    """Run make. Verilator's run-time library is most of the work, so it is kept between designs."""
     root = _run(["verilator", "--getenv", "VERILATOR_ROOT"], folder).strip()
     (folder / "verilator").symlink_to(root)
     switches = re.findall(r"VM_(?:TRACE|VPI)\w* = \d", (folder / "Vtop_classes.mk").read_text())
@@ -82,7 +83,7 @@ def _compile(folder: Path) -> None:
 
 
 def _run(command: Sequence[str], folder: Path) -> str:
-    """In a process group of its own, so that an interruption can end make's compilers too."""
+    """Run a tool in its own process group, so that an interruption ends its children too."""
     with subprocess.Popen(
         command,
         cwd=folder,

@@ -20,13 +20,13 @@ _MODELS = {
     ),
 }
 _UNMODELLED = {"ecp5": "-nobram -nodsp"}
-"""Yosys has no models of these cells, so their work goes to LUTs."""
+"""These options keep out the cells of which Yosys has no models. LUTs do their work."""
 
 
 def with_cell_models(
     target: BoardDesign, verilog: Mapping[str, bytes]
 ) -> tuple[dict[str, bytes], list[str]]:
-    """Sources for Verilator, and the options that they need."""
+    """Synthesize a top level. Returns the sources for Verilator, and the options they need."""
     board = target.board
     if board.family not in _MODELS:
         raise BitmillError(f"netlists can be simulated for {' and '.join(_MODELS)} boards only.")

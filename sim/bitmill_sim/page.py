@@ -23,12 +23,12 @@ _LARGEST_PIXEL = 16
 _PALETTE = bytes.fromhex("ffffff d8dce2 d62839 000000")
 _GAP, _RIGHT, _WRONG, _FIRST = range(4)
 _NARROWEST = 0.004
-"""The share of a strip that stays visible."""
+"""The least share of a strip that a span takes, so that it stays visible."""
 
 
 @checked
 def write_page(report: Report, title: str, path: str | Path) -> None:
-    """Cycles and utilization by layer, the memory map, and where the first mismatch lies."""
+    """Write a page with each layer's cycles, the memory map, and a picture of any mismatch."""
     style = resources.files("bitmill_sim").joinpath("page.css").read_text()
     design = report.program.design
     verdict = f'<span class="{"good" if report.bit_exact else "bad"}">{report.verdict}.</span>'
@@ -62,7 +62,7 @@ def _table(headings: str, rows: Iterable[str]) -> str:
 
 
 def _strip(spans: Iterable[tuple[str, float, float, str]]) -> str:
-    """Each span is a style, where it starts and stops from 0 to 1, and its tool tip."""
+    """Draw a bar in a cell. A span has a style, a start and a stop from 0 to 1, and a tool tip."""
     marks = (
         f'<rect class="{style}" x="{min(start, 1 - _NARROWEST):.2%}" '
         f'width="{max(stop - start, _NARROWEST):.2%}" height="100%"><title>{tip}</title></rect>'
@@ -139,7 +139,7 @@ src="data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}">"""
 
 
 def _picture(mismatch: Mismatch) -> tuple[int, Image.Image]:
-    """The channels side by side, and how many there are in a row."""
+    """Draw the channels side by side. Returns how many there are in a row, and the picture."""
     channels, height, width = mismatch.wrong.shape
     # A power of two lines up the channels that share a column of the array.
     square = math.sqrt(channels * (height + 1) / (width + 1))

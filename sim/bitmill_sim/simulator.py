@@ -115,7 +115,7 @@ class Simulator(Closing):
         return (self._folder / "output.bin").read_bytes()
 
     def close(self) -> None:
-        """The bench ends when its connection closes, even in the middle of a job."""
+        """Stop the simulation, even in the middle of a job, and write the trace."""
         self._bench.close()
         if self._waves is None:
             self._process.kill()

@@ -13,7 +13,7 @@ from bitmill_hw.verilog import accelerator_verilog
 DesignSource = str | Path | Design | None
 
 _QUICK_ARRAY = Array(rows=1, columns=32, lanes=64)
-"""Quick both to build and to simulate, and with one row no layout can leave rows idle."""
+"""The default array is quick both to build and to simulate, and has no rows to leave idle."""
 
 
 def prepare(model: Model, design: DesignSource, layer: str | None = None) -> tuple[Program, bytes]:

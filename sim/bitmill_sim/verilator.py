@@ -42,7 +42,7 @@ def in_cache() -> bool:
 
 
 def _compilers() -> list[str]:
-    """On Linux, conda-forge's Verilator depends on a compiler only for x86-64."""
+    """The compilers to install too. On Linux, Verilator's package brings one only for x86-64."""
     machine = platform.machine()
     return [f"gxx_impl_linux-{machine}"] if sys.platform == "linux" and machine != "x86_64" else []
 
@@ -68,7 +68,7 @@ def installed() -> Path:
 
 
 def _run_to_completion(work: Coroutine[None, None, None]) -> None:
-    """Use a thread, because this one may be running an event loop already, as in Jupyter."""
+    """Run a coroutine in a new thread, as this one may have an event loop already, in Jupyter."""
     with ThreadPoolExecutor(1) as pool, closing(asyncio.new_event_loop()) as loop:
         task = loop.create_task(work)
         running = pool.submit(loop.run_until_complete, task)
@@ -93,7 +93,7 @@ async def _install(prefix: Path) -> None:
 
 @cache
 def environment() -> dict[str, str]:
-    """For a process that runs Verilator. This Python must come before the one that conda brings."""
+    """The environment in which to run Verilator. This Python comes before conda's on PATH."""
     folders, settings = [Path(sys.executable).parent], {}
     if not on_path():
         folders.append(installed() / "bin")

@@ -23,7 +23,7 @@ def print_json(report: Mapping[str, Any]) -> None:
 
 
 def printable(text: object) -> str:
-    """With control characters spelt out, so that no name from a file can steer the terminal."""
+    """Spell control characters out, so that no name from a file can steer the terminal."""
     return re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], str(text))
 
 

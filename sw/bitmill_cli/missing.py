@@ -7,7 +7,7 @@ _DISTRIBUTIONS = {
     "rattler": "py-rattler",
     "sklearn": "scikit-learn",
 }
-"""Those that pip knows by another name than Python does."""
+"""The packages that pip knows by another name than Python does."""
 
 
 def advice(error: BaseException) -> str | None:
