@@ -1,4 +1,4 @@
-"""The simulator's cycles a second, against bare Verilator on the same design and the same job.
+"""The simulator's speed in CPU time, against bare Verilator on the same design and job.
 
     python bench/simulator.py [MODEL] [--design DESIGN] [--cycles N]
 
@@ -9,7 +9,6 @@ Exits 1 if the simulator has less than half of its speed.
 import argparse
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +79,10 @@ class Bare:
         return int(self.process.stdout.readline())
 
 
+def cpu_seconds(process):
+    return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="pretrained:lenet5-tbn")
@@ -98,13 +101,15 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Simulator(design, verilog) as simulator:
         bare = Bare(design, verilog, folder)
         devices = {"bitmill_sim": Device(design, simulator), "bare": Device(design, bare)}
+        processes = {"bitmill_sim": simulator._process, "bare": bare.process}
         speeds = dict.fromkeys(devices, 0.0)
         for _ in range(ROUNDS):
             for name, device in devices.items():
                 device.load(program)
-                began = time.perf_counter()
+                began = cpu_seconds(processes[name])
                 run = device.run(program, inputs)
-                speeds[name] = max(speeds[name], run.cycles / (time.perf_counter() - began))
+                seconds = cpu_seconds(processes[name]) - began
+                speeds[name] = max(speeds[name], run.cycles / seconds)
                 for layer, tensor in run.tensors.items():
                     np.testing.assert_array_equal(tensor, expected[layer])
         bare.process.communicate()
@@ -112,7 +117,7 @@ def main():
     ratio = speeds["bitmill_sim"] / speeds["bare"]
     print(f"Array {design.array}, {run.cycles / samples:,.0f} cycles a frame, best of {ROUNDS}:")
     for name, speed in speeds.items():
-        print(f"  {name:12}{speed:12,.0f} cycles/s")
+        print(f"  {name:12}{speed:12,.0f} cycles/s{speed * samples / run.cycles:10,.1f} frames/s")
     print(f"  ratio {ratio:.2f}; the target is {TARGET}")
     raise SystemExit(ratio < TARGET)
 

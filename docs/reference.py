@@ -21,7 +21,7 @@ NOTICE = "<!-- Written by docs/reference.py. Change the code, and run `make docs
 
 # For each command, the function that does its work, and the page that explains it.
 COMMANDS = {
-    "demo": (None, "install.md#the-demo"),
+    "demo": (None, "install.md"),
     "train": ("bitmill.train.fit", "training.md"),
     "import": ("bitmill.qonnx.load_with_report", "brevitas.md"),
     "export": ("bitmill.cpu.export", "cpu.md"),

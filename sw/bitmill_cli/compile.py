@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from bitmill.support import files
 from bitmill_cli.common import ForceOption, JsonOption, ModelArgument, print_json
 
 
@@ -33,15 +32,9 @@ def compile_(
     JSON: files, bytes, modelled_cycles_per_frame.
     """
     import bitmill
-    import bitmill_hw
-    from bitmill_boards.folder import host_files
+    from bitmill_boards.export import compile_to
 
-    model = bitmill.load(model_path)
-    drivers = {output / name: text for name, text in host_files(model, design).items()}
-    files.refuse_overwrite(*drivers, force=force)
-    program, paths = bitmill_hw.compile_to(model, design, output, force, name=name)
-    files.write_all(drivers)
-    paths += drivers
+    program, paths = compile_to(bitmill.load(model_path), design, output, force, name=name)
     sizes = {name: len(stream) for name, stream in program.streams.items()}
     if as_json:
         print_json(

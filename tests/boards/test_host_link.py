@@ -209,6 +209,7 @@ def test_a_hung_job_times_out_and_the_board_recovers(target, port):
         for command, data in ("obey", b""), ("acknowledge", bytes(20_000)):
             with pytest.raises(TimeoutError):
                 engine.link.exchange(registers.command(command), data, 0, 10)
+            Device(target.design, engine.link)  # resets the job
         np.testing.assert_array_equal(engine(x), golden.Engine(model)(x))
 
 
