@@ -14,7 +14,8 @@ _ARCHITECTURES = (
     "mlp, lenet5, simplenet, cnv, vgg7, alexnet, resnet18, resnet20, resnet34, mobilenet or dscnn; "
     "a detector: ssd300 or faster-rcnn; or your own network, as FILE.py:NAME."
 )
-_WEIGHTS = "A run, or a state dict in a .safetensors or .pt file, "
+_START = "A run, or a state dict in a .safetensors or .pt file, to start from."
+_TEACHER = "A run, a state dict or a model to distil from. Repeat it to average several."
 _BACKBONE = "A detector's ResNet (resnet34), or a finished run of one to start from."
 _METHODS = "tbn (the default), bireal, dorefa, lsq, or a baseline: float, bnn, xnor, bwn, twn."
 _DATA = "A data set's name, an .npz, a folder with a sub-folder per class, or a VOC folder."
@@ -38,8 +39,8 @@ def train(
     size: Annotated[str | None, _option("HxW", "Stretch the images to this size.")] = None,
     grey: Annotated[bool, typer.Option("--grey", help="Give the images one channel.")] = False,
     recipe: Annotated[str | None, _option("FILE|NAME", "A TOML file, or a preset.")] = None,
-    teacher: Annotated[Path | None, _option("WEIGHTS", f"{_WEIGHTS}to distil from.")] = None,
-    start: Annotated[Path | None, _option("WEIGHTS", f"{_WEIGHTS}to start from.")] = None,
+    teacher: Annotated[list[str] | None, _option("WEIGHTS", _TEACHER)] = None,
+    start: Annotated[Path | None, _option("WEIGHTS", _START)] = None,
     backbone: Annotated[str | None, _option("NAME|RUN", _BACKBONE)] = None,
     board: Annotated[str | None, _option("BOARD", "Refuse what cannot fit on it.")] = None,
     device: Annotated[str, _option("NAME", "cpu, cuda or cuda:N; a GPU if one works.")] = "auto",

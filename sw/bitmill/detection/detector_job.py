@@ -18,7 +18,7 @@ from bitmill.detection.decoding import decode
 from bitmill.detection.networks import Detector
 from bitmill.detection.targets import BoxFeed, Detection
 from bitmill.errors import BitmillError
-from bitmill.model import Preprocessing
+from bitmill.model import Model, Preprocessing
 from bitmill.support.settings import unknown
 from bitmill.train import runs
 from bitmill.train.choices import Plan
@@ -127,7 +127,7 @@ class DetectorJob(Job):
         backbone.load_state_dict(learned, strict=False)
 
     def teacher(
-        self, plan: Plan, source: str | Path, own: nn.Module | None, batch: Batch
+        self, plan: Plan, source: Model | str | Path, own: nn.Module | None, batch: Batch
     ) -> nn.Module:
         raise BitmillError(_NO_TEACHER)
 

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from bitmill.train.recipe import Recipe
@@ -34,7 +34,22 @@ def warp(images: Tensor, recipe: Recipe, scale: float) -> tuple[Tensor, Tensor |
         cos * flip, -sin * height / width, 2 * shift_x / width,
         sin * flip * width / height, cos, 2 * shift_y / height,
     )  # fmt: skip
-    size = [count, channels, max(1, round(height * scale)), max(1, round(width * scale))]
+    size = [count, channels, *_shrunk(images, scale)]
     matrices = torch.stack(rows, 1).view(-1, 2, 3)
     grid = functional.affine_grid(matrices, size, align_corners=False)
     return functional.grid_sample(images, grid, align_corners=False), matrices
+
+
+class Shrink(nn.Module):
+    """Resamples images to the size that `augment` gives them at the same `scale`."""
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.interpolate(images, _shrunk(images, self.scale), mode="bilinear")
+
+
+def _shrunk(images: Tensor, scale: float) -> list[int]:
+    return [max(1, round(extent * scale)) for extent in images.shape[2:]]

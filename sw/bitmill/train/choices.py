@@ -60,7 +60,8 @@ class Plan:
     def place(self, network: nn.Module, images: Tensor, role: str) -> None:
         """Move a network to the images' device in its fastest layout, and try it on them."""
         network.eval().to(images.device)
-        for scale in (1.0, *(scale for _, scale in self.recipe.early_scales)):
+        early_scales = () if role == "teacher" else self.recipe.early_scales
+        for scale in (1.0, *(scale for _, scale in early_scales)):
             batch = augment(images, self.recipe, scale)
             try:
                 scores = network(batch)

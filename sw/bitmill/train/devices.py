@@ -1,8 +1,10 @@
 """Where training runs: the device, its number format, and the processes under ``torchrun``."""
 
+import ctypes
 import importlib
 import logging
 import os
+import platform
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +18,9 @@ from torch import Tensor, distributed, nn
 from bitmill.errors import BitmillError
 
 T = TypeVar("T")
+
+# glibc's numbers for two settings of malloc, and the most to which it raises the second by itself.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK = -1, -3, 32 << 20
 
 _log = logging.getLogger("bitmill")
 
@@ -99,6 +104,24 @@ def within_memory() -> Iterator[None]:
             "training needs more memory than there is. Use a smaller --size, or lower the "
             "recipe's batch_size."
         ) from error
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Within the block, keep the memory that one step frees for the next.
+
+    glibc would hand it back to the system, and the page faults cost a fifth of a step on a CPU.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
 
 def _device(name: str) -> torch.device:

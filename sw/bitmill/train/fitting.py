@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,7 @@ from bitmill.train.recipe import read, with_rate
 from bitmill.train.restoring import restore_weights
 from bitmill.train.result import DetectorResult, RegressionResult, Result, convert_trained
 from bitmill.train.runs import Row, RunFolder
+from bitmill.train.teachers import Teacher, listed
 
 _MONITORED_SAMPLES = 2000
 _PLOT_SECONDS = 60
@@ -48,7 +49,7 @@ def fit(
     size: tuple[int, int] | None = None,
     grey: bool = False,
     preprocessing: Preprocessing | None = None,
-    teacher: nn.Module | str | Path | None = None,
+    teacher: Teacher | Sequence[Teacher] | None = None,
     start: str | Path | None = None,
     backbone: str | Path | None = None,
     device: str = "auto",
@@ -63,8 +64,9 @@ def fit(
     quantizes if it is given; or one's own module, which is trained in place and left on the CPU in
     eval mode. `data`, `size` and `grey` are as `bitmill.data.load` takes them. `recipe` is a
     preset's name, a TOML file or a mapping; `epochs`, `learning_rate` and `method` override it.
-    `teacher` is a network, a finished run or a state dict's file to distil from. `start` is a run
-    or such a file, whose weights are the starting point wherever their names and shapes fit.
+    `teacher` is a network, an integer model, a finished run or a state dict's file to distil from,
+    or a list of them, whose outputs are averaged. `start` is a run or a state dict's file, whose
+    weights are the starting point wherever their names and shapes fit.
 
     A classifier gives a `Result`, and float targets a `RegressionResult`. A detector takes a folder
     in VOC layout and a `backbone`, a ResNet's name or finished run, and gives a `DetectorResult`.
@@ -90,6 +92,7 @@ def fit(
         network if isinstance(network, str) and not own_networks.is_file(network) else None
     )
     with devices.start(device) as worker, devices.within_memory(), ExitStack() as stack:
+        stack.enter_context(devices.reusing_memory())
         run = run if worker.first else None
         if run:
             run.check_free(resume, force)
@@ -112,11 +115,11 @@ def fit(
         outputs = job.outputs(data)
         plan = Plan(architecture, chosen, data, outputs, preprocessing, steps, seed, version)
         train, test = (job.feed(x, preprocessing, worker.device) for x in (data.train, data.test))
-        ready = prepare(job, plan, own, teacher, start, train, worker, stack)
+        ready = prepare(job, plan, own, listed(teacher), start, train, worker, stack)
         if before_training:
             before_training(ready.untrained)
 
-        trainer = Trainer(ready.network, ready.task, steps, worker, seed)
+        trainer = Trainer(ready.network, ready.task, steps, worker, seed, ready.teacher is not None)
         identity = plan.settings() | job.identity | {"start": start and Path(start).resolve().name}
         if run:
             identity |= digests(data, ready.network, ready.teacher)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bitmill import zoo
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
-from bitmill.model import Preprocessing
+from bitmill.model import Model, Preprocessing
 from bitmill.train import teachers
 from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed, default_preprocessing
@@ -49,19 +49,27 @@ class Job(ABC):
         return zoo.build(plan.architecture, plan.method, plan.outputs, plan.shape)
 
     def teacher(
-        self, plan: Plan, source: str | Path, own: nn.Module | None, batch: Batch
+        self, plan: Plan, source: Model | str | Path, own: nn.Module | None, batch: Batch
     ) -> nn.Module:
-        """The teacher in a run folder or a state dict. `own` is the user's own student."""
-        if not Path(source).is_file():
+        """The teacher in a run, a model or a state dict. `own` is the user's own student."""
+        name = "" if isinstance(source, Model) else f" '{source}'"
+        if isinstance(source, Model) or teachers.names_a_model(source):
+            network = teachers.of_model(source, plan)
+            skill = self.skill(network, batch)
+        elif Path(source).is_file():
+            network, skill = teachers.of_state_dict(
+                source, plan, own, lambda network: self.skill(network, batch)
+            )
+        else:
             return teachers.of_run(source, plan, own)
-        network, skill = teachers.of_state_dict(source, plan, own, lambda x: self.skill(x, batch))
         if not skill > self.chance(batch):
             raise BitmillError(
-                f"the teacher '{source}' does no better than guessing on '{plan.data.name}'. If it "
+                f"the teacher{name} does no better than guessing on '{plan.data.name}'. If it "
                 "was trained on this data, give its scaling of pixels as the recipe's "
                 "[preprocessing]."
             )
-        self.notes.append(f"The teacher scores {skill:.1%} on {len(batch[0])} training samples.")
+        samples = len(batch[0])
+        self.notes.append(f"The teacher{name} scores {skill:.1%} on {samples} training samples.")
         return network
 
     def skill(self, network: nn.Module, batch: Batch) -> float:

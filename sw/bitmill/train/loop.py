@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from bitmill.errors import BitmillError
 from bitmill.nn import BinaryWeights, QuantLayer, TernaryInput
 from bitmill.nn.int8 import Int8Input
+from bitmill.train.augment import Shrink
 from bitmill.train.devices import Worker
 from bitmill.train.fast import fast_paths
 from bitmill.train.feed import Batch, Feed, in_batches, sample
@@ -29,15 +30,22 @@ class Trainer:
     """Trains a network in place. An epoch depends only on the state, the seed and its number."""
 
     def __init__(
-        self, network: nn.Module, task: Task, recipe: Recipe, worker: Worker, seed: int
+        self,
+        network: nn.Module,
+        task: Task,
+        recipe: Recipe,
+        worker: Worker,
+        seed: int,
+        taught: bool = False,
     ) -> None:
+        """`taught` says that the task has a teacher, which must see the images at full size."""
         if recipe.batch_size < 2 * worker.count:
             raise BitmillError(
                 f"a batch of {recipe.batch_size} is too small to share among {worker.count} "
                 "processes. Raise the recipe's batch_size."
             )
         self.network, self.task, self.recipe = network, task, recipe
-        self.worker, self.seed = worker, seed
+        self.worker, self.seed, self.taught = worker, seed, taught
         self.dtype = worker.dtype(recipe.precision)
         self.layers = [layer for layer in network.modules() if isinstance(layer, QuantLayer)]
         self.optimizers = _optimizers(network, recipe, self.dtype)
@@ -65,11 +73,13 @@ class Trainer:
             batches[:, worker.rank :: worker.count], seed if recipe.random_crop else None
         )
 
+        early, late = (1.0, recipe.scale(number)) if self.taught else (recipe.scale(number), 1.0)
+
         def results() -> Iterator[tuple[dict[str, Tensor], int]]:
             for index, (images, targets) in enumerate(mine):
-                images, targets = feed.augmented(images, targets, recipe, recipe.scale(number))
+                images, targets = feed.augmented(images, targets, recipe, early)
                 rate = recipe.rate(number + (index + 0.5) / steps)
-                yield self.step(images, targets, rate), len(images)
+                yield self.step(images, targets, rate, late), len(images)
                 advance(number + (index + 1) / steps)
 
         metrics = {name: worker.mean(x).item() for name, x in _means(results()).items()}
@@ -80,10 +90,13 @@ class Trainer:
             )
         return metrics
 
-    def step(self, images: Tensor, targets: Tensor, rate: float) -> dict[str, Tensor]:
-        """One update, at `rate` times the recipe's learning rates."""
+    def step(
+        self, images: Tensor, targets: Tensor, rate: float, scale: float = 1.0
+    ) -> dict[str, Tensor]:
+        """Update once, at `rate` times the learning rates, on images shrunk by `scale`."""
+        network = self._parallel if scale == 1 else nn.Sequential(Shrink(scale), self._parallel)
         with self._autocast(), fast_paths(self.network):
-            metrics = self.task(self._parallel, images, targets)
+            metrics = self.task(network, images, targets)
         metrics["loss"].backward()
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:

@@ -1,6 +1,6 @@
 """From what `fit` was given to a network and a task that are ready for the first step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ from bitmill.train.job import Job
 from bitmill.train.loop import Task
 from bitmill.train.regression import RegressionJob
 from bitmill.train.result import calibration_count
+from bitmill.train.teachers import Ensemble, Teacher
 
 _PICTURES_TO_START, _VECTORS_TO_START = 128, 2048
 
@@ -77,7 +78,7 @@ def prepare(
     job: Job,
     plan: Plan,
     own: nn.Module | None,
-    teacher: nn.Module | str | Path | None,
+    teachers: Sequence[Teacher],
     start: str | Path | None,
     train: Feed,
     worker: Worker,
@@ -88,9 +89,11 @@ def prepare(
     count = calibration_count(split, _PICTURES_TO_START if split.pictures else _VECTORS_TO_START)
     batch = next(train.batches([sample(split, count)]))
     samples = batch[0]
-    if isinstance(teacher, str | Path):
-        with torch.no_grad():
-            teacher = job.teacher(plan, teacher, own, batch)
+    with torch.no_grad():
+        ready = [
+            x if isinstance(x, nn.Module) else job.teacher(plan, x, own, batch) for x in teachers
+        ]
+    teacher = Ensemble(ready) if len(ready) > 1 else next(iter(ready), None)
     network = job.build(plan) if own is None else own
     if own is not None and plan.method:
         _start_from(start, own, worker)

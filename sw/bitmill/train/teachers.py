@@ -1,15 +1,16 @@
-"""The network to distil from: a finished run's, or the one that a state dict belongs to."""
+"""What a student is distilled from: a run's network, an integer model, or a state dict's owner."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bitmill import zoo
+from bitmill import cpu, zoo
 from bitmill.errors import BitmillError
+from bitmill.model import Model, load
 from bitmill.nn import Method
 from bitmill.nn.rounded import remove_rounding
 from bitmill.train import state_dicts
@@ -18,9 +19,66 @@ from bitmill.train.restoring import load_network
 from bitmill.train.runs import finished
 from bitmill.train.state_dicts import Weights
 
+Teacher = nn.Module | Model | str | Path
+"""A network, an integer model, or the path of a run, a model or a state dict."""
+
+
+class Ensemble(nn.ModuleList):
+    """Several teachers, whose outputs are averaged."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([teacher(x).float() for teacher in self]).mean(0)
+
+
+class IntegerTeacher(nn.Module):
+    """An integer model on the CPU engine, which takes a small part of a training step's time."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.engine = cpu.Engine(model, torch.get_num_threads())
+        # A resumed run knows its teacher by the state dict.
+        self.register_buffer("digest", torch.tensor(list(bytes.fromhex(model.digest))))
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores = torch.tensor(self.engine(x), device=x.device)
+        if self.engine.model.outputs[0].activation == "softmax":
+            return scores.clamp_min(torch.finfo().tiny).log()
+        return scores
+
+
+def listed(given: Teacher | Sequence[Teacher] | None) -> list[Teacher]:
+    return [given] if isinstance(given, Teacher) else list(given or ())
+
+
+def names_a_model(source: str | Path) -> bool:
+    return str(source).startswith("pretrained:") or str(source).lower().endswith(".bml")
+
+
+def of_model(source: Model | str | Path, plan: Plan) -> nn.Module:
+    """An integer model as a teacher. It must take the student's input and name its classes."""
+    model = source if isinstance(source, Model) else load(source)
+    name = "the teacher" if source is model else f"the teacher '{source}'"
+    if len(model.outputs) > 1:
+        raise BitmillError(f"{name} has {len(model.outputs)} outputs, and a teacher needs one.")
+    pairs: dict[str, tuple[object, object]] = {
+        "shape": (model.input.source_shape, plan.shape),
+        "preprocessing": (model.preprocessing or plan.preprocessing, plan.preprocessing),
+    }
+    if model.classes and not plan.data.numbered:
+        pairs["classes"] = model.classes, plan.data.classes
+    for key, (theirs, ours) in pairs.items():
+        if theirs != ours:
+            raise BitmillError(
+                f"{name} was trained with {key} {theirs}, and this run has {ours}. Choose a "
+                "teacher that was trained on the same data."
+            )
+    teacher = IntegerTeacher(model)
+    plan.place(teacher, torch.zeros(2, *plan.shape), "teacher")
+    return teacher
+
 
 def of_run(run: str | Path, plan: Plan, own: nn.Module | None) -> nn.Module:
-    """It must have seen the same kind of data. `own` is the student, if that is the user's own."""
+    """The network of a run on the same kind of data. `own` is the student, if it is the user's."""
     theirs, ours = finished(run)["settings"], plan.settings()
     for key in ("shape", "classes", "preprocessing"):
         if theirs[key] != ours[key]:
