@@ -66,8 +66,10 @@ class Plan:
             try:
                 scores = network(batch)
             except RuntimeError as error:
-                way_out = "Use --size or --grey." if scale == 1 else "Remove early_scales."
-                kind = "images" if self.data.train.pictures else "samples"
+                kind, way_out = "samples", "Save them in the shape that it takes, channels first."
+                if self.data.train.pictures:
+                    kind = "images"
+                    way_out = "Use --size or --grey." if scale == 1 else "Remove early_scales."
                 raise BitmillError(
                     f"the {role} cannot take {kind} of shape {tuple(batch.shape[1:])}: "
                     f"{str(error).splitlines()[0].rstrip('.')}. {way_out}"

@@ -17,6 +17,10 @@ from bitmill.train.loop import Task
 from bitmill.train.recipe import Recipe
 from bitmill.train.result import Result, Trained, both_outputs
 
+_ROUNDING = 0.01
+"""Probabilities in bfloat16 may miss a sum of 1 by this much."""
+_LEAST_PROBABILITY = 1e-30
+
 
 def ranks(scores: Tensor, labels: Tensor) -> Tensor:
     """How many classes come before each sample's own. Of equal scores the first wins."""
@@ -24,18 +28,37 @@ def ranks(scores: Tensor, labels: Tensor) -> Tensor:
     return (order == labels[:, None]).byte().argmax(1)
 
 
+def _chance(labels: Tensor) -> float:
+    """Return what naming the commonest class scores, plus two standard errors."""
+    share = float(labels.bincount().max()) / len(labels)
+    return share + 2 * (share * (1 - share) / len(labels)) ** 0.5
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < _ROUNDING).all())
+
+
+def _logarithms(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(_LEAST_PROBABILITY).log()
+
+
 class Classification:
     """The trainer's task: a batch's loss and metrics, each a mean over its samples."""
 
-    def __init__(self, recipe: Recipe, teacher: nn.Module | None = None) -> None:
-        self.recipe, self.teacher = recipe, teacher
+    def __init__(
+        self, recipe: Recipe, teacher: nn.Module | None = None, probabilities: bool = False
+    ) -> None:
+        """`probabilities` says that the network ends in a softmax, which the loss must undo."""
+        self.recipe, self.teacher, self.probabilities = recipe, teacher, probabilities
 
     def __call__(self, network: nn.Module, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
         scores = network(images).float()
+        scores = _logarithms(scores) if self.probabilities else scores
         loss = self._loss(scores, labels)
         if self.teacher is not None and network.training:
             with torch.no_grad():
                 lesson = self.teacher(images).float()
+            lesson = _logarithms(lesson) if _are_probabilities(lesson) else lesson
             loss = loss.lerp(self._divergence(scores, lesson), self.recipe.distillation)
         rank = ranks(scores.detach(), labels)
         return {"loss": loss, "top1": (rank == 0).float().mean(), "top5": (rank < 5).float().mean()}
@@ -62,13 +85,13 @@ class ClassificationJob(Job):
         return float((network.to(samples.device)(samples).argmax(1) == labels).float().mean())
 
     def chance(self, batch: Batch) -> float:
-        """What naming the commonest class scores, and two standard errors."""
-        share = float(batch[1].bincount().max()) / len(batch[1])
-        return share + 2 * (share * (1 - share) / len(batch[1])) ** 0.5
+        return _chance(batch[1])
 
     def task(self, plan: Plan, network: nn.Module, teacher: nn.Module | None, batch: Batch) -> Task:
         self._place(plan, network, teacher, batch[0])
-        return Classification(plan.recipe, teacher)
+        with torch.no_grad():
+            probabilities = _are_probabilities(network(batch[0][:8]))
+        return Classification(plan.recipe, teacher, probabilities)
 
     def result(
         self, trained: Trained, plan: Plan, test: Feed, advance: Callable[[float], None]
@@ -79,6 +102,8 @@ class ClassificationJob(Job):
         if shortfall.is_serious(ours == 0, theirs == 0):
             cause = shortfall.explain(trained, test.images(sample(test.split, 32)))
             notes.append(f"The integer model falls short of its network. {cause}")
+        if np.mean(ours == 0) <= _chance(labels):
+            notes += shortfall.unscaled_input(plan, test)
         return Result(
             **trained.fields(*notes),
             accuracy=float(np.mean(ours == 0)),

@@ -11,7 +11,7 @@ from bitmill import zoo
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
-from bitmill.train import teachers
+from bitmill.train import state_dicts, teachers
 from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed, default_preprocessing
 from bitmill.train.loop import Task
@@ -53,7 +53,7 @@ class Job(ABC):
     ) -> nn.Module:
         """The teacher in a run, a model or a state dict. `own` is the user's own student."""
         name = "" if isinstance(source, Model) else f" '{source}'"
-        if isinstance(source, Model) or teachers.names_a_model(source):
+        if isinstance(source, Model) or state_dicts.names_a_model(source):
             network = teachers.of_model(source, plan)
             skill = self.skill(network, batch)
         elif Path(source).is_file():

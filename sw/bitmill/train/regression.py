@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.nn import starting
-from bitmill.train import own_networks
+from bitmill.train import own_networks, shortfall
 from bitmill.train.choices import Plan
 from bitmill.train.feed import Batch, Feed
 from bitmill.train.job import Job
@@ -95,7 +95,9 @@ class RegressionJob(Job):
         targets = test.split.labels.reshape(ours.shape).astype(np.float64)
         rmse, torch_rmse = (float(np.sqrt(np.square(y - targets).mean())) for y in (ours, theirs))
         mae = float(np.abs(ours - targets).mean())
-        return RegressionResult(**trained.fields(), rmse=rmse, mae=mae, torch_rmse=torch_rmse)
+        poor = rmse**2 > targets.var(0).mean() / 2
+        notes = shortfall.unscaled_input(plan, test) if poor else []
+        return RegressionResult(**trained.fields(*notes), rmse=rmse, mae=mae, torch_rmse=torch_rmse)
 
 
 def _last_layer(network: nn.Module, probe: Tensor, outputs: int) -> nn.Module | None:

@@ -1,4 +1,4 @@
-"""Explaining an integer model that is less accurate than its torch network."""
+"""Explaining an integer model that is less accurate than its torch network, or poor."""
 
 import math
 from typing import Any
@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from bitmill.model import WIDE
 from bitmill.nn.layers import Product, QuantLayer
+from bitmill.train.choices import Plan
+from bitmill.train.feed import Feed, sample
 from bitmill.train.result import Trained
 
 _TOLERANCE = 0.003
 _SATURATED = 1e-3
+_LARGEST_USUAL_INPUT = 30
 
 
 def is_serious(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> bool:
@@ -45,6 +48,17 @@ def explain(trained: Trained, samples: Tensor) -> str:
         "not, and later layers amplify that. Train for longer or with more bits, and with TBN "
         "use --delta frozen."
     )
+
+
+def unscaled_input(plan: Plan, test: Feed) -> list[str]:
+    """Return a note if large inputs may be why the user's own network has learned little."""
+    peak = float(test.images(sample(test.split, 32)).abs().max())
+    if plan.architecture or peak < _LARGEST_USUAL_INPUT:
+        return []
+    return [
+        f"The model has learned little. Its inputs reach {peak:.3g}, and your network "
+        "takes them as they are. Standardize them, or begin the network with a batch norm."
+    ]
 
 
 def _trained_in_float(layer: nn.Module) -> bool:

@@ -25,6 +25,10 @@ _UNREADABLE = (
 _OUTER = {"conv1": "stem.layer", "bn1": "stem.norm", "fc": "scores"}
 
 
+def names_a_model(source: str | Path) -> bool:
+    return str(source).startswith("pretrained:") or str(source).lower().endswith(".bml")
+
+
 def read(path: str | Path) -> Weights:
     """The tensors in a ``.safetensors`` or a torch file. No code in it can run."""
     if not Path(path).is_file():
@@ -57,6 +61,11 @@ def read(path: str | Path) -> Weights:
 
 def start_from(source: str | Path, network: nn.Module) -> str:
     """Copy each tensor whose name and shape the network shares. Gives a sentence on how many."""
+    if names_a_model(source):
+        raise BitmillError(
+            f"'{source}' is an integer model, which no longer has weights to train. Start from "
+            "the folder of its run, or give the model as the teacher."
+        )
     run = runs.latest(source) if Path(source).is_dir() else None
     theirs, own = run["network"] if run else read(source), network.state_dict()
     choices = theirs, _without_parent(theirs), _from_torchvision(theirs, own)

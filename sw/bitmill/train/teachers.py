@@ -40,18 +40,11 @@ class IntegerTeacher(nn.Module):
         self.register_buffer("digest", torch.tensor(list(bytes.fromhex(model.digest))))
 
     def forward(self, x: Tensor) -> Tensor:
-        scores = torch.tensor(self.engine(x), device=x.device)
-        if self.engine.model.outputs[0].activation == "softmax":
-            return scores.clamp_min(torch.finfo().tiny).log()
-        return scores
+        return torch.tensor(self.engine(x), device=x.device)
 
 
 def listed(given: Teacher | Sequence[Teacher] | None) -> list[Teacher]:
     return [given] if isinstance(given, Teacher) else list(given or ())
-
-
-def names_a_model(source: str | Path) -> bool:
-    return str(source).startswith("pretrained:") or str(source).lower().endswith(".bml")
 
 
 def of_model(source: Model | str | Path, plan: Plan) -> nn.Module:

@@ -141,3 +141,30 @@ def test_the_loss_makes_a_regression_of_whole_numbers():
     result = fit("mlp", (X > 0, counts), epochs=4, **options)
     assert result.rmse < 0.4
     assert evaluate(golden.Engine(result.model), (X > 0, counts)).mae == pytest.approx(result.mae)
+
+
+@pytest.mark.parametrize("role", ["student", "teacher"])
+def test_a_closing_softmax_does_not_change_what_is_learned(role):
+    def learned(*ending):
+        torch.manual_seed(0)
+        student, teacher = (nn.Sequential(nn.Flatten(), nn.Linear(64, 10)) for _ in range(2))
+        (student if role == "student" else teacher).extend(ending)
+        options = {"recipe": {"precision": "float32", "distillation": 0.5}, "progress": False}
+        fit(student, "digits", teacher=teacher, epochs=1, **options)
+        return student[1].weight
+
+    torch.testing.assert_close(learned(nn.Softmax(1)), learned(), atol=1e-3, rtol=0)
+
+
+def test_a_network_that_learns_little_from_raw_features_is_told_why():
+    x = np.random.default_rng(0).normal((2000, 0), (1, 0.01), (200, 2))
+    torch.manual_seed(0)
+    raw, normalized = nn.Linear(2, 1), nn.Sequential(nn.BatchNorm1d(2, 1e-9), nn.Linear(2, 1))
+    options = {"data": (x, x[:, 1] * 100), "epochs": 3, "learning_rate": 0.05, "progress": False}
+    assert "Its inputs reach 2e+03" in fit(raw, **options).notes[0]
+    assert not fit(normalized, **options).notes
+
+
+def test_an_integer_model_is_no_start():
+    with pytest.raises(BitmillError, match="is an integer model"):
+        fit("mlp", "digits", start="pretrained:lenet5-tbn", progress=False)
