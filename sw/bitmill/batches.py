@@ -50,7 +50,7 @@ class Layout:
 
 
 def as_batch(model: Model, x: ArrayLike) -> Batch:
-    """Floats as the source network takes them, with a batch axis.
+    """Return floats as the source network takes them, with a batch axis.
 
     `x` is one sample or a batch, with its channels first or last. Floats are the source network's
     own input, and are refused if they plainly have another scale. uint8 pixels go through the
@@ -64,7 +64,7 @@ def as_batch(model: Model, x: ArrayLike) -> Batch:
 
 
 def _with_pixels(model: Model, x: Any) -> Any:
-    """Pillow's images, read as their files would be. NumPy would take a palette for greys."""
+    """Read Pillow's images as their files would be. NumPy would take a palette for greys."""
     if isinstance(x, str | os.PathLike):
         raise BitmillError(
             f"an engine takes arrays, not the path '{x}'. For files, call "
@@ -79,7 +79,7 @@ def _with_pixels(model: Model, x: Any) -> Any:
 
 
 def picture_shape(model: Model, name: str) -> tuple[int, int, int]:
-    """The shape that the image `name` must be brought to."""
+    """Return the shape that the image `name` must be brought to."""
     layout = Layout.of(model.input)
     if not layout.picture:
         raise BitmillError(
@@ -94,7 +94,7 @@ def crop_of(model: Model) -> float | None:
 
 
 def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
-    """One sample or a batch, in any layout that `as_batch` takes, as an NHWC view."""
+    """Return an NHWC view of one sample or a batch, in any layout that `as_batch` takes."""
     x = as_array(_with_pixels(model, x))
     if x.dtype != np.uint8 and x.dtype.kind not in ("biuf" if _takes_numbers(model) else "f"):
         raise BitmillError(
@@ -116,12 +116,12 @@ def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
 
 
 def fits(model: Model, shape: tuple[int, ...]) -> bool:
-    """Whether `as_batch` takes samples of this shape."""
+    """Return whether `as_batch` takes samples of this shape."""
     return any(shape == own for own, _ in _readings(model, pixels=False))
 
 
 def _readings(model: Model, pixels: bool) -> list[tuple[tuple[int, ...], bool]]:
-    """The shapes that a sample may have, each with whether its channels then come first."""
+    """Return the shapes that a sample may have, each with whether its channels then come first."""
     layout = Layout.of(model.input)
     height, width, channels = layout.shape
     # Where one shape has two readings, floats are the source's own and pixels are NHWC.
@@ -136,7 +136,7 @@ def _readings(model: Model, pixels: bool) -> list[tuple[tuple[int, ...], bool]]:
 
 
 def from_images(model: Model, x: NDArray[Any]) -> Batch:
-    """`as_batch`, for a batch that is known to be NHWC."""
+    """Do what `as_batch` does, for a batch that is known to be NHWC."""
     layout = Layout.of(model.input)
     if x.shape[1:] != layout.shape:
         raise _wrong_shape(model, x.shape)
@@ -158,13 +158,13 @@ def from_images(model: Model, x: NDArray[Any]) -> Batch:
 
 
 def _takes_numbers(model: Model) -> bool:
-    """Whether integers are a vector's or a signal's own values, and cannot be unscaled pixels."""
+    """Return whether integers are a vector's or a signal's own values, and not unscaled pixels."""
     known_scale = model.split is not None or model.input.encoding.bits == 8
     return model.preprocessing is None and len(model.input.source_shape) < 3 and known_scale
 
 
 def pixel_values(model: Model) -> Batch:
-    """``[pixel, channel]``: what the model's preprocessing makes of each uint8 value."""
+    """Return what the preprocessing makes of each uint8 value, as ``[pixel, channel]``."""
     preprocessing = model.preprocessing
     if preprocessing is None:
         raise BitmillError(
@@ -183,7 +183,7 @@ def pixel_values(model: Model) -> Batch:
 
 
 def random_values(model: Model, samples: int, seed: int) -> NDArray[np.int32]:
-    """Quantized inputs, in which each value of the model's input encoding is as likely."""
+    """Return quantized inputs, in which each value of the model's input encoding is as likely."""
     encoding, shape = model.input.encoding, (samples, *model.input.shape)
     codes = np.random.default_rng(seed).integers(encoding.count, size=shape, dtype=np.int32)
     return codes * encoding.step + encoding.low

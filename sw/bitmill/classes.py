@@ -17,7 +17,7 @@ _NAMES_SHOWN = 12
 def class_numbers(
     model: Model, count: int, data: Dataset, used: Labels
 ) -> tuple[Labels, list[str]]:
-    """The model's number for each of the data's classes, and notes on how they were matched."""
+    """Return the model's number for each of the data's classes, and notes on the matching."""
     known = (model.classes or ())[:count]
     names = [data.classes[label] for label in used]
     numbers = np.arange(len(data.classes))
@@ -48,7 +48,7 @@ def class_numbers(
 
 
 def find_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Each name's place in `known`: as it is spelt, or else whatever its case and spacing."""
+    """Find each name's place in `known`: as it is spelt, or else whatever its case and spacing."""
     exact = {name: number for number, name in enumerate(known)}
     loose: dict[str, int | None] = {}
     for number, name in enumerate(map(_plain, known)):
@@ -63,7 +63,7 @@ def _plain(name: str) -> str:
 
 
 def _sorted_only(known: tuple[str, ...]) -> bool:
-    """Whether the classes' order came from sorting their names, so that numbers mean nothing."""
+    """Return whether the classes were numbered only by sorting their names."""
     return bool(known) and known == sorted_names(set(known)) and not named.is_sorted_set(known)
 
 

@@ -29,19 +29,19 @@ class Engine(Closing, ABC):
 
     @abstractmethod
     def compute(self, values: NDArray[np.int32], names: Sequence[str]) -> Tensors:
-        """The named layers' integers, for a batch of quantized inputs."""
+        """Return the named layers' integers, for a batch of quantized inputs."""
 
     def __call__(self, x: ArrayLike) -> Result:
-        """The source network's float32 output for a batch; a tuple if it has several."""
+        """Return the source network's float32 output for a batch; a tuple if it has several."""
         outputs = self.model.outputs
         tensors = self.compute(self.quantize(x), [output.layer for output in outputs])
         results = tuple(output.dequantize(tensors[output.layer]) for output in outputs)
         return results[0] if len(results) == 1 else results
 
     def trace(self, x: ArrayLike) -> Tensors:
-        """Every layer's integers."""
+        """Return every layer's integers."""
         return self.compute(self.quantize(x), [layer.name for layer in self.model.layers])
 
     def quantize(self, x: ArrayLike) -> NDArray[np.int32]:
-        """The integers that the first layer reads."""
+        """Return the integers that the first layer reads."""
         return self.model.input.quantize(as_batch(self.model, x))

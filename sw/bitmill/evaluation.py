@@ -27,7 +27,7 @@ class Evaluation:
     """A classifier's scores."""
 
     accuracy: float
-    """From 0 to 1. Of equal scores, the first is the prediction."""
+    """The top-1 accuracy, from 0 to 1. Of equal scores, the first is the prediction."""
     top5: float
     samples: int
     notes: tuple[str, ...]
@@ -142,24 +142,27 @@ def _scored(
 
 
 def _fits_as_saved(model: Model, part: Split) -> bool:
-    """Whether an engine takes an array's samples as they are. It then decides their layout."""
+    """Return whether an engine takes an array's samples as they are.
+
+    It then decides their layout.
+    """
     return part.stored_shape is not None and batches.fits(model, part.saved(slice(0)).shape[1:])
 
 
 def choose(count: int, samples: int | None) -> Labels:
-    """The indices of a fixed random choice of `samples` among `count`, or of all, in order."""
+    """Choose `samples` of `count` indices, or all, at random but always alike, and in order."""
     if samples is not None and samples < 1:
         raise BitmillError(f"cannot evaluate {samples} samples. Ask for at least 1.")
     return np.sort(np.random.default_rng(0).permutation(count)[:samples])
 
 
 def rules_of(model: Model) -> Rules:
-    """The rules that hold out what a model's training did. Version 1 left `split` unset."""
+    """Return the rules that hold out what a model's training did. Version 1 left `split` unset."""
     return Rules(ranked=model.split is None)
 
 
 def choose_splits(model: Model, data: Dataset, split: Part | None) -> tuple[list[Split], list[str]]:
-    """The splits to score, and a note if the data has no test split of its own."""
+    """Return the splits to score, and a note if the data has no test split of its own."""
     if not (data.held_out and split == "test"):
         return data.splits(split), []
     path, lacking = Path(data.name), f"'{data.name}' has no test split"
@@ -176,7 +179,7 @@ def choose_splits(model: Model, data: Dataset, split: Part | None) -> tuple[list
 
 
 def _ranks(scores: np.ndarray, truth: Labels) -> Labels:
-    """How many classes come before the true one."""
+    """Return how many classes come before the true one."""
     own = np.take_along_axis(scores, truth[:, None], axis=1)
     earlier = np.arange(scores.shape[1]) < truth[:, None]
     return np.where(earlier, scores >= own, scores > own).sum(axis=1)

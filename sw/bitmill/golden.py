@@ -59,7 +59,7 @@ class Engine(engine.Engine):
 def run_layer(
     layer: Layer, stored: Mapping[str, NDArray[Any]], types: Mapping[str, TensorType] | None = None
 ) -> NDArray[np.int32]:
-    """One layer's integers, from the NCHW tensors that it reads.
+    """Return one layer's integers, from the NCHW tensors that it reads.
 
     Only a `Lookup` needs their `types`, as its table is indexed by code.
     """
@@ -113,7 +113,7 @@ def _per_channel(vector: NDArray[Any]) -> Integers:
 def _windows(
     x: NDArray[Any], span: Sequence[int], stride: Sequence[int], padding: Sequence[int], fill: int
 ) -> NDArray[Any]:
-    """A view ``[sample, channel, y, x, window y, window x]``."""
+    """Return a view ``[sample, channel, y, x, window y, window x]``."""
     top, left, bottom, right = padding
     padded = np.pad(x, ((0, 0), (0, 0), (top, bottom), (left, right)), constant_values=fill)
     return sliding_window_view(padded, tuple(span), axis=(2, 3))[:, :, :: stride[0], :: stride[1]]

@@ -23,12 +23,12 @@ _MOST_ELEMENTS = 1 << 22
 
 
 def batch_size(model: Model) -> int:
-    """How many samples to read and run at once."""
+    """Return how many samples to read and run at once."""
     return max(1, min(_MOST_SAMPLES, _MOST_ELEMENTS // model.input.type.size))
 
 
 def framing(model: Model) -> Framing:
-    """How images are brought to the model's input. Empty if that input is not a picture."""
+    """Return how images are brought to the model's input. Empty if that input is not a picture."""
     layout = Layout.of(model.input)
     if not layout.picture:
         return Framing()
@@ -63,7 +63,7 @@ class Inputs:
         self._sources.append((str(path), False))
 
     def _mapped(self, path: Path) -> NDArray[Any]:
-        """It holds the file open, and a process may open only so many: keep none for long."""
+        """Map an array's file. That holds it open, and only so many may be: keep none for long."""
         with npz.reading(path):
             stored = np.lib.format.open_memmap(path, "r")
         with naming(path):
@@ -118,7 +118,7 @@ def naming(file: str | Path) -> Iterator[None]:
 
 @checked
 def read(model: Model, paths: Paths, limit: int | None = None) -> Batch:
-    """The samples in `paths`, or the first `limit`, as the source network takes them."""
+    """Return the samples in `paths`, or the first `limit`, as the source network takes them."""
     if limit is not None and limit < 1:
         raise BitmillError(f"cannot read {limit} samples. Ask for at least 1.")
     parts, count = [], 0

@@ -19,5 +19,5 @@ _DETECTION: dict[Part, str] = {
 
 
 def detection(part: Part) -> Any:
-    """One of the functions that detection provides."""
+    """Return one of the functions that detection provides."""
     return pkgutil.resolve_name(_DETECTION[part])

@@ -20,7 +20,7 @@ from bitmill.support.arguments import checked
 MIN_SCORE = 0.5
 
 Progress = Callable[[int, int], None]
-"""Told how many samples are done, and how many there are."""
+"""A function that is told how many samples are done, and how many there are."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Prediction:
 
 
 Reader = Callable[[int, Sequence[NDArray[np.float32]]], list[Prediction]]
-"""From the number of a batch's first sample, and the model's outputs for the batch."""
+"""A function that makes predictions from a batch's first sample number and its outputs."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Results:
     outputs: tuple[NDArray[np.float32], ...]
     """One array for each of the model's outputs, with a row for each sample, if they were kept."""
     predictions: list[Prediction]
-    """A classifier's for each sample, or a detector's for each box; otherwise empty."""
+    """A classifier has one for each sample, and a detector one for each box."""
 
     @property
     def values(self) -> NDArray[np.float32]:
@@ -81,7 +81,7 @@ def _check_output(path: Path, outputs: int) -> None:
 
 
 def class_count(model: Model) -> int | None:
-    """How many classes the model's first output scores, or None if it is not such a vector."""
+    """Return how many classes the model's first output scores, or None if it scores none."""
     shape = model.outputs[0].source_shape
     count = math.prod(shape)
     return count if count > 1 and count in shape and not model.regression else None

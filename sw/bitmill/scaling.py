@@ -28,7 +28,7 @@ _WHITEST = 65535
 _HUGE = 1e30
 _OUTLIERS = 8
 _NEAR = 2**-18
-"""Far above float32's rounding of a normalized pixel, and far below a pixel's step."""
+"""This is far above float32's rounding of a normalized pixel, and far below a pixel's step."""
 _ALIKE = 0.02
 """The share of their range by which two normalizations may differ and count as one."""
 _FEWEST_LEVELS = 4
@@ -107,14 +107,14 @@ class ScaleCheck:
         return None
 
     def _far_out(self, magnitudes: Floats) -> bool:
-        """Whether most values are beyond the model's range, and some far beyond it."""
+        """Return whether most values are beyond the model's range, and some far beyond it."""
         x, reach = magnitudes.reshape(len(magnitudes), -1), self._reach.ravel()
         # A few outliers only saturate.
         allowed = max(int(np.count_nonzero(x)) // 2, min(_OUTLIERS, x.size // 2))
         return bool(np.count_nonzero(x > reach) > allowed and (x > _FAR * reach).any())
 
     def _among(self, batch: Floats, values: Floats) -> bool:
-        """Whether the batch is made of `values`, and the model's own cannot explain it."""
+        """Return whether the batch is made of `values`, and the model's own cannot explain it."""
         if not _holds(values, batch.flat[:8]).all():
             return False
         used = np.unique(batch)
@@ -150,7 +150,7 @@ def _tables(preprocessing: Preprocessing | None) -> _Tables:
 
 @functools.lru_cache(16)
 def _values(mean: tuple[float, ...], std: tuple[float, ...], scale: float = 1 / 255) -> Floats:
-    """Every float that a normalization makes of a pixel, in ascending order."""
+    """Return every float that a normalization makes of a pixel, in ascending order."""
     means, stds = (np.resize(x, max(len(mean), len(std))) for x in (mean, std))
     with np.errstate(over="ignore"):
         values = (np.arange(256)[:, None] * scale - means) / stds
@@ -162,18 +162,18 @@ def _alike(own: Floats, other: Floats) -> bool:
 
 
 def _holds(values: Floats, x: Floats) -> NDArray[np.bool_]:
-    """Which elements of x are among the ascending `values`."""
+    """Return which elements of x are among the ascending `values`."""
     return np.searchsorted(values, x + _NEAR) > np.searchsorted(values, x - _NEAR)
 
 
 def _smooth(batch: Floats) -> bool:
-    """Whether neighbours are alike, as in a picture that was resized after it was scaled."""
+    """Return whether neighbours are alike, as in a picture that was resized after it was scaled."""
     x = batch.reshape(-1)
     return bool(x.size >= 64 and np.square(x[1:] - x[:-1]).mean() < x.var())
 
 
 def _reach(edge: Input) -> NDArray[np.float64]:
-    """The largest value that each channel's quantizer tells apart, if that shows its scale."""
+    """Find the largest value that each channel's quantizer tells apart, if that shows its scale."""
     if edge.multiplier is not None:
         with np.errstate(divide="ignore"):
             reach = edge.encoding.high / np.abs(edge.multiplier, dtype=np.float64)

@@ -34,7 +34,7 @@ class LayerSummary:
     reads: tuple[str, ...]
     ops: tuple[str, ...]
     shape: tuple[int, int, int]
-    """Of the stored tensor: channels, height, width."""
+    """The stored tensor's channels, height and width."""
     input_encoding: str
     input_bits: int
     output_encoding: str
@@ -57,7 +57,7 @@ class HostSummary:
     steps: str
     anchors: int
     weights: int = 0
-    """In float32."""
+    """The number of its weights, which are float32."""
     products: int = 0
     """Multiply-accumulates for one sample, at most."""
 
@@ -74,7 +74,7 @@ class Summary:
     weight_bytes: int
     products: int
     products_by_bits: dict[str, int]
-    """Keyed as ``W1A2``, for 1-bit weights and 2-bit activations."""
+    """The products by their widths: ``W1A2`` is 1-bit weights and 2-bit activations."""
     binary_products: int
     """Each product counted weight bits × activation bits times."""
     host: HostSummary | None
@@ -83,7 +83,7 @@ class Summary:
 
 @checked
 def summarize(model: Model) -> Summary:
-    """The model's layers, bit widths, sizes and operation counts."""
+    """Return the model's layers, bit widths, sizes and operation counts."""
     layers = tuple(_layer(model, layer) for layer in model.layers)
     by_bits: Counter[tuple[int, int]] = Counter()
     for layer in layers:
@@ -139,7 +139,7 @@ def _layer(model: Model, layer: Layer) -> LayerSummary:
 
 
 def describe(op: Op, source: tuple[int, int, int]) -> str:
-    """An op in a few words, given the shape of its layer's source."""
+    """Describe an op in a few words, given the shape of its layer's source."""
     match op:
         case Conv() if op.kernel == source[1:] and not any(op.padding) and op.groups == 1:
             return "dense"

@@ -34,7 +34,7 @@ def _cores() -> int:
 
 
 def _identity(edge: Input) -> Input:
-    """The quantizer that leaves quantized NCHW values as they are."""
+    """Return the quantizer that leaves quantized NCHW values as they are."""
     encoding, channels = edge.encoding, edge.shape[0]
     table: dict[str, Any] = {"multiplier": np.ones(channels)}
     if encoding.step > 1:
@@ -110,7 +110,7 @@ class Engine(engine.Engine):
         self._helpers.close()
 
     def _executable(self, names: tuple[str, ...] | None, samples: int) -> native.Executable:
-        """The program that gives the named layers' integers, or else the model's outputs."""
+        """Return the program that gives the named layers' integers, or else the model's outputs."""
         key = names, samples
         if key not in self._executables:
             with self._lock:

@@ -46,7 +46,7 @@ def export(model: Model, target: str, path: str | Path, force: bool = False) -> 
 
 
 def _module(program: Program, name: str) -> str:
-    """The program with its constants inside, behind the functions that the header declares."""
+    """Wrap the program and its constants in the functions that the header declares."""
     word = f"i{program.isa.pointer_bits}"
     tensors = ", ".join(f"ptr %a{k}" for k in range(program.arguments))
     content = "\\" + program.constants.tobytes().hex("\\") if program.constants.size else ""

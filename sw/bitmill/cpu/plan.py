@@ -47,7 +47,7 @@ def generate(
     endings: bool = False,
     timed: bool = False,
 ) -> Program:
-    """The program whose arguments are the input, then each result, for `samples` at a pass.
+    """Return the program whose arguments are the input, then each result, for `samples` at a pass.
 
     A result is an output, as floats, or a layer's name, for its NCHW integers. `edge` replaces
     the model's input quantizer. `Output.activate` is left to the caller, unless `endings`.

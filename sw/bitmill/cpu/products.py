@@ -25,7 +25,7 @@ from bitmill.support.torch_arrays import as_array
 Codes = NDArray[np.uint8]
 
 _ROWS = 64
-"""In one pass. Their planes stay in cache while the other matrix streams by."""
+"""A pass takes so many rows. Their planes stay in cache while the other matrix streams by."""
 _DEPTH = 1 << 14
 """So many products of 8-bit values fit in a sum."""
 
@@ -38,7 +38,7 @@ def matmul(
     b_encoding: Encoding,
     instruction_set: str | None = None,
 ) -> NDArray[np.int64]:
-    """``a @ b``, exactly, for matrices that hold the integers of two encodings of up to 8 bits.
+    """Return ``a @ b`` exactly, for matrices of the integers of two encodings of up to 8 bits.
 
     Its time grows with the product of the two bit widths. Each shape is compiled once.
     """
@@ -73,7 +73,7 @@ def partial_sums(
     b_encoding: Encoding,
     instruction_set: str | None = None,
 ) -> Iterator[NDArray[np.int32]]:
-    """Matrices that add up to ``a @ b.T``, of the values that two matrices of codes stand for."""
+    """Yield matrices that add up to ``a @ b.T``, for the values that the codes stand for."""
     isa = native.instruction_set(instruction_set)
     rows = min(_ROWS, 1 << (len(a) - 1).bit_length())
     for start in range(0, a.shape[1], _DEPTH):

@@ -47,7 +47,7 @@ def flat_input(edge: Input, layers: list[Layer]) -> tuple[Input, list[Layer]]:
 
 
 def picks_channels(layer: Layer) -> bool:
-    """Whether a layer does nothing but pick whole channels of the tensors that it reads."""
+    """Return whether a layer does nothing but pick whole channels of the tensors that it reads."""
     op = layer.gather
     return (
         isinstance(op, Select)
@@ -58,7 +58,7 @@ def picks_channels(layer: Layer) -> bool:
 
 
 def merge_selections(model: Model) -> list[Layer]:
-    """A selection from layers that only pick channels takes them from where those do.
+    """Make a selection from layers that only pick channels read those layers' sources.
 
     So a concatenation, a shuffle and a slice are one copy, and so is a chain of concatenations.
     """
@@ -90,7 +90,7 @@ def merge_selections(model: Model) -> list[Layer]:
 
 
 def split_ternarize(layers: Sequence[Layer]) -> list[Layer]:
-    """Δ needs a whole tensor, so an affine before it becomes a layer of its own."""
+    """Make an affine before Δ a layer of its own, because Δ needs a whole tensor."""
     taken, split = {layer.name for layer in layers}, []
     for layer in layers:
         if isinstance(layer.quantize, Ternarize) and layer.affine:
@@ -105,7 +105,7 @@ def split_ternarize(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def needed(layers: Sequence[Layer], names: Sequence[str]) -> list[Layer]:
-    """The named layers, and those that they depend on."""
+    """Return the named layers, and those that they depend on."""
     wanted = set(names)
     for layer in reversed(layers):
         if layer.name in wanted:

@@ -71,7 +71,7 @@ class Storage:
         return layout
 
     def targets(self, name: str) -> list[Layout]:
-        """Everywhere that a tensor is stored."""
+        """Return everywhere that a tensor is stored."""
         return [*self._layouts[name].values()] + [
             layout.part(first, self.types[name])
             for whole, first in self._tensors[name].part_of
@@ -79,7 +79,7 @@ class Storage:
         ]
 
     def followers(self, name: str) -> list[Layer]:
-        """The layers that take a tensor's values while they are still in registers."""
+        """Return the layers that take a tensor's values while they are still in registers."""
         return self._tensors[name].followers
 
     def _demand(self, name: str, kind: _Kind | None = None, padding: Padding = NO_MARGINS) -> None:
@@ -93,7 +93,7 @@ class Storage:
             tensor.margins[kind] = top, left, bottom, right
 
     def _by_element(self, layer: Layer) -> bool:
-        """Whether each of a layer's elements needs only the same element of its source."""
+        """Return whether each of a layer's elements needs only the same element of its source."""
         op, x = layer.gather, self.types[layer.source]
         one_pixel = x.size == x.channels
         return (
@@ -119,7 +119,7 @@ class Storage:
         return _Tensor(self.types[layer.name], len(self.heads) - 1)
 
     def _addressed(self, layer: Layer) -> _Tensor | None:
-        """A slice or a concatenation of whole words of channels needs no loop: it is an address.
+        """Make a slice or a concatenation of whole words of channels an address, with no loop.
 
         If a layer follows it element by element, that layer's loop can as well do the copying.
         """

@@ -20,7 +20,7 @@ class Target(NamedTuple):
 
 
 def _x86(needs: str, states: int, ebx: int, ecx: int) -> Check:
-    """The register states that the system must save, and the bits of CPUID's leaf 7."""
+    """Check the register states that the system must save, and the bits of CPUID's leaf 7."""
     body = f"""\
     static int known; /* CPUID is slow, so it is asked once: 1 is no, and 2 is yes. */
     if (!__atomic_load_n(&known, __ATOMIC_RELAXED)) {{
@@ -37,7 +37,7 @@ def _x86(needs: str, states: int, ebx: int, ecx: int) -> Check:
 
 
 def _linux_arm(needs: str, macro: str, bit: int) -> Check:
-    """With no C library to ask, only a program that is itself compiled for them can be sure."""
+    """Check Arm's features. With no C library to ask, the program must be compiled for them."""
     body = f"""\
 #if __STDC_HOSTED__
     return (int)(getauxval(AT_HWCAP) >> {bit} & 1);

@@ -70,13 +70,13 @@ def _layer_product(layer: Any, x: Tensor, latent: Tensor, bias: Tensor | None) -
 
 
 def _product(a: Tensor, b: Tensor, a_encoding: Encoding, b_encoding: Encoding) -> Tensor:
-    """``a @ b.T`` of the values, from codes."""
+    """Return ``a @ b.T`` of the values that two matrices of codes stand for."""
     first, *rest = map(torch.from_numpy, partial_sums(a.numpy(), b.numpy(), a_encoding, b_encoding))
     return sum(rest, first.long()) if rest else first
 
 
 def _windows(x: Tensor, layer: Any) -> Tensor:
-    """A view of NHWC as ``[group, sample, y, x, kernel y, kernel x, channel]``."""
+    """Return a view of NHWC as ``[group, sample, y, x, kernel y, kernel x, channel]``."""
     for axis in 0, 1:
         size, stride, dilation = (
             getattr(layer, name, (1, 1))[axis] for name in ("kernel_size", "stride", "dilation")
@@ -88,7 +88,7 @@ def _windows(x: Tensor, layer: Any) -> Tensor:
 def _weight_gradient(
     codes: Tensor, units: Tensor, patches: Tensor, gradient: Encoding, activation: Encoding
 ) -> Tensor:
-    """Σ unit · gradientᵀ · patches, from ``[sample, position, ...]`` codes and a unit a sample."""
+    """Sum unit · gradientᵀ · patches over ``[sample, position, ...]`` codes, a unit a sample."""
     if codes.shape[1] >= _FEW_POSITIONS:
         total = torch.zeros(codes.shape[2], patches.shape[2])
         for own, unit, inputs in zip(codes, units.tolist(), patches, strict=True):

@@ -15,7 +15,7 @@ class Workload(NamedTuple):
 
     cycles: float
     dense_cycles: float
-    """Those of them that layers of one pixel take."""
+    """The part of the cycles that layers of one pixel take."""
     layers: int
 
     @classmethod
@@ -31,6 +31,6 @@ class Workload(NamedTuple):
         return cls(total, dense, sum(layer.gather is not None for layer in model.layers))
 
     def threads(self, available: int) -> int:
-        """How many to give one sample. Each must repay its waking, and its wait at each layer."""
+        """Choose the threads for one sample. Each must repay its waking, and its waits."""
         worth = self.cycles / (CYCLES_WORTH_A_THREAD + _CYCLES_TO_MEET * self.layers)
         return max(1, min(available, int(worth)))

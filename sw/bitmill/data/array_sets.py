@@ -81,7 +81,10 @@ def load(
     framing: Framing,
     rules: Rules = RULES,
 ) -> Dataset:
-    """The data set whose arrays `fetch` gives by their `keys`. Samples are fetched on first use."""
+    """Return the data set whose arrays `fetch` gives by their `keys`.
+
+    Samples are fetched on first use.
+    """
     parts = [part for part in PARTS if f"x_{part}" in keys or f"y_{part}" in keys]
     needed = [f"{axis}_{part}" for part in parts or PARTS for axis in "xy"]
     if missing := [key for key in needed if key not in keys]:
@@ -132,19 +135,19 @@ def load(
 
 
 def load_mapping(arrays: Mapping[str, NDArray[Any]], framing: Framing) -> Dataset:
-    """Arrays in memory, which no earlier version took."""
+    """Open arrays that are in memory. Version 1 took none, so its rules never apply."""
     return replace(load("the data", list(arrays), arrays.__getitem__, framing), reread=None)
 
 
 def holds_pictures(shape: tuple[int, ...]) -> bool:
-    """Whether samples of this shape are pictures, and not vectors or a few long signals."""
+    """Return whether samples of this shape are pictures, and not vectors or a few long signals."""
     short, long = min(shape), max(shape)
     signal = short == 1 or (short <= _MOST_SIGNAL_CHANNELS and long >= _SIGNAL_ASPECT * short)
     return len(shape) == 3 or (len(shape) == 2 and not signal)
 
 
 def as_pictures(x: NDArray[Any], rules: Rules = RULES) -> NDArray[Any]:
-    """An NHWC view. A vector is a grey square if its length allows, or else one row."""
+    """Return an NHWC view. A vector is a grey square if its length allows, or else one row."""
     if x.ndim == 2:
         side = math.isqrt(x.shape[1])
         x = x.reshape(len(x), side if side * side == x.shape[1] else 1, -1)
@@ -158,7 +161,7 @@ def as_pictures(x: NDArray[Any], rules: Rules = RULES) -> NDArray[Any]:
 
 
 def _saved_type(x: NDArray[Any], name: str) -> type:
-    """Integers that fit a byte may be pixels. Anything else is the network's own input."""
+    """Choose the type to keep samples in. Only integers that fit a byte may be pixels."""
     if x.dtype == np.uint8:
         return np.uint8
     low, high = float(x.min()), float(x.max())
@@ -168,7 +171,7 @@ def _saved_type(x: NDArray[Any], name: str) -> type:
 
 
 def _contents(x: NDArray[Any]) -> Iterator[tuple[str, int]]:
-    """A key for each row that does not depend on its place. Equal rows are numbered."""
+    """Yield a key for each row that does not depend on its place. Equal rows are numbered."""
     seen: Counter[str] = Counter()
     for row in x:
         digest = hashlib.sha256(row.astype("<f4").tobytes()).hexdigest()

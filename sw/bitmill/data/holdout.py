@@ -13,7 +13,9 @@ _LIMIT = int(_SHARE * 2**64).to_bytes(8)
 
 
 def by_hash(labels: Labels, keys: Iterable[object]) -> dict[Part, Labels]:
-    """The indices of each part. A sample is for testing if its key's hash is in the lowest fifth.
+    """Return the indices of each part.
+
+    A sample is for testing if its key's hash is in the lowest fifth.
 
     So adding samples never moves one from training to testing. A class with no such sample gives
     its lowest, and a class with no other keeps its highest.
@@ -26,7 +28,7 @@ def by_hash(labels: Labels, keys: Iterable[object]) -> dict[Part, Labels]:
 
 
 def by_rank(labels: Labels, keys: Iterable[object]) -> dict[Part, Labels]:
-    """The indices of each part, with exactly a fifth of each class for testing.
+    """Return the indices of each part, with exactly a fifth of each class for testing.
 
     It suits only data that never grows. Runs of version 1 used it for all data.
     """
@@ -37,7 +39,7 @@ def by_rank(labels: Labels, keys: Iterable[object]) -> dict[Part, Labels]:
 
 
 def _ranked(labels: Labels, keys: Iterable[object]) -> list[list[tuple[bytes, int]]]:
-    """Each class's samples, as their key's hash and their index, in the order of the hashes."""
+    """List each class's samples, as their key's hash and their index, sorted by the hashes."""
     classes = defaultdict(list)
     for index, (label, key) in enumerate(zip(labels.tolist(), keys, strict=True)):
         classes[label].append((hashlib.sha256(ascii(key).encode()).digest(), index))

@@ -65,7 +65,7 @@ def _classes(folder: Path) -> Files:
 
 
 def is_training_part(folder: Path) -> bool:
-    """Whether a folder is the training split of its parent, which has a test split too."""
+    """Return whether a folder is the training split of its parent, which has a test split too."""
     folder = folder.resolve()
     return folder.name.lower() in _PART_NAMES["train"] and "test" in _named_parts(folder.parent)
 
@@ -81,7 +81,7 @@ def _named_parts(folder: Path) -> dict[Part, Files]:
 
 
 def _are_splits(folder: Path, parts: dict[Part, Files]) -> bool:
-    """Whether folders with the names of splits are that, and not classes: of locomotives, say."""
+    """Return whether folders named like splits are that, and not classes: 'train' may be one."""
     if len(parts) == 2 and parts["train"].keys() & parts["test"].keys():
         return True
     children = _sub_folders(folder)
@@ -117,7 +117,7 @@ def _every_part_name() -> set[str]:
 
 
 def _shape(paths: Sequence[str], framing: Framing) -> tuple[int, int, int]:
-    """What `framing` leaves open follows a sample of the images."""
+    """Return the samples' shape. What `framing` leaves open follows some of the images."""
     if framing.size and framing.channels:
         return *framing.size, framing.channels
     sizes, grey = [], True

@@ -49,28 +49,28 @@ class Framing:
             )
 
     def shape(self, own: Sequence[int]) -> tuple[int, int, int]:
-        """Height, width and channels, for images whose own are `own`."""
+        """Return height, width and channels, for images whose own are `own`."""
         height, width = self.size or own[:2]
         return height, width, self.channels or own[2]
 
 
 def visible(name: str) -> bool:
-    """Whether a file or folder is the user's own, not one that a system left beside it."""
+    """Return whether a file or folder is the user's own, not one that a system left beside it."""
     return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "@eaDir")
 
 
 def readable(path: str) -> str:
-    """A path as text that can be printed and stored, whatever bytes the file system holds."""
+    """Spell a path as text that can be printed and stored, whatever bytes the file system holds."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def file_name(path: str | Path) -> str:
-    """A path's last part, spelt alike on every system: macOS stores an accent apart."""
+    """Return a path's last part, spelt alike on every system: macOS stores an accent apart."""
     return unicodedata.normalize("NFC", readable(Path(path).name))
 
 
 def find(folder: Path) -> list[str]:
-    """The image files in and below a folder, sorted."""
+    """Return the image files in and below a folder, sorted."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
         seen.add(real := os.path.realpath(parent))
@@ -93,14 +93,17 @@ def _raise(error: OSError) -> None:
 
 @contextmanager
 def opened(path: str | Path) -> Iterator[Image.Image]:
-    """An image, upright. A failure to decode it, in the block too, names the file."""
+    """Open an image and turn it upright.
+
+    A failure to decode it, in the block too, names the file.
+    """
     with _stored(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
         yield image
 
 
 def size(path: str | Path) -> tuple[int, int]:
-    """An upright image's height and width. A JPEG's are found without decoding it."""
+    """Return an upright image's height and width. A JPEG's are found without decoding it."""
     with _stored(path) as image:
         if image.format not in ("JPEG", "MPO"):
             ImageOps.exif_transpose(image, in_place=True)
@@ -127,7 +130,7 @@ def frame(
     crop: float | None = None,
     rng: np.random.Generator | None = None,
 ) -> Pixels:
-    """An image as height × width × 1 or 3 channels. With `rng`, a random part of it."""
+    """Return an image as height × width × 1 or 3 channels. With `rng`, a random part of it."""
     height, width, channels = shape
     image = _eight_bits(image).convert("L" if channels == 1 else "RGB")
     if rng or image.size != (width, height):
@@ -137,7 +140,7 @@ def frame(
 
 
 def from_pillow(image: Image.Image, shape: tuple[int, ...], crop: float | None) -> Pixels:
-    """`frame`, for an image that the user opened, and which must stay as it is."""
+    """Do as `frame`, for an image that the user opened, and which must stay as it is."""
     try:
         turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
         return frame(ImageOps.exif_transpose(image) if turned else image, shape, crop)
@@ -151,7 +154,7 @@ def read(
     crop: float | None = None,
     rng: np.random.Generator | None = None,
 ) -> Pixels:
-    """Image files as one NHWC batch."""
+    """Read image files as one NHWC batch."""
     batch = np.empty((len(paths), *shape), np.uint8)
     rngs = rng.spawn(len(paths)) if rng else [None] * len(paths)
 
@@ -171,7 +174,7 @@ def read(
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversions clip 16-bit values, and show what transparency hides."""
+    """Convert to 8 bits. Pillow would clip 16-bit values, and show what transparency hides."""
     if image.mode.startswith(("I", "F")):
         # Pillow widens a 16-bit PGM to 32 bits. Other such images have no known range.
         if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):

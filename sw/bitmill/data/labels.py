@@ -25,7 +25,9 @@ class Targets:
 def read(
     given: Mapping[Part, NDArray[Any]], name: str, names: Sequence[str] | None, sparse_classes: bool
 ) -> Targets:
-    """The targets of the data set `name`. `names` are those of the numbered classes, if known.
+    """Return the targets of the data set `name`.
+
+    `names` are those of the numbered classes, if known.
 
     With `sparse_classes`, any whole floats number classes, even if they leave many numbers out.
     """
@@ -54,7 +56,7 @@ def read(
 
 
 def _flat(y: NDArray[Any], place: str) -> NDArray[Any]:
-    """A vector, from that, a column or one-hot rows; or several float targets a sample."""
+    """Return a vector, from that, a column or one-hot rows; or several float targets a sample."""
     if not y.size:
         raise BitmillError(f"{place} is empty.")
     if y.dtype == object and all(isinstance(label, str) for label in y.flat):
@@ -79,7 +81,10 @@ def _flat(y: NDArray[Any], place: str) -> NDArray[Any]:
 
 
 def _class_numbers(y: NDArray[Any], sparse: bool) -> bool:
-    """Whether floats number classes. Many whole values that leave gaps are ages or prices."""
+    """Return whether floats number classes.
+
+    Many whole values that leave gaps are ages or prices.
+    """
     if y.ndim > 1 or (y % 1).any() or y.min() < 0 or y.max() >= MAX_CLASSES:
         return False
     distinct = len(np.unique(y))

@@ -31,7 +31,7 @@ def load(source: Source, *, size: tuple[int, int] | None = None, grey: bool = Fa
 
 
 def load_framed(source: Source | Dataset, framing: Framing, rules: Rules = RULES) -> Dataset:
-    """`load`, with any framing and rules. Loaded data keeps its own framing."""
+    """Do as `load`, with any framing and rules. Loaded data keeps its own framing."""
     if isinstance(source, Dataset):
         return source.under(rules)
     if not isinstance(source, str | os.PathLike):

@@ -35,12 +35,12 @@ _UNREADABLE = (
 
 
 def root() -> Path:
-    """Where the data sets are kept."""
+    """Return where the data sets are kept."""
     return Path(os.environ.get("BITMILL_DATA") or files.cache_folder("data")).expanduser()
 
 
 def is_sorted_set(classes: tuple[str, ...]) -> bool:
-    """Whether these sorted names are those of a named set, which numbers them in that order."""
+    """Return whether these sorted names are those of a named set that numbers them so."""
     return (len(classes), classes[0], classes[-1]) in _SORTED_SETS
 
 
@@ -78,7 +78,7 @@ def _fetch(name: str, kind: str, part: Part) -> Any:
 
 
 def _is_unpacked(archive: Path) -> bool:
-    """A gzip file ends with the size of its contents."""
+    """Return whether a gzip file is wholly unpacked. It ends with the size of its contents."""
     unpacked = archive.with_suffix("")
     size = int.from_bytes(archive.read_bytes()[-4:], "little")
     return unpacked.is_file() and unpacked.stat().st_size == size

@@ -60,7 +60,7 @@ def load(path: Path, framing: Framing, rules: Rules) -> Dataset:
 
 
 def _array(path: Path, key: str) -> NDArray[Any]:
-    """A large array is unpacked into a scratch file and mapped, so that it need not fit memory."""
+    """Read one array. A large one is unpacked and mapped, so that it need not fit memory."""
     with _archive(path) as file:
         assert file.zip
         member = file.zip.getinfo(f"{key}.npy")

@@ -27,7 +27,7 @@ _FILES_HASHED = 4096
 
 @dataclass(frozen=True)
 class Rules:
-    """Where data is read as version 1 read it, for the sake of a run or a model from then."""
+    """The ways in which data is read as version 1 read it, for a run or a model from then."""
 
     ranked: bool = False
     """Hold samples out by `holdout.by_rank`."""
@@ -69,25 +69,28 @@ class Split(ABC):
     def read(
         self, indices: Indices = slice(None), rng: np.random.Generator | None = None
     ) -> NDArray[Any]:
-        """Some samples, with pictures as NHWC. With `rng`, an image file gives a random part."""
+        """Return some samples, with pictures as NHWC.
+
+        With `rng`, an image file gives a random part.
+        """
 
     def batches(self, size: int) -> Iterator[tuple[NDArray[Any], Labels]]:
-        """Samples and labels, in order."""
+        """Yield samples and labels, in order."""
         for start in range(0, len(self), size):
             indices = slice(start, start + size)
             yield self.read(indices), self.labels[indices]
 
     def saved(self, indices: Indices) -> NDArray[Any]:
-        """Some samples in the layout that their owner gave them, as an engine would take them."""
+        """Return some samples in their owner's layout, as an engine would take them."""
         x = self.read(indices)
         return np.moveaxis(x, -1, 1) if self.pictures and x.dtype != np.uint8 else x
 
     def arranged(self, pictures: bool) -> "Split":
-        """The same samples as pictures, or in their own shape, if the source leaves that open."""
+        """Return the samples as pictures or in their own shape, if the source leaves that open."""
         return self
 
     def digest(self) -> bytes:
-        """A hash that changes with any sample or label."""
+        """Return a hash that changes with any sample or label."""
         state = hashlib.sha256(self.labels.tobytes())
         size = max(1, _VALUES_AT_ONCE // math.prod(self.shape))
         for start in range(0, len(self), size):
@@ -123,10 +126,10 @@ class Dataset:
 
     name: str
     classes: tuple[str, ...]
-    """Empty for a regression."""
+    """The classes' names. A regression has none."""
     open: Callable[[Part], Split]
     parts: tuple[Part, ...] = PARTS
-    """Those that can be opened."""
+    """The splits that can be opened."""
     numbered: bool = True
     """Whether the source gives the classes' numbers. Otherwise they follow the sorted names."""
     held_out: bool = False
@@ -136,7 +139,7 @@ class Dataset:
     mirror: bool = False
     """Whether a mirrored image is known to keep its class."""
     reread: Callable[[Rules], "Dataset"] | None = field(default=None, repr=False)
-    """Reads the source by other rules, if they can make a difference."""
+    """A function that reads the source by other rules, if they can make a difference."""
 
     @cached_property
     def train(self) -> Split:
@@ -147,17 +150,17 @@ class Dataset:
         return self._filled("test")
 
     def splits(self, part: Part | None) -> list[Split]:
-        """One split, or with None all that there are."""
+        """Return one split, or with None all that there are."""
         return [getattr(self, part)] if part else [self.open(each) for each in self.parts]
 
     def under(self, rules: Rules) -> "Dataset":
-        """The data as those rules split and arrange it."""
+        """Return the data as those rules split and arrange it."""
         if rules == RULES or not self.reread:
             return self
         return replace(self.reread(rules), mirror=self.mirror)
 
     def arranged(self, pictures: bool) -> "Dataset":
-        """The data with `Split.arranged` splits."""
+        """Return the data with `Split.arranged` splits."""
         return replace(self, open=lambda part: getattr(self, part).arranged(pictures))
 
     def _filled(self, part: Part) -> Split:
@@ -171,6 +174,6 @@ class Dataset:
 
 
 def sorted_names(names: set[str]) -> tuple[str, ...]:
-    """Class names in torchvision's order, but by value if all are numerals."""
+    """Return class names in torchvision's order, but by value if all are numerals."""
     numerals = all(name.isdecimal() for name in names)
     return tuple(sorted(sorted(names), key=int) if numerals else sorted(names))

@@ -132,7 +132,10 @@ def load(given: Mapping[Part, Any], framing: Framing) -> Dataset:
 
 
 def _sampled(loader: Any) -> Any:
-    """The items that a loader draws. Two loaders may share a data set, and split it by samplers."""
+    """Return the items that a loader draws.
+
+    Two loaders may share a data set, and split it by samplers.
+    """
     from torch.utils.data import Subset, default_collate  # A loader shows that torch is there.
 
     if loader.collate_fn is not default_collate:
@@ -161,7 +164,10 @@ def _names(items: Any) -> list[str] | None:
 
 
 def _labels(items: Any) -> NDArray[Any]:
-    """Every label. A list of them spares decoding each image, if it agrees with the items."""
+    """Return every label.
+
+    A list of them spares decoding each image, if it agrees with the items.
+    """
     if not hasattr(items, "__len__"):
         raise BitmillError(
             f"'{type(items).__name__}' has no length, so it cannot be shuffled. Give a map-style "

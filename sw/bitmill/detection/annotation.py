@@ -47,7 +47,10 @@ class Annotation:
 
 
 def read(path: Path) -> Annotation:
-    """The file's objects. The parts of an object, such as a person's hands, are not objects."""
+    """Return the file's objects.
+
+    The parts of an object, such as a person's hands, are not objects.
+    """
     try:
         root = ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, ValueError, LookupError) as error:

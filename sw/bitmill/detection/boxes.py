@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Size = tuple[int, int]
-"""Height, width."""
+"""A height and a width."""
 
 
 @dataclass(frozen=True)
@@ -17,19 +17,19 @@ class _Boxes:
     """Indices into the class names."""
 
     def stretched(self, old: Size, new: Size) -> Self:
-        """The same boxes, after their image has been resized."""
+        """Return the same boxes, after their image has been resized."""
         return replace(self, corners=self.corners * np.tile(np.divide(new, old)[::-1], 2))
 
 
 @dataclass(frozen=True)
 class Objects(_Boxes):
-    """What an annotation says."""
+    """The boxes that an annotation gives for one image."""
 
     difficult: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
 class Detections(_Boxes):
-    """What a detector says, best first."""
+    """The boxes that a detector found in one image, best first."""
 
     scores: NDArray[np.floating[Any]]

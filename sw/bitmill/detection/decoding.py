@@ -49,7 +49,7 @@ class Decoder:
 def decode(
     stage: SingleShot | TwoStage, outputs: Sequence[Any], min_score: float = SCORED_FROM
 ) -> list[Detections]:
-    """The boxes in a batch of outputs, which are arrays or tensors."""
+    """Return the boxes in a batch of outputs, which are arrays or tensors."""
     tensors = [torch.as_tensor(y).contiguous() for y in outputs]
     found = []
     # One at a time, so that an image's boxes do not depend on what shares its batch.

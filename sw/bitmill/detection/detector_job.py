@@ -40,7 +40,7 @@ def open_job(
     framing: Framing,
     rules: Rules,
 ) -> tuple[Job, Dataset]:
-    """How `bitmill.train.fit` trains a detector, and the annotated photos for it."""
+    """Return how `bitmill.train.fit` trains a detector, and the annotated photos for it."""
     job = DetectorJob(architecture, backbone)
     if isinstance(source, str | Path):
         _, height, width = zoo.find(architecture).shape
@@ -52,7 +52,7 @@ def open_job(
 
 
 class DetectorJob(Job):
-    """`backbone` is a ResNet's name, or the folder of a run that trained one as a classifier."""
+    """Trains a detector on a `backbone`: a ResNet's name, or a classifier's run folder."""
 
     feed = BoxFeed
 

@@ -22,7 +22,7 @@ class Pictures:
 
     def __init__(self, inputs: Inputs, target: str | Path, force: bool = False) -> None:
         self.paths = _destinations(inputs, target, force)
-        """By photo."""
+        """The path of each photo's picture."""
 
     def save(self, predictions: Iterable[Prediction]) -> None:
         by_input = defaultdict(list)
@@ -34,7 +34,7 @@ class Pictures:
 
 
 def _destinations(inputs: Inputs, target: str | Path, force: bool) -> dict[str, Path]:
-    """Where each photo's picture goes: `target` if it is a PNG or JPEG's name, else below it."""
+    """Place each photo's picture: at `target` if that is a PNG or JPEG's name, else below it."""
     if None in inputs.files:
         raise BitmillError("boxes are drawn on image files, not on an .npy. Leave --draw out.")
     target, photos = Path(target), list(dict.fromkeys(filter(None, inputs.files)))
@@ -58,7 +58,7 @@ def _destinations(inputs: Inputs, target: str | Path, force: bool) -> dict[str, 
 
 
 def draw(photo: str | Path, predictions: Sequence[Prediction]) -> Image.Image:
-    """The upright photo, with a frame and a caption for each box, in its class's colour."""
+    """Return the upright photo, with a frame and a caption for each box, in its class's colour."""
     with images.opened(photo) as image:
         picture = Image.fromarray(images.frame(image, (image.height, image.width, 3)))
     line = max(1, round(max(picture.size) / 300))

@@ -170,5 +170,5 @@ class _Unjoin(nn.Module):
 
 
 def _images(count: int, padded: Size, size: Size) -> ImageList:
-    """Only their sizes are read."""
+    """Return stand-ins for a batch of images, as torchvision reads only their sizes."""
     return ImageList(torch.empty(count, 0, *padded), [size] * count)

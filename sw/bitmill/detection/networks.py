@@ -30,7 +30,7 @@ _FEWEST_CELLS = 4
 
 
 class Detector(nn.Module):
-    """Calling it gives the convolutions' outputs, and `host` makes losses or boxes of them."""
+    """A network that gives its convolutions' outputs. `host` makes losses or boxes of them."""
 
     host: SingleShot | TwoStage
 
@@ -124,7 +124,7 @@ class FasterRCNN(Detector):
 
 
 def build(name: str, method: Method, shape: Shape, classes: int, backbone: str) -> Detector:
-    """What `bitmill.zoo.build` does for a detector."""
+    """Build a detector, as `bitmill.zoo.build` asks."""
     if backbone not in BACKBONES:
         raise unknown("backbone", backbone, BACKBONES)
     if method.quantize_last:
@@ -142,7 +142,7 @@ def convert(
     classes: Sequence[str],
     preprocessing: Preprocessing | None = None,
 ) -> Model:
-    """`bitmill.convert`, keeping in the model what the host needs to decode boxes."""
+    """Do as `bitmill.convert`, and keep in the model what the host needs to decode boxes."""
     model = tracing.convert(network, calibration, preprocessing=preprocessing, classes=classes)
     return with_host(model, network)
 
@@ -162,7 +162,7 @@ def _cells(size: Size, stride: int) -> Size:
 
 
 def _features(channels: int) -> nn.Module:
-    """What an 8-bit layer reads of a shortcut's running sum."""
+    """Return what an 8-bit layer reads of a shortcut's running sum."""
     return nn.Sequential(OrderedDict(norm=nn.BatchNorm2d(channels), activation=nn.ReLU()))
 
 

@@ -10,7 +10,7 @@ from bitmill.prediction import Prediction, Reader
 
 
 def box_reader(inputs: Inputs, min_score: float) -> Reader:
-    """How `bitmill.prediction.predict` reads a detector's outputs for these inputs."""
+    """Return how `bitmill.prediction.predict` reads a detector's outputs for these inputs."""
     model = inputs.model
     decoder, labels = Decoder(model, min_score), model.classes or ()
 

@@ -13,7 +13,7 @@ _RECALLS = np.arange(11) * 0.1
 
 
 def average_precisions(images: Iterable[tuple[Detections, Objects]]) -> dict[int, float]:
-    """The 11-point average precision of each class that has an object which is not difficult."""
+    """Return the 11-point average precision of each class with an object not marked difficult."""
     rows, wanted = [], []
     for found, truth in images:
         hit, counted = _judge(found, truth)
@@ -30,7 +30,7 @@ def average_precisions(images: Iterable[tuple[Detections, Objects]]) -> dict[int
 
 
 def _judge(found: Detections, truth: Objects) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which detections are right, and which count at all.
+    """Return which detections are right, and which count at all.
 
     Each goes to the object of its class that it overlaps most. An object's best-scored detection
     is right and its others are wrong, but those of a difficult object are neither.

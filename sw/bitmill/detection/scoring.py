@@ -25,9 +25,9 @@ from bitmill.support.arguments import checked
 @dataclass(frozen=True)
 class Scores:
     map: float
-    """From 0 to 1: the mean of `average_precision`."""
+    """The mean of `average_precision`, from 0 to 1."""
     average_precision: dict[str, float]
-    """For each class with an object that is not difficult."""
+    """The score of each class that has an object which is not marked difficult."""
     samples: int
     notes: tuple[str, ...] = ()
 
@@ -41,7 +41,7 @@ def evaluate(
     samples: int | None = None,
     progress: Progress | None = None,
 ) -> Scores:
-    """`bitmill.evaluation.evaluate` for a detector, on a folder in VOC layout."""
+    """Score a detector on a folder in VOC layout, as `bitmill.evaluation.evaluate` asks."""
     model = engine.model
     decoder = Decoder(model)
     channels, height, width = model.input.shape
@@ -88,7 +88,7 @@ def score(
 
 
 def _data_numbers(known: Sequence[str], data: Dataset) -> tuple[np.ndarray, list[str]]:
-    """The data's number for each of the model's classes, or -1, and a note on those left over."""
+    """Return the data's number for each of the model's classes, or -1, and a note on the rest."""
     places = find_names(known, data.classes)
     unknown = [name for number, name in enumerate(data.classes) if number not in places]
     if len(unknown) == len(data.classes):

@@ -21,7 +21,10 @@ class BoxFeed(Feed):
 
 
 def moved(targets: Tensor, matrices: Tensor, size: torch.Size) -> Tensor:
-    """The targets of warped images. An object whose centre has left the image becomes padding."""
+    """Return the targets of warped images.
+
+    An object whose centre has left the image becomes padding.
+    """
     half = targets.new_tensor(size[::-1]) / 2
     points = targets[..., 1:][..., _CORNERS] / half - 1
     # A matrix takes a place in the new image to its source, so the boxes go the other way.

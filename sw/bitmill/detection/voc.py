@@ -22,7 +22,7 @@ CLASSES = (
     "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train",
     "tvmonitor",
 )  # fmt: skip
-"""Those of the PASCAL VOC challenge."""
+"""The classes of the PASCAL VOC challenge."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Photo:
     path: str
     size: Size
     objects: Objects
-    """In the photo's own pixels."""
+    """The annotated boxes, in the photo's own pixels."""
 
 
 class PhotoSplit(FileSplit):
@@ -99,7 +99,7 @@ class _Home:
         }
 
     def listed(self, *names: str) -> list[Path] | None:
-        """The annotations in the first of these lists that exists and is annotated."""
+        """Return the annotations in the first of these lists that exists and is annotated."""
         lists = _child(self.folder, "imagesets", "main")
         for path in filter(None, (lists and _child(lists, f"{name}.txt") for name in names)):
             try:
@@ -121,7 +121,7 @@ class _Home:
 
     @functools.cached_property
     def _images(self) -> dict[str, list[str]]:
-        """By file name, and by that without its extension."""
+        """Return the images by their file names, with and without the extension."""
         folder = _child(self.folder, "jpegimages") or _child(self.folder, "images")
         found: dict[str, list[str]] = {}
         for path in images.find(folder) if folder else ():
@@ -151,7 +151,7 @@ class _Home:
 def _divide(
     homes: Sequence[_Home], rules: Rules
 ) -> tuple[dict[Part, list[tuple[_Home, Path]]], bool]:
-    """Each part's annotations, and whether the test part had to be held out."""
+    """Return each part's annotations, and whether the test part had to be held out."""
     tests = [home.listed("test") for home in homes]
     if not any(tests):
         tests = [home.listed("val") for home in homes]
@@ -186,7 +186,7 @@ def _classes(source: str, notes: Iterable[Annotation]) -> tuple[str, ...]:
 
 
 def _child(folder: Path, *names: str) -> Path | None:
-    """A path below `folder`, whatever its case."""
+    """Return a path below `folder`, whatever its case."""
     found = next((p for p in sorted(folder.glob("*")) if p.name.lower() == names[0]), None)
     return _child(found, *names[1:]) if found and names[1:] else found
 

@@ -58,7 +58,7 @@ class RegionHead(Record):
     pooled: int = Field(ge=1, le=16)
     """The side of the grid that each region is pooled to."""
     layers: tuple[Dense, Dense, Dense, Dense]
-    """In float32: two hidden layers, then the class scores and the box offsets."""
+    """The float32 weights of two hidden layers, the class scores and the box offsets."""
 
     @property
     def weights(self) -> int:

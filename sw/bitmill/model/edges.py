@@ -69,7 +69,7 @@ class Input(Record):
         return TensorType.spanning(self.shape, self.encoding)
 
     def quantize(self, batch: NDArray[np.float32]) -> NDArray[np.int32]:
-        """The integers of a batch of source samples, as NCHW."""
+        """Return the integers of a batch of source samples, as NCHW."""
         x = (np.moveaxis(batch, -1, 1) if self.channels_last else batch).reshape(-1, *self.shape)
         if self.multiplier is not None:
             with np.errstate(over="ignore"):
@@ -122,7 +122,7 @@ class Output(Record):
             require((self.axis or 0) < len(self.source_shape), "its softmax has no such axis")
 
     def dequantize(self, values: NDArray[Any]) -> NDArray[np.float32]:
-        """The source network's output, from its layer's integers as NCHW."""
+        """Return the source network's output, from its layer's integers as NCHW."""
         y = values.astype(np.float32) * self.scale[:, None, None] + self.bias[:, None, None]
         y = (np.moveaxis(y, 1, -1) if self.channels_last else y).reshape(-1, *self.source_shape)
         return self.activate(y)

@@ -65,17 +65,17 @@ ACCUMULATOR = Encoding(kind="accumulator", bits=32)
 
 
 def unsigned(bits: int) -> Encoding:
-    """0 to ``2**bits - 1``."""
+    """Return the encoding of 0 to ``2**bits - 1``."""
     return Encoding(kind="unsigned", bits=bits)
 
 
 def signed(bits: int) -> Encoding:
-    """Two's complement."""
+    """Return the two's-complement encoding of this width."""
     return Encoding(kind="signed", bits=bits)
 
 
 def odd(bits: int) -> Encoding:
-    """DoReFa's grid: ±1, ±3, … ±(2**bits - 1). With one bit that is bipolar."""
+    """Return DoReFa's grid: ±1, ±3, … ±(2**bits - 1). With one bit that is bipolar."""
     return BIPOLAR if bits == 1 else Encoding(kind="odd", bits=bits)
 
 
@@ -101,7 +101,7 @@ class TensorType:
 
     @classmethod
     def spanning(cls, shape: tuple[int, int, int], encoding: Encoding) -> Self:
-        """A tensor that may hold any value of its encoding."""
+        """Return a tensor that may hold any value of its encoding."""
         return cls(shape, encoding, encoding.low, encoding.high)
 
     @property

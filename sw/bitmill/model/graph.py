@@ -31,7 +31,7 @@ class Model(Record):
 
     input: Input
     layers: tuple[Layer, ...] = Field(min_length=1)
-    """Each after those that it reads."""
+    """The layers, each after those that it reads."""
     outputs: tuple[Output, ...] = Field(min_length=1)
     preprocessing: Preprocessing | None = None
     """Without it, the model takes floats only."""
@@ -79,13 +79,13 @@ class Model(Record):
         raise BitmillError(f"the model has no layer '{name}'. Its layers are: {names}.")
 
     def products(self, layer: Layer) -> int:
-        """The multiplications in one sample's convolution, counting those with padding."""
+        """Return the multiplications in one sample's convolution, counting those with padding."""
         if not isinstance(layer.gather, Conv):
             return 0
         return layer.stage_types(self.types)[1].size * layer.gather.weights.terms
 
     def serialize(self) -> tuple[str, dict[str, NDArray[Any]]]:
-        """The graph as JSON, and the tensors that it names."""
+        """Return the graph as JSON, and the tensors that it names."""
         tensors: dict[str, NDArray[Any]] = {}
         return self.model_dump_json(context=tensors, exclude_none=True), tensors
 
@@ -100,7 +100,7 @@ class Model(Record):
         return state.hexdigest()
 
     def replace(self, **fields: Any) -> Self:
-        """A checked copy with some fields changed."""
+        """Return a checked copy with some fields changed."""
         return type(self)(**{name: getattr(self, name) for name in Model.model_fields} | fields)
 
     @checked

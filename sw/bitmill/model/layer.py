@@ -26,7 +26,7 @@ Op = Gather | Affine | Add | Quantize | MaxPool
 
 
 def operands(op: Op) -> tuple[str, ...]:
-    """The stored tensors that an op reads, besides the value that comes down its layer."""
+    """Return the stored tensors that an op reads, besides the value that comes down its layer."""
     if isinstance(op, Select):
         return op.others
     return (op.other,) if isinstance(op, Add | Multiply) else ()
@@ -58,7 +58,7 @@ class Layer(Record):
         return (self.source, *(name for op in self.ops for name in operands(op)))
 
     def stage_types(self, stored: Mapping[str, TensorType]) -> list[TensorType]:
-        """The source's type, then the type after each of `ops`."""
+        """Return the source's type, then the type after each of `ops`."""
         require(self.ops, "it has no ops")
         if isinstance(self.quantize, Ternarize):
             require(

@@ -55,7 +55,7 @@ class Weights(Record):
         return math.prod(self.shape[1:])
 
     def codes(self, filters: slice = slice(None)) -> NDArray[np.uint8]:
-        """The codes of some filters, as ``[filter, y, x, channel]``."""
+        """Return the codes of some filters, as ``[filter, y, x, channel]``."""
         _, channels, height, width = self.shape
         planes = self.planes[:, filters]
         rows = np.zeros((planes.shape[1], self.terms), np.uint8)
@@ -64,6 +64,6 @@ class Weights(Record):
         return rows.reshape(-1, height, width, channels)
 
     def values(self, filters: slice = slice(None)) -> NDArray[np.int16]:
-        """The integers of some filters, as ``[filter, channel, y, x]``."""
+        """Return the integers of some filters, as ``[filter, channel, y, x]``."""
         codes = self.codes(filters).transpose(0, 3, 1, 2).astype(np.int16)
         return codes * np.int16(self.encoding.step) + np.int16(self.encoding.low)

@@ -23,7 +23,7 @@ class DoReFaGradient(nn.Module):
         self.bits, self.noise = check_bits(bits, "gradients", most=16), noise
 
     def quantize(self, gradient: Tensor) -> Tensor:
-        """What flows back in place of `gradient`."""
+        """Return what flows back in place of `gradient`."""
         top = 2**self.bits - 1
         # Half precision is too coarse to add the noise without a bias.
         codes = gradient.to(torch.promote_types(gradient.dtype, torch.float32), copy=True)

@@ -22,7 +22,7 @@ class InputQuantizer(nn.Module):
     """Where the gradient passes."""
 
     def integers(self, x: Tensor) -> Tensor:
-        """Values of the encoding, in a new tensor of x's float type."""
+        """Return values of the encoding, in a new tensor of x's float type."""
         raise NotImplementedError
 
     @property
@@ -34,17 +34,17 @@ class InputQuantizer(nn.Module):
         return None
 
     def clipped(self, x: Tensor) -> Tensor:
-        """x within the levels, if there is a `spacing`: that affine must be shown where to clip."""
+        """Clip x to the levels if there is a `spacing`, which shows conversion where to clip."""
         if (step := self.spacing) is None:
             return x
         return x.clamp(self.encoding.low * step, self.encoding.high * step)
 
     def gradient(self, x: Tensor, incoming: Tensor) -> Tensor:
-        """The gradient to x, given the gradient to the quantized value."""
+        """Return the gradient to x, given the gradient to the quantized value."""
         return inside(incoming, x, *self.window)
 
     def relaxed(self, x: Tensor) -> Tensor:
-        """The real-valued stand-in that pretraining uses."""
+        """Return the real-valued stand-in that pretraining uses."""
         return functional.hardtanh(x, *self.window)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ class TernaryInput(InputQuantizer):
         self.register_buffer("running_delta", torch.tensor(ratio * (2 / torch.pi) ** 0.5))
 
     def sample_delta(self, x: Tensor) -> Tensor:
-        """Each sample's Δ, shaped to broadcast against x."""
+        """Return each sample's Δ, shaped to broadcast against x."""
         return self.ratio * x.abs().mean(tuple(range(1, x.dim())), keepdim=True)
 
     def integers(self, x: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class Int8Input(Starting, InputQuantizer):
             self.set_state(kind)
 
     def _exact_multiplier(self, x: Tensor) -> float | None:
-        """The first usual one for pixels that holds every value without rounding."""
+        """Return the first usual one for pixels that holds every value without rounding."""
         for multiplier in 64, 255, 128, 256, 1:
             scaled = x * multiplier
             integers = scaled.round().clamp(self.encoding.low, self.encoding.high)

@@ -28,13 +28,13 @@ class Product(nn.Module):
     """Rounds an input that has no quantizer to the 8 bits at which it is deployed."""
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The float layer's own operation."""
+        """Do the float layer's own operation."""
         if isinstance(self, nn.Conv1d | nn.Conv2d):
             return self._conv_forward(x, weight, bias)
         return functional.linear(x, weight, bias)
 
     def _rounding_for(self, x: Tensor) -> Int8Input | None:
-        """`rounding`, once it has seen data. Until then, conversion calibrates the input."""
+        """Return `rounding`, once it has seen data. Until then, conversion calibrates the input."""
         if self.rounding and self.rounding.due:
             self.rounding.start(x, 1 - self.weight.dim())
         return self.rounding if self.rounding and self.rounding.started else None
@@ -129,7 +129,7 @@ class QuantLayer(Product):
         return y * scales.output_gain.to(y.dtype) + shift.to(y.dtype)
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The operation on quantized operands."""
+        """Quantize the operands, and do the layer's operation on them."""
         inputs = self.input_quantizer or self._rounding_for(x)
         return self._multiply_quantized(x, weight, bias, inputs, self.weight_quantizer)
 

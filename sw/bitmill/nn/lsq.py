@@ -142,7 +142,7 @@ class LsqWeights(Starting, WeightQuantizer):
 
 
 def _root_mean_square(weight: Tensor) -> Tensor:
-    """Of each filter, or 1 for one that is all zeros."""
+    """Return each filter's root mean square, or 1 for one that is all zeros."""
     size = weight.detach().flatten(1).square().mean(1).sqrt()
     return size.where(size > 0, 1)
 

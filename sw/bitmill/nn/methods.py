@@ -38,7 +38,7 @@ class Method(Record):
 
     name: MethodName
     bits: tuple[int, ...] = Field(default=(1, 2), min_length=2, max_length=3)
-    """Of weights and activations; (4, 4) for LSQ. DoReFa may add gradients, and 32 means real."""
+    """The widths of weights and activations, and for DoReFa perhaps of gradients. 32 means real."""
     gradient_noise: bool = True
     delta: Literal["frozen", "sample"] = "frozen"
     """Whether TBN's inference uses the running mean of Δ, or each sample's own."""
@@ -88,7 +88,7 @@ class Method(Record):
 
     @classmethod
     def of(cls, method: "str | Method", **settings: Any) -> "Method":
-        """A method from its name or another, with some settings changed."""
+        """Return a method from its name or another, with some settings changed."""
         given = {"name": method} if isinstance(method, str) else dict(method)
         return parse(cls, given | settings, "method")
 
@@ -105,7 +105,10 @@ class Method(Record):
         return self if self.quantize_first else None
 
     def input_quantizer(self, signed: bool | None = None) -> InputQuantizer | None:
-        """A new quantizer. `signed` is for LSQ, which otherwise follows its first samples."""
+        """Return a new quantizer.
+
+        `signed` is for LSQ, which otherwise follows its first samples.
+        """
         match self.name:
             case "lsq":
                 return LsqInput(self.bits[1], signed)
@@ -139,7 +142,7 @@ class Method(Record):
         return DoReFaGradient(self.bits[2], self.gradient_noise)
 
     def quantizers(self, signed: bool | None = None) -> dict[str, Any]:
-        """New quantizers, as the keywords of `QuantConv2d` and `QuantLinear`."""
+        """Return new quantizers, as the keywords of `QuantConv2d` and `QuantLinear`."""
         return {
             "input_quantizer": self.input_quantizer(signed),
             "weight_quantizer": self.weight_quantizer(),

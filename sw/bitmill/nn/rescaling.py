@@ -93,7 +93,7 @@ class Rescaling(Starting):
 
 
 def _best_gain(rows: Tensor, quantizer: DoReFaWeights) -> Tensor:
-    """Gains that give all filters one peak, at which DoReFa's tanh distorts them least."""
+    """Return gains that give all filters one peak, at which DoReFa's tanh distorts them least."""
     level = _ratio(torch.ones_like(rows[:, :1]), rows.abs().amax(1, keepdim=True))
 
     def likeness(squash: float) -> float:

@@ -38,7 +38,7 @@ class Starting(nn.Module):
         return not self.started and (self.training or self.listening)
 
     def set_state(self, state: int) -> None:
-        """0 means not started. A subclass gives meaning to other values."""
+        """Set the state, where 0 means not started. A subclass gives meaning to other values."""
         self.state = state
         self.stored_state.fill_(state)
 
@@ -95,7 +95,7 @@ def _evaluating(network: nn.Module) -> Iterator[None]:
 
 
 def best_steps(rows: Tensor, encoding: Encoding) -> Tensor:
-    """For each row, as a column, the step at which rounding to `encoding` errs least.
+    """Return a column with each row's best step: that at which rounding errs least.
 
     The few largest values matter more to a network than their squared error says. So errors are
     cubed, and the more bits there are, the less may be clipped: at 8, nothing.

@@ -11,18 +11,18 @@ from bitmill.errors import BitmillError
 
 
 def sign(x: Tensor) -> Tensor:
-    """+1 where x ≥ 0, else −1."""
+    """Return +1 where x ≥ 0, else −1."""
     return torch.ge(x, 0, out=torch.empty_like(x)).mul_(2).sub_(1)
 
 
 def ternary(x: Tensor, delta: Tensor) -> Tensor:
-    """+1 above `delta`, −1 below ``-delta``, else 0."""
+    """Return +1 above `delta`, −1 below ``-delta``, else 0."""
     above = torch.gt(x, delta, out=torch.empty_like(x))
     return above.sub_(torch.lt(x, -delta, out=torch.empty_like(x)))
 
 
 def inside(gradient: Tensor, x: Tensor, low: float, high: float) -> Tensor:
-    """`gradient` where low < x < high, else 0, in one pass."""
+    """Return `gradient` where low < x < high, else 0, in one pass."""
     return torch.ops.aten.hardtanh_backward(gradient, x, low, high)
 
 

@@ -18,19 +18,22 @@ class WeightQuantizer(nn.Module):
     """Whether the gradient stops where |W| ≥ 1."""
 
     def bind(self, weight: Tensor) -> None:
-        """Called once with the layer's weights, for a quantizer with parameters of its own."""
+        """Make any parameters of the quantizer's own.
+
+        The layer calls this once, with its weights.
+        """
 
     def latent(self, weight: Tensor) -> Tensor:
-        """What is rounded. The gradient through this step is the true one."""
+        """Return what is rounded. The gradient through this step is the true one."""
         return weight
 
     def split(self, latent: Tensor) -> tuple[Tensor, Tensor]:
-        """The integers in a new tensor, and a scale that broadcasts against them."""
+        """Return the integers in a new tensor, and a scale that broadcasts against them."""
         raise NotImplementedError
 
     @torch.no_grad()
     def integers(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Values of the encoding in the weight's shape and type, and one scale per filter."""
+        """Return the integers in the weight's shape and type, and one scale for each filter."""
         integers, scale = self.split(self.latent(weight))
         return integers, scale.flatten().expand(len(weight))
 

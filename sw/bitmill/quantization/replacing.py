@@ -39,7 +39,7 @@ def quantize(
     calibration: Samples | None = None,
     **settings: Any,
 ) -> nn.Module:
-    """A copy of a float network whose convolutions and dense layers use `method`.
+    """Return a copy of a float network whose convolutions and dense layers use `method`.
 
     It keeps the network's weights. Each quantizer's scale is estimated from the batch norms before
     it, and then measured on `calibration`, a batch of real inputs, or else on the first training
@@ -92,7 +92,7 @@ def _takes_signs(method: Method) -> bool:
 
 
 def _without_relus(network: nn.Module, names: Sequence[str]) -> nn.Module:
-    """The network without the ReLUs that reach the named layers."""
+    """Return the network without the ReLUs that reach the named layers."""
     modes = {module: module.training for module in network.modules()}
     training, evaluating = (Wiring(network.train(mode)) for mode in (True, False))
     result = network
@@ -111,7 +111,7 @@ def _without_relus(network: nn.Module, names: Sequence[str]) -> nn.Module:
 
 
 def _layer_methods(wiring: Wiring, method: Method, keep: Collection[str]) -> dict[str, Method]:
-    """For each layer that is to be quantized."""
+    """Return the method of each layer that is to be quantized."""
     network = wiring.network
     parts: dict[str, Any] = dict(network.named_modules(remove_duplicate=False))
     parts |= network.named_parameters(remove_duplicate=False)
@@ -169,7 +169,7 @@ def _obstacle(layer: nn.Module | None) -> str | None:
 
 
 def _quantized(layer: Any, method: Method, extent: Extent) -> QuantLayer:
-    """A quantized layer that holds the float layer's own parameters."""
+    """Return a quantized layer that holds the float layer's own parameters."""
     keywords: dict[str, Any] = {"device": "meta", **method.quantizers()}
     new: QuantLayer
     if isinstance(layer, nn.Linear):

@@ -36,7 +36,10 @@ def require_convertible(network: nn.Module, first: nn.Module, shape: Sequence[in
 
 
 def _trials(network: nn.Module, first: nn.Module) -> Iterator[tuple[nn.Module, Sequence[int]]]:
-    """Networks and shapes to try. If no usual shape fills a dense layer, its input is made to."""
+    """Yield networks and shapes to try.
+
+    If no usual shape fills a dense layer, its input is made to.
+    """
     found = False
     for shape in _shapes(network, first):
         found = True
@@ -50,12 +53,12 @@ def _trials(network: nn.Module, first: nn.Module) -> Iterator[tuple[nn.Module, S
 
 
 def _fitted(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> Tensor:
-    """A dense layer's input, cut or padded to the features that it takes."""
+    """Cut or pad a dense layer's input to the features that it takes."""
     return functional.pad(inputs[0], (0, layer.in_features - inputs[0].shape[-1]))
 
 
 def _shapes(network: nn.Module, first: nn.Module) -> Iterator[tuple[int, ...]]:
-    """The usual shapes that the network can run on."""
+    """Yield the usual shapes that the network can run on."""
     guesses: list[tuple[int, ...]] = []
     if isinstance(first, nn.Linear):
         guesses = [(first.in_features,)]

@@ -61,7 +61,7 @@ class Wiring:
                 self.layers[node] = weights
 
     def _weights(self, constants: set[fx.Node]) -> str | None:
-        """The name of the largest parameter that these nodes are made from."""
+        """Return the name of the largest parameter that these nodes are made from."""
         parameters = dict(self.network.named_parameters())
         nodes = constants | self._reach(constants, "all_input_nodes")
         names = sorted(str(node.target) for node in nodes if node.target in parameters)
@@ -71,7 +71,7 @@ class Wiring:
         return self.network.get_submodule(str(node.target)) if node.op == "call_module" else None
 
     def modules(self) -> list[nn.Module]:
-        """Those that the network calls, in order."""
+        """Return those that the network calls, in order."""
         return [module for node in self.graph.nodes if (module := self.module(node)) is not None]
 
     def extents(self) -> dict[str, Extent]:
@@ -91,15 +91,15 @@ class Wiring:
         return {name: found[node.all_input_nodes[0]] for node, name in self.layers.items()}
 
     def first(self) -> set[str]:
-        """The layers with no other between them and the input."""
+        """Return the layers with no other between them and the input."""
         return self._names(self._reach(self.graph.find_nodes(op="placeholder"), "users"))
 
     def last(self) -> set[str]:
-        """The layers with no other between them and an output."""
+        """Return the layers with no other between them and an output."""
         return self._names(self._reach(self.graph.find_nodes(op="output"), "all_input_nodes"))
 
     def projections(self) -> set[str]:
-        """The 1×1 convolutions that are the only layer on a path from a fork to an add."""
+        """Return the 1×1 convolutions that are the only layer on a path from a fork to an add."""
         return self._names(
             node
             for node in self.layers
@@ -121,7 +121,10 @@ class Wiring:
         return bool(relus)
 
     def rebuilt(self) -> fx.GraphModule:
-        """The graph as a network. Dropout calls become modules, or they would ignore `eval`."""
+        """Return the graph as a network.
+
+        Dropout calls become modules, or they would ignore `eval`.
+        """
         for node in self.graph.nodes:
             if node.op == "call_function" and (kind := _DROPOUTS.get(_operation(node))):
                 call = normalize_function(
@@ -144,7 +147,7 @@ class Wiring:
     def _reach(
         self, starts: Iterable[fx.Node], edges: Literal["users", "all_input_nodes"]
     ) -> set[fx.Node]:
-        """The nodes met by following `edges`, up to and including the nearest layers."""
+        """Return the nodes met by following `edges`, up to and including the nearest layers."""
         met: set[fx.Node] = set()
         waiting = list(starts)
         while waiting:
@@ -156,7 +159,7 @@ class Wiring:
         return met
 
     def _follow(self, node: fx.Node, edges: Literal["users", "all_input_nodes"]) -> fx.Node:
-        """The next layer, fork or join along `edges`."""
+        """Return the next layer, fork or join along `edges`."""
         while neighbours := list(getattr(node, edges)):
             node = neighbours[0]
             if node in self.layers or len(node.users) != 1 or len(node.all_input_nodes) != 1:
@@ -165,7 +168,7 @@ class Wiring:
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:
-    """The nodes whose values a node reads. Reading a tensor's shape passes none on."""
+    """Return the nodes whose values a node reads. Reading a tensor's shape passes none on."""
     return [x for x in node.all_input_nodes if _operation(x) not in ("size", "getattr")]
 
 
@@ -176,7 +179,7 @@ def _has_weights(module: nn.Module | None) -> bool:
 
 
 def _operation(node: fx.Node) -> str:
-    """The name of the function or method that a node calls, in place or not."""
+    """Return the name of the function or method that a node calls, in place or not."""
     if node.op == "call_function":
         return getattr(node.target, "__name__", "").rstrip("_")
     return str(node.target).rstrip("_") if node.op == "call_method" else ""

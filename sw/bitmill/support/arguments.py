@@ -1,4 +1,8 @@
-"""Checking what users pass to public functions against the functions' own annotations."""
+"""Checking what users pass to public functions against the functions' own annotations.
+
+pydantic's `validate_call` does not serve. When strict, it refuses NumPy's integers and a list for a
+tuple. When lax, it takes "3" for a number and a set for a size, and passes on converted copies.
+"""
 
 import functools
 import inspect
@@ -82,7 +86,7 @@ def _is(value: Any, hint: Any) -> bool:
 
 
 def _spelt(hint: Any) -> str:
-    """An annotation, without the modules of its classes."""
+    """Spell an annotation without the modules of its classes."""
     if len(choices := _choices(hint)) > 1:
         return " or ".join(map(_spelt, choices))
     kind, parts = typing.get_origin(hint) or hint, typing.get_args(hint)

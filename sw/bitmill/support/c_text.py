@@ -6,6 +6,6 @@ _PLAIN = re.compile(rb"[\w ,.'()+:;=-]")
 
 
 def string_literal(text: str) -> str:
-    """A C literal in which nothing can end the string, start a trigraph or join the next digit."""
+    """Quote text for C, so that nothing can end the string, start a trigraph or join a digit."""
     pieces = (bytes([byte]) for byte in text.encode(errors="replace"))
     return '"' + "".join(b.decode() if _PLAIN.match(b) else f"\\{b[0]:03o}" for b in pieces) + '"'

@@ -18,7 +18,7 @@ _SIMULATION_SECONDS = 3600
 
 
 def limit() -> float:
-    """The most bytes that the cache keeps of generated code, simulators and bitstreams."""
+    """Return the most bytes that the cache keeps of generated code, simulators and bitstreams."""
     text = os.environ.get("BITMILL_CACHE_MB") or str(_DEFAULT_MB)
     if not re.fullmatch(r"\d+(\.\d+)?", text):
         raise BitmillError(f"BITMILL_CACHE_MB is '{text}'. Set it to a number, such as 500.")
@@ -47,7 +47,7 @@ def make_room(home: Path, size: int) -> None:
 
 
 def _files(home: Path) -> Iterator[tuple[tuple[str, str], Path, os.stat_result]]:
-    """Each file whose name, or whose folder's, is a hash; with its kind and that hash."""
+    """Yield each file whose name, or whose folder's, is a hash; with its kind and that hash."""
     for kind in _REMADE:
         for top in (home / kind).glob("*"):
             if key := _KEY.fullmatch(top.name.partition(".")[0]):

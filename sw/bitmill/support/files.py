@@ -121,7 +121,7 @@ def refuse_overwrite(*paths: Path, force: bool) -> None:
 
 
 def cache_folder(name: str) -> Path:
-    """A folder in the user's cache, or under ``BITMILL_CACHE`` if that is set."""
+    """Return a folder in the user's cache, or under ``BITMILL_CACHE`` if that is set."""
     caches.limit()  # A bad setting is refused before any work is done.
     home = os.environ.get("BITMILL_CACHE") or platformdirs.user_cache_dir("bitmill")
     folder = Path(home, name).expanduser()

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def attributes(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module ``__getattr__`` serving `package`'s submodules, and each name from its home."""
+    """Make a module ``__getattr__`` serving `package`'s submodules, and each name from its home."""
 
     def getattr_(name: str) -> Any:
         if name in homes:

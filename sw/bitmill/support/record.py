@@ -22,7 +22,7 @@ def require(condition: object, message: str) -> None:
 
 
 def first_problem(error: pydantic.ValidationError) -> str:
-    """One line that says where a record is wrong, and how."""
+    """Return one line that says where a record is wrong, and how."""
     problem = error.errors()[0]
     place = ".".join(map(str, problem["loc"]))
     message = problem["msg"].removeprefix("Value error, ")

@@ -15,7 +15,7 @@ R = TypeVar("R", bound=Record)
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> BitmillError:
-    """The error for a name that is not among `choices`."""
+    """Return the error for a name that is not among `choices`."""
     choices = list(choices)
     close = difflib.get_close_matches(name, choices, n=1)
     hint = f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(choices)}."
@@ -39,7 +39,7 @@ def check_keys(settings: Iterable[str], known: Collection[str], what: str) -> No
 
 
 def parse(kind: type[R], settings: Mapping[str, Any], what: str) -> R:
-    """A checked record, or an error that says which of `what`'s settings is wrong."""
+    """Return a checked record, or an error that says which of `what`'s settings is wrong."""
     check_keys(settings, kind.model_fields, what)
     for key, value in settings.items():
         # pydantic would take `rotate = true` for one degree.

@@ -9,7 +9,7 @@ from bitmill.errors import BitmillError
 
 
 def as_array(x: Any) -> NDArray[Any]:
-    """`numpy.asarray`, also for torch tensors that need gradients, are on a GPU or are bfloat16."""
+    """Do as `numpy.asarray`, also for tensors that need gradients, are on a GPU or are bfloat16."""
     if hasattr(x, "detach"):
         x = x.detach().cpu()
         x = x.float() if x.is_floating_point() else x

@@ -18,7 +18,7 @@ def augment(images: Tensor, recipe: Recipe, scale: float = 1.0) -> Tensor:
 
 
 def warp(images: Tensor, recipe: Recipe, scale: float) -> tuple[Tensor, Tensor | None]:
-    """`augment`, with the matrices that `affine_grid` was given, if the images changed."""
+    """Do as `augment`, and also return the matrices of `affine_grid` if the images changed."""
     if not (recipe.shift or recipe.mirror or recipe.rotate or recipe.zoom or scale < 1):
         return images, None
     count, channels, height, width = images.shape

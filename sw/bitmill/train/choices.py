@@ -43,7 +43,7 @@ class Plan:
         return None if self.version == 1 else "held-out" if self.data.held_out else "given"
 
     def settings(self) -> dict[str, Any]:
-        """The run's choices, as plain values."""
+        """Return the run's choices, as plain values."""
         return {
             "architecture": self.architecture,
             "method": self.method and self.method.model_dump(),
@@ -91,7 +91,7 @@ class Plan:
 def choose_method(
     network: str | nn.Module, method: str | Method | Mapping[str, Any] | None, preset: Any
 ) -> Method | None:
-    """The recipe's method settings, overridden by those that were given outright."""
+    """Return the recipe's method settings, overridden by those that were given outright."""
     if not isinstance(network, str):
         if method is not None or preset:
             raise BitmillError(

@@ -23,7 +23,7 @@ _LEAST_PROBABILITY = 1e-30
 
 
 def ranks(scores: Tensor, labels: Tensor) -> Tensor:
-    """How many classes come before each sample's own. Of equal scores the first wins."""
+    """Return how many classes come before each sample's own. Of equal scores the first wins."""
     order = scores.argsort(dim=1, descending=True, stable=True)
     return (order == labels[:, None]).byte().argmax(1)
 
@@ -48,7 +48,7 @@ class Classification:
     def __init__(
         self, recipe: Recipe, teacher: nn.Module | None = None, probabilities: bool = False
     ) -> None:
-        """`probabilities` says that the network ends in a softmax, which the loss must undo."""
+        """If the network gives `probabilities`, the loss first undoes its softmax."""
         self.recipe, self.teacher, self.probabilities = recipe, teacher, probabilities
 
     def __call__(self, network: nn.Module, images: Tensor, labels: Tensor) -> dict[str, Tensor]:

@@ -38,7 +38,7 @@ class Worker:
         return self.rank == 0
 
     def dtype(self, precision: str) -> torch.dtype:
-        """The type that a recipe's precision means: ``auto`` is bfloat16 where that is faster."""
+        """Return a recipe's precision as a type: ``auto`` is bfloat16 where that is faster."""
         if precision != "auto":
             return getattr(torch, precision)
         if self.device.type == "cuda":
@@ -48,7 +48,7 @@ class Worker:
         return torch.bfloat16 if native else torch.float32
 
     def parallel(self, network: nn.Module) -> nn.Module:
-        """The network with its gradients averaged over all processes."""
+        """Return the network with its gradients averaged over all processes."""
         return network if self.count == 1 else nn.parallel.DistributedDataParallel(network)
 
     def mean(self, x: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Worker:
         return x / self.count
 
     def share(self, value: T) -> T:
-        """The first process's `value`."""
+        """Return the first process's `value`."""
         box = [value]
         if self.count > 1:
             distributed.broadcast_object_list(box)
@@ -154,7 +154,7 @@ def _processes() -> int:
 
 
 def _own_gpu() -> str:
-    """The GPU of this process, under ``torchrun``."""
+    """Return the GPU of this process, under ``torchrun``."""
     index = int(os.environ["LOCAL_RANK"])
     if index >= torch.cuda.device_count():
         raise BitmillError("there are more processes than GPUs. Lower --nproc-per-node.")
@@ -162,7 +162,10 @@ def _own_gpu() -> str:
 
 
 def _fault(gpu: str) -> str | None:
-    """Why a GPU cannot run a small network. Torch lists a card whatever its driver or its age."""
+    """Return why a GPU cannot run a small network.
+
+    Torch lists a card whatever its driver or its age.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             x = torch.ones(2, 2, 2, 2, device=gpu)

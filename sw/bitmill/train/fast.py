@@ -55,7 +55,7 @@ def _batch_norm(norm: Any, x: Tensor) -> Tensor:
 
 
 class _BatchNorm(torch.autograd.Function):
-    """`mean` and `inverse`, which is 1/σ, are the batch's; the gradient to x accounts for both."""
+    """Batch norm by the batch's `mean` and `inverse`, 1/σ. The gradient accounts for both."""
 
     @staticmethod
     def forward(

@@ -21,7 +21,7 @@ _READ_AHEAD = 3
 
 
 def default_preprocessing(data: Dataset) -> Preprocessing | None:
-    """A scaling of pixels that 8-bit integers hold exactly. Floats are taken as they are."""
+    """Return a scaling of pixels that 8-bit integers hold exactly. Floats are taken as they are."""
     if data.train.dtype != np.uint8:
         return None
     # Strokes on black keep their background at 0, which is also what padding means.
@@ -30,7 +30,7 @@ def default_preprocessing(data: Dataset) -> Preprocessing | None:
 
 
 def sample(split: Split, count: int, seed: int = 0) -> Indices:
-    """Up to `count` different samples, in random order."""
+    """Return up to `count` different samples, in random order."""
     return np.random.default_rng(seed).permutation(len(split))[:count]
 
 
@@ -54,7 +54,10 @@ class Feed:
             self._table = torch.tensor(preprocessing(pixels), device=device)
 
     def batches(self, batches: Iterable[Indices], crop_seed: int | None = None) -> Iterator[Batch]:
-        """Images and labels. With `crop_seed`, a streamed photo gives a random part of itself."""
+        """Yield images and labels.
+
+        With `crop_seed`, a streamed photo gives a random part of itself.
+        """
         if self._images is not None:
             for indices in batches:
                 where = torch.tensor(indices, device=self.device)

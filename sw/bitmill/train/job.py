@@ -34,14 +34,14 @@ class Job(ABC):
         """Refuse data that does not suit the purpose."""
 
     def outputs(self, data: Dataset) -> int:
-        """How many classes or targets the network is built for."""
+        """Return how many classes or targets the network is built for."""
         return len(data.classes)
 
     def preprocessing(self, data: Dataset) -> Preprocessing | None:
         return default_preprocessing(data)
 
     def recipe(self, settings: dict[str, Any], data: Dataset) -> dict[str, Any]:
-        """The user's settings, with any defaults of this job's own."""
+        """Return the user's settings, with any defaults of this job's own."""
         return settings
 
     def build(self, plan: Plan) -> nn.Module:
@@ -51,7 +51,7 @@ class Job(ABC):
     def teacher(
         self, plan: Plan, source: Model | str | Path, own: nn.Module | None, batch: Batch
     ) -> nn.Module:
-        """The teacher in a run, a model or a state dict. `own` is the user's own student."""
+        """Return the teacher in a run, a model or a state dict. `own` is the user's own student."""
         name = "" if isinstance(source, Model) else f" '{source}'"
         if isinstance(source, Model) or state_dicts.names_a_model(source):
             network = teachers.of_model(source, plan)
@@ -73,11 +73,11 @@ class Job(ABC):
         return network
 
     def skill(self, network: nn.Module, batch: Batch) -> float:
-        """How well a network does on a batch, up to 1."""
+        """Return how well a network does on a batch, up to 1."""
         raise NotImplementedError
 
     def chance(self, batch: Batch) -> float:
-        """The `skill` that guessing can reach."""
+        """Return the `skill` that guessing can reach."""
         raise NotImplementedError
 
     @abstractmethod

@@ -20,7 +20,7 @@ from bitmill.train.muon import Muon
 from bitmill.train.recipe import Recipe
 
 Task = Callable[[nn.Module, Tensor, Tensor], dict[str, Tensor]]
-"""From the network, images and targets to ``loss`` and any metrics, as means over the batch."""
+"""A function from the network, samples and targets to the batch's mean ``loss`` and metrics."""
 
 # Just inside the window in which a clipped gradient passes, so that no weight is stuck for good.
 _LATENT_LIMIT = 0.999
@@ -38,7 +38,7 @@ class Trainer:
         seed: int,
         taught: bool = False,
     ) -> None:
-        """`taught` says that the task has a teacher, which must see the images at full size."""
+        """Set up the optimizers. If the task is `taught`, its teacher sees images at full size."""
         if recipe.batch_size < 2 * worker.count:
             raise BitmillError(
                 f"a batch of {recipe.batch_size} is too small to share among {worker.count} "
@@ -110,7 +110,7 @@ class Trainer:
 
     @torch.no_grad()
     def measure(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The task's metrics in eval mode, at training precision."""
+        """Return the task's metrics in eval mode, at training precision."""
         self.network.eval()
         with self._autocast(), fast_paths(self.network):
             means = _means((self.task(self.network, x, y), len(x)) for x, y in batches)
@@ -118,7 +118,7 @@ class Trainer:
 
     @torch.no_grad()
     def ternary_zeros(self, images: Tensor) -> float | None:
-        """The share of zeros among all ternary activations, if the network has any."""
+        """Return the share of zeros among all ternary activations, if the network has any."""
         zeros = total = 0
 
         def count(layer: Any, inputs: tuple[Tensor]) -> None:
@@ -140,7 +140,7 @@ class Trainer:
 
     @torch.no_grad()
     def finish(self, feed: Feed) -> None:
-        """Bi-Real Net's third stage: fix the weights, then measure the running statistics anew.
+        """Fix the weights, then measure the running statistics anew: Bi-Real Net's third stage.
 
         That helps every method. Binary weights flip up to the last step, and the running means
         lag behind them, were taken in half precision, and saw augmented images.
@@ -173,7 +173,7 @@ class Trainer:
 def _optimizers(
     network: nn.Module, recipe: Recipe, dtype: torch.dtype
 ) -> list[torch.optim.Optimizer]:
-    """Muon for filters if the recipe says so, and Adam for the rest."""
+    """Return Muon for filters if the recipe says so, and Adam for the rest."""
     learned = [parameter for parameter in network.parameters() if parameter.requires_grad]
     # On a dense layer's large matrix, Muon would cost more than the rest of the step.
     filters = [p for p in learned if p.dim() > 2 and recipe.optimizer == "muon"]
@@ -191,7 +191,7 @@ def _optimizers(
 
 
 def _means(results: Iterable[tuple[dict[str, Tensor], int]]) -> dict[str, Tensor]:
-    """Each metric's mean over all samples, left on the device so that no step waits for it."""
+    """Average each metric over all samples, on the device so that no step waits for it."""
     sums: dict[str, Any] = defaultdict(float)
     total = 0
     for metrics, count in results:

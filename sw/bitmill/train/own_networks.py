@@ -20,12 +20,12 @@ _PROBES = 7
 
 
 def is_file(network: object) -> bool:
-    """Whether a network's name is of the form ``FILE.py:NAME``, or meant to be."""
+    """Return whether a network's name is of the form ``FILE.py:NAME``, or meant to be."""
     return isinstance(network, str) and (".py:" in network or network.endswith(".py"))
 
 
 def from_file(source: str, outputs: int, shape: tuple[int, ...]) -> nn.Module:
-    """The module that ``FILE.py:NAME`` is, or that it returns when it is called.
+    """Return the module that ``FILE.py:NAME`` is, or that it returns when it is called.
 
     It is given ``classes``, ``num_classes`` and ``shape`` if it has parameters of those names.
     """
@@ -77,7 +77,10 @@ def _running(path: Path) -> Iterator[None]:
 
 @torch.no_grad()
 def arranged_for(network: nn.Module, data: Dataset) -> Dataset:
-    """The data in the first layout that the network takes. An array's shape may allow two."""
+    """Return the data in the first layout that the network takes.
+
+    An array's shape may allow two.
+    """
     device = next(network.parameters(), torch.empty(0)).device
     for candidate in data, data.arranged(not data.train.pictures):
         probe = torch.zeros(_PROBES, *candidate.train.source_shape, device=device)
@@ -94,7 +97,7 @@ def arranged_for(network: nn.Module, data: Dataset) -> Dataset:
 
 @torch.no_grad()
 def calls(network: nn.Module, probe: Tensor) -> list[tuple[str, nn.Module]]:
-    """Each module that runs in eval mode, with its name, in the order of finishing."""
+    """Return each module that runs in eval mode, with its name, in the order of finishing."""
     names = {module: name for name, module in network.named_modules()}
     seen: list[tuple[str, nn.Module]] = []
     with contextlib.ExitStack() as stack:

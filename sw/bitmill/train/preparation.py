@@ -40,7 +40,7 @@ def open_job(
     backbone: str | Path | None,
     settings: Mapping[str, Any],
 ) -> tuple[Job, Dataset]:
-    """The job that the architecture or the data calls for, and the data as that reads it."""
+    """Return the job that the architecture or the data calls for, and the data as that reads it."""
     zoo.check_backbone(network, backbone)
     if isinstance(source, Dataset) and framing != Framing():
         raise BitmillError("the data is already loaded. Give size and grey to bitmill.data.load.")
@@ -118,7 +118,7 @@ def prepare(
 
 
 def _start_from(start: str | Path | None, network: nn.Module, worker: Worker) -> list[str]:
-    """Only the first process need see the file. Gives a note on what was loaded."""
+    """Load the start's weights, and return a note on them. One process alone reads the file."""
     if start is None:
         return []
     note = worker.share(state_dicts.start_from(start, network) if worker.first else "")

@@ -27,7 +27,7 @@ _FEWEST_STEPS = 1000
 
 
 class Recipe(Record):
-    """docs/training.md explains each setting."""
+    """The settings of a training run, each of which docs/training.md explains."""
 
     epochs: PositiveInt
     batch_size: int = Field(ge=2)
@@ -66,7 +66,10 @@ class Recipe(Record):
         return min(round(self.pretrain * self.epochs), self.epochs - 1)
 
     def rate(self, elapsed: float) -> float:
-        """The share of the learning rate, `elapsed` epochs into the run. Each stage starts anew."""
+        """Return the share of the learning rate, `elapsed` epochs into the run.
+
+        Each stage starts anew.
+        """
         start, end = 0, self.pretrain_epochs
         if elapsed >= end:
             start, end = end, self.epochs
@@ -78,7 +81,7 @@ class Recipe(Record):
         return self.milestone_factor ** sum(elapsed - start >= epoch for epoch in self.milestones)
 
     def scale(self, epoch: int) -> float:
-        """How much the images of an epoch, counted from 0, are shrunk."""
+        """Return how much the images of an epoch, counted from 0, are shrunk."""
         scales = (
             scale for until, scale in sorted(self.early_scales) if epoch + 1 <= until * self.epochs
         )
@@ -86,12 +89,15 @@ class Recipe(Record):
 
 
 def presets() -> list[str]:
-    """The names of the recipes that come with bitmill."""
+    """Return the names of the recipes that come with bitmill."""
     return sorted(file.stem for file in _PRESETS.glob("*.toml"))
 
 
 def read(source: str | Path | Mapping[str, Any] | None) -> dict[str, Any]:
-    """The settings of a preset, a TOML file or a mapping. Two keys hold tables of their own."""
+    """Return the settings of a preset, a TOML file or a mapping.
+
+    Two keys hold tables of their own.
+    """
     if source is None or isinstance(source, Mapping):
         settings = dict(source or {})
     elif source in presets():
@@ -114,7 +120,10 @@ def read(source: str | Path | Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def with_rate(settings: Mapping[str, Any], rate: float) -> dict[str, Any]:
-    """The settings with another `learning_rate`. `other_learning_rate` keeps its proportion."""
+    """Return the settings with another `learning_rate`.
+
+    `other_learning_rate` keeps its proportion.
+    """
     names = "learning_rate", "other_learning_rate"
     given = {name: settings[name] for name in names if name in settings}
     before = parse(Recipe, {"epochs": 1, "batch_size": 2} | given, "recipe")
@@ -123,7 +132,7 @@ def with_rate(settings: Mapping[str, Any], rate: float) -> dict[str, Any]:
 
 
 def complete(settings: Mapping[str, Any], architecture: str | None, data: Dataset) -> Recipe:
-    """The recipe with these settings, and defaults that suit the architecture and the data."""
+    """Make the recipe from these settings, and defaults that suit the architecture and the data."""
     samples = len(data.train)
     if samples < 2:
         raise BitmillError(f"'{data.name}' has one training sample; batch norm needs two or more.")

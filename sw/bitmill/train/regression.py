@@ -23,7 +23,7 @@ _FOR_CLASSIFIERS = ("label_smoothing", "temperature")
 
 
 class RegressionJob(Job):
-    """Targets may have any unit, so the last layer learns them standardized, and is then scaled."""
+    """Trains on float targets of any unit: the last layer learns them standardized."""
 
     def check_data(self, data: Dataset) -> None:
         if not data.numbered:
@@ -49,7 +49,7 @@ class RegressionJob(Job):
         return {"loss": "squared-error", "shift": 0, "mirror": False} | settings
 
     def skill(self, network: nn.Module, batch: Batch) -> float:
-        """The share of the targets' variance that the network explains."""
+        """Return the share of the targets' variance that the network explains."""
         samples, targets = batch
         outputs = network.to(samples.device)(samples).reshape(len(samples), -1).cpu()
         errors = (outputs - targets.reshape(outputs.shape).cpu()) / self._spread
@@ -101,7 +101,7 @@ class RegressionJob(Job):
 
 
 def _last_layer(network: nn.Module, probe: Tensor, outputs: int) -> nn.Module | None:
-    """The layer that gives the network's output, if scaling its weights scales that."""
+    """Return the layer that gives the network's output, if scaling its weights scales that."""
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.BatchNorm1d)
     layers = [layer for _, layer in own_networks.calls(network, probe) if isinstance(layer, kinds)]
     last = layers[-1] if layers else None

@@ -17,7 +17,7 @@ from bitmill.train.runs import finished
 
 @checked
 def load_network(run: str | Path, network: nn.Module | None = None) -> nn.Module:
-    """The trained torch network of a run, in eval mode. One's own is loaded into `network`.
+    """Return the trained torch network of a run, in eval mode. One's own is loaded into `network`.
 
     If the run quantized the network of a file, give the float one, and use the copy that returns.
     """

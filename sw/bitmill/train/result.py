@@ -30,7 +30,7 @@ class Outcome(ABC):
     path: Path | None
     """The ``.bml`` file, if the run had a folder."""
     saturation: dict[str, float]
-    """By layer, the share of values at a calibrated limit."""
+    """The share of each layer's values that lie at a calibrated limit."""
     plain_layers: tuple[str, ...]
     """Layers that were trained in float and deployed at 8 bits."""
     samples: int
@@ -40,7 +40,7 @@ class Outcome(ABC):
 
     @abstractmethod
     def headline(self) -> str:
-        """The main figures, in a sentence or two."""
+        """Return the main figures, in a sentence or two."""
 
     def __str__(self) -> str:
         lines = [self.headline(), *self.notes]
@@ -122,7 +122,7 @@ class Trained:
     epochs: int
 
     def fields(self, *notes: str) -> dict[str, Any]:
-        """Those of an `Outcome`."""
+        """Return the fields that every `Outcome` has."""
         return {
             "model": self.model,
             "path": self.path,
@@ -135,7 +135,7 @@ class Trained:
 
 
 def calibration_count(split: Split, most: int = 512) -> int:
-    """How many samples to take scales from: as few as 32, if they are large."""
+    """Return how many samples to take scales from: as few as 32, if they are large."""
     return min(most, max(32, _CALIBRATION_VALUES // math.prod(split.shape)))
 
 
@@ -161,7 +161,7 @@ def convert_trained(
 def both_outputs(
     trained: Trained, test: Feed, advance: Callable[[float], None]
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """The integer model's outputs and torch's, with a row for each test sample."""
+    """Return the integer model's outputs and torch's, with a row for each test sample."""
     batches = in_batches(np.arange(len(test.split)), calibration_count(test.split, 128))
     ours, theirs = [], []
     with cpu.Engine(trained.model) as engine:

@@ -16,7 +16,7 @@ from bitmill.support import files
 
 FORMAT = 1
 VERSION = 2
-"""Of the rules for data and networks. A run keeps those that it began under."""
+"""The version of the rules for data and networks. A run keeps those that it began under."""
 
 _DIGESTS = {
     "data_digest": "other data",
@@ -76,11 +76,11 @@ class RunFolder:
             path.unlink(missing_ok=True)
 
     def version(self) -> int:
-        """The version whose rules the run began under. A new run has today's."""
+        """Return the version whose rules the run began under. A new run has today's."""
         return version_of(load(self.checkpoint)) if self.checkpoint.exists() else VERSION
 
     def resume(self, settings: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The checkpoint, if there is one, provided that it was made with these settings."""
+        """Return the checkpoint, if there is one, provided that it was made with these settings."""
         if not self.checkpoint.exists():
             return None
         saved = load(self.checkpoint)
@@ -108,7 +108,7 @@ class RunFolder:
         files.write(self.metrics, text.getvalue())
 
     def plot(self, history: Sequence[Row]) -> None:
-        """One panel for each metric, with its training and test curves."""
+        """Draw one panel for each metric, with its training and test curves."""
         from matplotlib.figure import Figure
 
         panels: dict[str, list[str]] = {}
@@ -135,7 +135,7 @@ def save(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def load(path: Path) -> dict[str, Any]:
-    """What `save` wrote. Only tensors and plain values are read, so no code can run."""
+    """Return what `save` wrote. Only tensors and plain values are read, so no code can run."""
     try:
         content = torch.load(io.BytesIO(path.read_bytes()), "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
@@ -149,7 +149,7 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def finished(run: str | Path) -> dict[str, Any]:
-    """The settings and the final weights of a run."""
+    """Return the settings and the final weights of a run."""
     path = RunFolder(run).network
     if not path.is_file():
         raise BitmillError(f"'{run}' is not a finished training run: it has no {path.name}.")
@@ -157,14 +157,14 @@ def finished(run: str | Path) -> dict[str, Any]:
 
 
 def latest(run: str | Path) -> dict[str, Any]:
-    """The settings of a run, finished or not, and the weights that further training should use."""
+    """Return a run's settings, finished or not, and the weights to train further from."""
     # Bi-Real Net's final weights are bare signs, which hardly flip.
     checkpoint = RunFolder(run).checkpoint
     return load(checkpoint) if checkpoint.is_file() else finished(run)
 
 
 def version_of(saved: Mapping[str, Any]) -> int:
-    """The version whose rules a run began under."""
+    """Return the version whose rules a run began under."""
     return saved["settings"].get("version", 1)
 
 

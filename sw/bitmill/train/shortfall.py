@@ -20,13 +20,13 @@ _LARGEST_USUAL_INPUT = 30
 
 
 def is_serious(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> bool:
-    """From which samples each gets right: is the loss above 0.3 points and two standard errors?"""
+    """Return whether the loss in right answers is above 0.3 points and two standard errors."""
     losses = theirs.astype(float) - ours
     return bool(losses.mean() > max(_TOLERANCE, 2 * losses.std() / math.sqrt(len(losses))))
 
 
 def explain(trained: Trained, samples: Tensor) -> str:
-    """The layer that most likely causes the loss, and what to do about it."""
+    """Return the layer that most likely causes the loss, and what to do about it."""
     saturation, model = trained.report.saturation, trained.model
     modules = dict(trained.network.named_modules())
     if max(saturation.values(), default=0) > _SATURATED:
@@ -69,7 +69,7 @@ def _trained_in_float(layer: nn.Module) -> bool:
 
 @torch.no_grad()
 def _harm(trained: Trained, layer: Any, samples: Tensor) -> float:
-    """How far the outputs move if one layer's input and weights are rounded to 8 bits."""
+    """Return how far the outputs move if one layer's input and weights are rounded to 8 bits."""
 
     def rounded(x: Tensor, axes: tuple[int, ...]) -> Tensor:
         step = x.abs().amax(axes, keepdim=True).clamp_min(1e-30) / 127

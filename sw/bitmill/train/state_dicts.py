@@ -30,7 +30,7 @@ def names_a_model(source: str | Path) -> bool:
 
 
 def read(path: str | Path) -> Weights:
-    """The tensors in a ``.safetensors`` or a torch file. No code in it can run."""
+    """Return the tensors in a ``.safetensors`` or a torch file. No code in it can run."""
     if not Path(path).is_file():
         raise BitmillError(f"there is no run folder or file of weights '{path}'.")
     content: Any
@@ -94,7 +94,7 @@ def start_from(source: str | Path, network: nn.Module) -> str:
 
 
 def _keeps_start(name: str, module: Starting, shared: Weights) -> bool:
-    """Whether all of a module's state was copied, and can hold for other data."""
+    """Return whether all of a module's state was copied, and can hold for other data."""
     return not module.measures_data and all(
         f"{name}.{key}" in shared for key in module.state_dict()
     )
@@ -106,7 +106,7 @@ def _without_parent(weights: Weights) -> Weights:
 
 
 def _from_torchvision(weights: Weights, own: Weights) -> Weights:
-    """A torchvision ResNet's tensors, under the names that the zoo's ResNets give them."""
+    """Return a torchvision ResNet's tensors, under the names that the zoo's ResNets give them."""
     paired = "stage1.0.branch.1.layer.weight" in own
     renamed = {}
     for name, x in weights.items():

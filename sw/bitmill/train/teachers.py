@@ -48,7 +48,10 @@ def listed(given: Teacher | Sequence[Teacher] | None) -> list[Teacher]:
 
 
 def of_model(source: Model | str | Path, plan: Plan) -> nn.Module:
-    """An integer model as a teacher. It must take the student's input and name its classes."""
+    """Return an integer model as a teacher.
+
+    It must take the student's input and name its classes.
+    """
     model = source if isinstance(source, Model) else load(source)
     name = "the teacher" if source is model else f"the teacher '{source}'"
     if len(model.outputs) > 1:
@@ -71,7 +74,10 @@ def of_model(source: Model | str | Path, plan: Plan) -> nn.Module:
 
 
 def of_run(run: str | Path, plan: Plan, own: nn.Module | None) -> nn.Module:
-    """The network of a run on the same kind of data. `own` is the student, if it is the user's."""
+    """Return the network of a run on the same kind of data.
+
+    `own` is the student, if it is the user's.
+    """
     theirs, ours = finished(run)["settings"], plan.settings()
     for key in ("shape", "classes", "preprocessing"):
         if theirs[key] != ours[key]:
@@ -85,7 +91,7 @@ def of_run(run: str | Path, plan: Plan, own: nn.Module | None) -> nn.Module:
 def of_state_dict(
     path: str | Path, plan: Plan, own: nn.Module | None, skill: Callable[[nn.Module], float]
 ) -> tuple[nn.Module, float]:
-    """Of the networks that the weights fit, the one of most `skill`; and that skill.
+    """Return the network of most `skill` among those that the weights fit, and its skill.
 
     Several may fit, because a state dict does not record its quantizers.
     """

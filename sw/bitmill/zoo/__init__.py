@@ -21,11 +21,11 @@ DEFAULT_BACKBONE = "resnet34"
 
 class Architecture(NamedTuple):
     make: Callable[..., nn.Module]
-    """From the method, the input's shape and the number of classes."""
+    """A function that builds it from the method, the input's shape and the number of classes."""
     shape: Shape
     """The input that it was published with."""
     method: str = "tbn"
-    """The default."""
+    """The method that it gets by default."""
 
 
 ARCHITECTURES = {
@@ -76,7 +76,7 @@ def build(
     backbone: str | None = None,
     **settings: Any,
 ) -> nn.Module:
-    """A new network for samples of `shape`. `settings` are `Method`'s.
+    """Return a new network for samples of `shape`. `settings` are `Method`'s.
 
     A picture's shape is (channels, height, width), a signal's (channels, length), and a vector's
     (features,). Convolutions over a signal or a vector are one-dimensional. `method` is TBN by

@@ -23,7 +23,7 @@ _RANKED: dict[str, tuple[Any, ...]] = {
 
 
 def ranked(kind: str, rank: int) -> Any:
-    """The class of module for tensors with `rank` axes after their channels. 0 counts as 1."""
+    """Return the module class for tensors with `rank` axes after their channels. 0 counts as 1."""
     return _RANKED[kind][rank == 2]
 
 
@@ -60,7 +60,7 @@ class Standardize(Starting):
 
 
 def signal_entry(shape: Shape, dense: bool) -> tuple[dict[str, nn.Module], Shape]:
-    """What leads from a vector or a signal to the first layer, and the shape that it gives.
+    """Return what leads from a vector or a signal to the first layer, and the shape that it gives.
 
     Such data may have any unit, so each channel is standardized. To a `dense` layer, each feature
     of a vector is a channel.
@@ -80,7 +80,7 @@ def widened(method: Method, filters: int) -> int:
 def convolution(
     method: Method | None, *arguments: Any, rank: int = 2, signed: bool = False, **keywords: Any
 ) -> nn.Module:
-    """A convolution with no bias, which is real if there is no method.
+    """Return a convolution with no bias, which is real if there is no method.
 
     LSQ's input is unsigned, and so a ReLU too, unless it is `signed`.
     """
@@ -93,14 +93,14 @@ def convolution(
 def dense(
     method: Method | None, features: int, units: int, bias: bool = False, signed: bool = False
 ) -> nn.Linear:
-    """A dense layer, which is real if there is no method."""
+    """Return a dense layer, which is real if there is no method."""
     if method is None or method.name == "float":
         return nn.Linear(features, units, bias)
     return QuantLinear(features, units, bias, **method.quantizers(signed))
 
 
 def norm(method: Method, channels: int, rank: int = 2) -> nn.Module:
-    """A batch norm whose output starts inside the window of the method's input quantizer."""
+    """Return a batch norm whose output starts inside the window of the method's input quantizer."""
     module = ranked("norm", rank)(channels)
     if isinstance(method.input_quantizer(), DoReFaInput):
         nn.init.constant_(module.weight, 0.4)
@@ -109,7 +109,7 @@ def norm(method: Method, channels: int, rank: int = 2) -> nn.Module:
 
 
 def activation(method: Method, channels: int) -> dict[str, nn.Module]:
-    """TBN's optional activation, by its name in a `Sequential`."""
+    """Return TBN's optional activation, by its name in a `Sequential`."""
     match method.activation:
         case "relu":
             return {"activation": nn.ReLU()}
@@ -121,14 +121,14 @@ def activation(method: Method, channels: int) -> dict[str, nn.Module]:
 
 
 def last_layer(method: Method, features: int, classes: int) -> dict[str, nn.Module]:
-    """The classifier. One that cannot learn the scale of its scores gets a norm."""
+    """Return the classifier. One that cannot learn the scale of its scores gets a norm."""
     if not method.quantize_last or method.name == "lsq":
         return {"scores": dense(method if method.quantize_last else None, features, classes, True)}
     return {"scores": dense(method, features, classes), "scores_norm": nn.BatchNorm1d(classes)}
 
 
 def first_norm(method: Method, shape: Shape) -> dict[str, nn.Module]:
-    """What brings the image into the window of a quantized first layer."""
+    """Return what brings the image into the window of a quantized first layer."""
     if method.quantize_first and method.input_quantizer():
         return {"image_norm": norm(method, shape[0], len(shape) - 1)}
     return {}

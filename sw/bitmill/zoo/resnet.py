@@ -39,7 +39,7 @@ class ResNet:
         return nn.Sequential(OrderedDict(modules | blocks.last_layer(method, channels, classes)))
 
     def backbone(self, method: Method, shape: Shape) -> dict[str, nn.Module]:
-        """The stem and the stages, in order."""
+        """Return the stem and the stages, in order."""
         channels = blocks.widened(method, self.stages[0][0])
         modules = blocks.first_norm(method, shape) | {"stem": self._stem(method, shape)}
         extents = shape[1:] if self.small_stem else _halved(_halved(shape[1:]))
@@ -95,7 +95,7 @@ def _block(method: Method, channels: int, filters: int, extents: Shape) -> Resid
 def unit(
     method: Method, channels: int, filters: int, stride: int, kernel: int = 3, rank: int = 2
 ) -> nn.Module:
-    """One convolution, from a real-valued tensor to another."""
+    """Return one convolution, from a real-valued tensor to another."""
     modules: dict[str, nn.Module] = {}
     if method.name not in ("bireal", "bnn"):
         modules["input_norm"] = blocks.norm(method, channels, rank)

@@ -49,7 +49,7 @@ class Plain:
         modules = blocks.first_norm(method, shape)
 
         def chosen(index: int) -> Method | None:
-            """The method of one layer; None keeps it real."""
+            """Return the method of one layer; None keeps it real."""
             if index == depth:
                 return method if method.quantize_last else None
             return method if index else method.first
@@ -76,7 +76,7 @@ class Plain:
         return nn.Sequential(OrderedDict(modules | blocks.last_layer(method, features, classes)))
 
     def _fitted(self, extent: int) -> tuple[Stage, ...]:
-        """The stages as published or, for an image too small for that, padded and pooled less."""
+        """Return the stages as published or, for too small an image, padded and pooled less."""
         left = extent
         for stage in self.stages:
             left = _extent(stage, left)
@@ -102,7 +102,7 @@ def _extent(stage: Stage, extent: int) -> int:
 
 
 def _block(method: Method, layer: Any, stage: Stage | None, reader: Method | None) -> nn.Module:
-    """A layer and what stands between it and the next, whose method is `reader`."""
+    """Return a layer and what stands between it and the next, whose method is `reader`."""
     channels, rank = len(layer.weight), layer.weight.dim() - 2
     norm = {"norm": blocks.norm(method, channels, rank)}
     pool: dict[str, nn.Module] = {}

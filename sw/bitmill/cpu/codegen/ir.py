@@ -48,7 +48,7 @@ class Value:
         return f"{self.type} {self.name}"
 
     def like(self, other: Value | float) -> Value:
-        """A number as a constant of this type."""
+        """Return a number as a constant of this type."""
         return other if isinstance(other, Value) else self.code.literal(self.type, other)
 
     def shifted_down(self, bits: int) -> Value:
@@ -56,7 +56,7 @@ class Value:
         return self.code.pure(self.type, f"lshr {self}, {self.like(bits).name}")
 
     def compare(self, relation: str, other: Value | float) -> Value:
-        """A mask. `relation` is eq, ne, lt, le, gt or ge."""
+        """Return a mask of where `relation` holds, which is eq, ne, lt, le, gt or ge."""
         prefix = "fcmp o" if self.type.real else "icmp " if relation in ("eq", "ne") else "icmp s"
         text = f"{prefix}{relation} {self}, {self.like(other).name}"
         return self.code.pure(Type(1, self.type.lanes), text)
@@ -65,7 +65,7 @@ class Value:
         return self.code.pure(yes.type, f"select {self}, {yes}, {yes.like(no)}")
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
-        """One of LLVM's overloaded intrinsics, whose operands and result share a type."""
+        """Call one of LLVM's overloaded intrinsics, whose operands and result share a type."""
         operands = map(self.like, others)
         return self.code.call(f"llvm.{name}.{self.type.suffix}", self.type, self, *operands)
 
@@ -84,7 +84,7 @@ class Value:
         return self.cast(instruction, Type(bits, self.type.lanes))
 
     def view(self, bits: int) -> Value:
-        """The same bits, as integer lanes of another size."""
+        """Return the same bits, as integer lanes of another size."""
         return self.cast("bitcast", Type(bits, self.type.bits * max(self.type.lanes, 1) // bits))
 
     def shuffle(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
@@ -97,7 +97,7 @@ class Value:
         return self.code.pure(self.type._replace(lanes=0), f"extractelement {self}, i32 {lane}")
 
     def pinned(self, constraint: str) -> Value:
-        """The same value, finished at this point: LLVM's own order would spill a tile's sums.
+        """Finish the value at this point, because LLVM's own order would spill a tile's sums.
 
         The assembly is empty, and must stay so: llvmlite can assemble only for its own host.
         """
@@ -154,7 +154,7 @@ class Function:
         self._names = 0
 
     def text(self) -> str:
-        """The definition, from the argument list on."""
+        """Return the definition, from the argument list on."""
         arguments = ", ".join(f"ptr {name}" for name in self.arguments.values())
         body = "\n".join([*self._slots, *self._scopes[0].lines, "ret void"])
         return f"({arguments}) #0 {{\n{body}\n}}"
@@ -240,7 +240,7 @@ class Function:
         return self._once(operation.format(name, pointer.offset.constant), len(self._scopes) - 1)
 
     def distance(self, start: Pointer, end: Pointer) -> Value:
-        """The offset that leads from one pointer to another, which may be in another buffer."""
+        """Return the offset from one pointer to another, which may be in another buffer."""
         first, second = (
             self.pure(self.word, f"ptrtoint ptr {self.address(pointer)} to {self.word}")
             for pointer in (start, end)
@@ -248,13 +248,16 @@ class Function:
         return second - first
 
     def load(self, type_: Type, pointer: Pointer, settled: bool = False) -> Value:
-        """`settled` promises that this function no longer writes there, so loads can be shared."""
+        """Load a value.
+
+        If this function no longer writes there, it is `settled` and can be shared.
+        """
         text = f"load {type_}, ptr {self.address(pointer)}, align {pointer.alignment(type_.bits)}"
         settled = settled or pointer.buffer.content is not None
         return self.pure(type_, text) if settled else self.emit(type_, text)
 
     def gather(self, bits: int, pointer: Pointer, offsets: Value) -> Value:
-        """Each lane from its own byte offset."""
+        """Load each lane from its own byte offset."""
         lanes = offsets.type.lanes
         result, places, mask = (
             Type(bits, lanes),
@@ -272,7 +275,7 @@ class Function:
         return Value(self, Type(bits, len(numbers)), f"<{lanes}>")
 
     def load_four(self, type_: Type, pointer: Pointer) -> list[Value]:
-        """Four consecutive registers, by one AArch64 instruction."""
+        """Load four consecutive registers by one AArch64 instruction."""
         name, result = f"@llvm.aarch64.neon.ld1x4.{type_.suffix}.p0", ", ".join([str(type_)] * 4)
         self.declarations.add(f"declare {{{result}}} {name}(ptr)")
         four = self.emit(type_, f"call {{{result}}} {name}(ptr {self.address(pointer)})").name
@@ -283,7 +286,7 @@ class Function:
         self.write(f"store {value}, ptr {self.address(pointer)}, align {alignment}")
 
     def prefetch(self, pointer: Pointer) -> None:
-        """A hint, which never faults."""
+        """Hint that an address will soon be read. This never faults."""
         self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.write(f"call void @llvm.prefetch.p0(ptr {self.address(pointer)}, i32 0, i32 2, i32 1)")
 
@@ -303,7 +306,7 @@ class Function:
         self._scopes[-1].lines += [branch, f"{then[1:]}:", *lines, f"br label {end}", f"{end[1:]}:"]
 
     def loop(self, start: Offset, stop: Offset, step: int = 1, unroll: int = 1) -> Iterator[Offset]:
-        """Like `range`, for a `for` whose body is written once, or up to `unroll` times."""
+        """Serve as `range` in a `for` whose body is written once, or up to `unroll` times."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= unroll * step:
             yield from range(start, stop, step)
             return
@@ -332,6 +335,6 @@ class Function:
         ]  # fmt: skip
 
     def tiles(self, extent: int, size: int) -> Iterator[Offset]:
-        """Where each tile starts. The last moves back to fit, and so repeats some work."""
+        """Yield where each tile starts. The last moves back to fit, and so repeats some work."""
         for start in self.loop(0, extent, size):
             yield self.clamp(start, high=extent - size) if extent % size else start

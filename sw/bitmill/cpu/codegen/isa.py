@@ -19,7 +19,7 @@ def _select(mask: Value, ones: Value, zeros: Value) -> Value:
 
 
 def _truth_table(function: Callable[[int, int, int], int]) -> Ternary:
-    """Any function of three bits, as one AVX-512 instruction."""
+    """Make any function of three bits into one AVX-512 instruction."""
 
     def apply(a: Value, b: Value, c: Value) -> Value:
         table = a.code.literal(Type(32), function(0xF0, 0xCC, 0xAA) & 0xFF)
@@ -60,7 +60,7 @@ def _add_bytes_pairwise(name: str) -> Binary:
 
 
 def _dot_pairs(total: Value, inputs: Value, weights: Value) -> Value:
-    """LLVM makes this x86's pmaddwd."""
+    """Add two 16-bit products in each lane, in a form that LLVM makes x86's pmaddwd."""
     products, count = inputs.resize(32) * weights.resize(32), inputs.type.lanes
     return total + (products.shuffle(range(0, count, 2)) + products.shuffle(range(1, count, 2)))
 
@@ -204,4 +204,4 @@ NEON_ARMV7 = InstructionSet(
 INSTRUCTION_SETS = {
     isa.name: isa for isa in (AVX512, AVX_VNNI, AVX2, NEON_DOT, NEON, NEON_ARMV7, PORTABLE)
 }
-"""Fastest first."""
+"""The instruction sets by name, with the fastest first."""

@@ -14,7 +14,7 @@ from bitmill.errors import BitmillError
 
 ALIGNMENT = 64
 MAX_BYTES = (1 << 31) - 1
-"""Tables hold offsets as int32."""
+"""No buffer may be larger, because tables hold offsets as int32."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ Offset = Index | int
 
 @dataclass(eq=False)
 class Buffer:
-    """Constants if it has `content`; else part of the arena, or the caller's."""
+    """A block of memory: constants if it has `content`, else the arena's or the caller's."""
 
     size: int
     content: NDArray[Any] | None = None
@@ -96,21 +96,24 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """Zeroed bytes that start on a cache line."""
+    """Return zeroed bytes that start on a cache line."""
     raw = np.zeros(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size]
 
 
 def address(array: NDArray[Any]) -> int:
-    """Where a contiguous array starts. `array.ctypes` would be half of a tiny model's call."""
+    """Return where a contiguous array starts.
+
+    `array.ctypes` would be half of a tiny model's call.
+    """
     if array.flags.writeable:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     return int(array.ctypes.data)
 
 
 def place(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """Offsets at which no two buffers that are live in one step overlap, and the total size."""
+    """Choose offsets so that buffers in use together do not overlap. Also return the total size."""
     first = {buffer: step for step, used in reversed(list(enumerate(uses))) for buffer in used}
     last = {buffer: step for step, used in enumerate(uses) for buffer in used}
     spans: dict[Buffer, tuple[int, int]] = {}

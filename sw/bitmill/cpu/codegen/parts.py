@@ -16,7 +16,7 @@ A kernel that reads it is called for each part, on any thread. Any other is call
 
 
 def share(code: Function, extent: int) -> tuple[Offset, Offset]:
-    """The start and stop of this call's part of ``range(extent)``."""
+    """Return the start and stop of this call's part of ``range(extent)``."""
     start, stop = (
         code.load(I32, PART.at(at), settled=True).intrinsic("smin", WHOLE).resize(64) * extent
         >> _FRACTION_BITS
@@ -26,13 +26,13 @@ def share(code: Function, extent: int) -> tuple[Offset, Offset]:
 
 
 def shared_loop(code: Function, stop: int, step: int = 1) -> Iterator[Offset]:
-    """Like `loop` from 0, over this call's part."""
+    """Loop from 0 as `Function.loop` does, but only over this call's part."""
     first, last = share(code, -(-stop // step))
     return code.loop(first * step, last * step, step)
 
 
 def shared_rows(code: Function, planes: int, rows: int) -> Iterator[tuple[Offset, Offset, Offset]]:
-    """This call's part of a stack of planes: a plane, and the start and stop of its rows."""
+    """Yield each plane in this call's part of a stack, and the start and stop of its rows."""
     start, stop = share(code, planes * rows)
     with code.when(code.scalar(start).compare("lt", code.scalar(stop))):
         first, last = (code.index(code.scalar(end) / rows) for end in (start, stop + rows - 1))

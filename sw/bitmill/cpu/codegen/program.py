@@ -22,7 +22,7 @@ TEAM_ENTRY = "run_together"
 
 @dataclass(frozen=True)
 class Program:
-    """Its entry point is ``int32 run(constants, arena, passes, *arguments)``.
+    """Compiled kernels, entered by ``int32 run(constants, arena, passes, *arguments)``.
 
     Each pass runs every kernel, then moves each argument on by its size. The result is 0, or 1 if
     an input was not finite. Several threads share one run if each calls
@@ -67,12 +67,15 @@ class Linker:
         self._calls.append(_Call(name, self._define(code), list(code.arguments), prelude))
 
     def _define(self, code: Function) -> str:
-        """The function's symbol. Layers of one shape share their code."""
+        """Return the function's symbol. Layers of one shape share their code."""
         self._declarations |= code.declarations
         return self._bodies.setdefault(code.text(), f"@kernel{len(self._bodies)}")
 
     def link(self, arguments: Sequence[Buffer], timed: bool = False) -> Program:
-        """If `timed`, one more argument gathers each kernel's clock ticks, as int64."""
+        """Join the kernels.
+
+        If `timed`, a last argument gathers each one's clock ticks, as int64.
+        """
         clock = Buffer(0)
         arguments = [*arguments, clock] if timed else arguments
         given = {PART, self.status, *arguments}
@@ -118,7 +121,7 @@ class Linker:
 
 
 def _call(code: Function, call: _Call, pointers: Mapping[Buffer, Pointer], whole: Pointer) -> None:
-    """A prelude runs with a thread's first part; an undivided kernel, with the very first."""
+    """Call a kernel. A prelude runs with each thread's first part, an undivided kernel once."""
     condition = None
     if call.prelude:
         condition = code.load(I32, PART.at(team.PARTS_RUN)).compare("eq", 1)

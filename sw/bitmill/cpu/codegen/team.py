@@ -14,7 +14,7 @@ _SPINS_BEFORE_YIELDING = 50_000
 
 
 def block_bytes(threads: int) -> int:
-    """The size of the block that the threads share, which must hold zeros when they start.
+    """Return the size of the block that the threads share, which must hold zeros when they start.
 
     Its first cache line has the run's status. Each thread's has two counts, over the whole run: of
     its own parts that have been begun, and of the parts that it has finished.

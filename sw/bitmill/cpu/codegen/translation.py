@@ -25,7 +25,7 @@ def by_gather(x: Value, table: Buffer) -> Value:
 
 
 def by_permutes(x: Value, table: Buffer) -> Value:
-    """AVX-512's permute takes 128 entries."""
+    """Look bytes up with AVX-512's permute, which takes 128 entries."""
     quarters, indices = _registers(x, table, 64), _filled(x, 64)
     low, high = (
         x.code.call("llvm.x86.avx512.vpermi2var.qi.512", indices.type, first, indices, second)
@@ -35,13 +35,16 @@ def by_permutes(x: Value, table: Buffer) -> Value:
 
 
 def as_differences(table: Table) -> Table:
-    """For `by_shuffles`: rows of 16, each XORed with the one before, the halves side by side."""
+    """Arrange a table for `by_shuffles`.
+
+    Its two halves lie side by side in rows of 16, and each row is XORed with the one before.
+    """
     rows = table.reshape(2, 8, 16).swapaxes(0, 1)
     return np.concatenate([rows[:1], rows[1:] ^ rows[:-1]])
 
 
 def by_shuffles(x: Value, table: Buffer) -> Value:
-    """AVX2's shuffle takes 16 entries, and gives 0 for a negative index.
+    """Look bytes up with AVX2's shuffle, which takes 16 entries and gives 0 if negative.
 
     Each half of a register serves half the table. An index passes through every row up to its own.
     """
@@ -56,7 +59,7 @@ def by_shuffles(x: Value, table: Buffer) -> Value:
 
 
 def by_neon_tables(x: Value, table: Buffer) -> Value:
-    """AArch64's look-up takes 64 entries, and gives 0 for an index past them."""
+    """Look bytes up with AArch64's tables, which take 64 entries and give 0 past them."""
     rows, total = _registers(x, table, 16), x.like(0)
     for k in range(4):
         name = f"llvm.aarch64.neon.tbl4.{x.type.suffix}"

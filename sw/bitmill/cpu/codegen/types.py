@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Type(NamedTuple):
     bits: int
     lanes: int = 0
-    """0 for a scalar."""
+    """The number of a vector's lanes, or 0 for a scalar."""
     real: bool = False
 
     @cache  # noqa: B019

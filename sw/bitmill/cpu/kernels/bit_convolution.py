@@ -94,7 +94,7 @@ class BitConvolution(RegisterTile):
         self._skips_columns = unrolls and width > 1 and count <= _MAX_BORDER_VARIANTS
 
     def pack(self, weights: Weights) -> tuple[Buffer, NDArray[np.int64]]:
-        """The weights as the cell reads them, and the constants that go with them."""
+        """Lay the weights out as the cell reads them, with the constants that go with them."""
         words, activation = planes.weight_words(weights), self.tensor.type.encoding
         first, second = self._pairing.split(words)
         neither = planes.per_tap(np.bitwise_count(~(first | second)), weights.encoding)

@@ -25,14 +25,14 @@ def weight_bytes(op: Conv) -> int:
 
 
 def window_words(op: Conv, isa: InstructionSet, per_word: int) -> int:
-    """The steps of a window. A block of filters reads the channels of all its groups."""
+    """Return the steps of a window. A block of filters reads the channels of all its groups."""
     filters, channels, rows, columns = op.weights.shape
     groups = min(op.groups, -(-isa.block_for(filters) * op.groups // filters))
     return rows * -(-columns * channels * groups // per_word)
 
 
 def _cover(offsets: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The fewest 4-byte words that cover some bytes, and each byte's place in those words."""
+    """Find the fewest 4-byte words that cover some bytes, and each byte's place in those words."""
     starts: list[int] = []
     for offset in np.sort(offsets).tolist():
         if not starts or offset >= starts[-1] + 4:
@@ -103,7 +103,7 @@ class ByteConvolution(RegisterTile):
         self.constants = self.borders(tap_sums, tensor.zero)
 
     def _arranged(self, packed: NDArray[Any]) -> NDArray[Any]:
-        """Weights ``[..., filter, element of the word]`` as a step reads them."""
+        """Return weights ``[..., filter, element of the word]`` as a step reads them."""
         return packed
 
     def preparations(self) -> list[Preparation]:
@@ -129,7 +129,7 @@ class ByteConvolution(RegisterTile):
                 self._step(code, sums, quads, weights, 1)
 
     def _words_together(self) -> int:
-        """How many steps always read words that lie side by side, if one load can serve them."""
+        """Count the steps that always read neighbouring words, if one load can serve them."""
         steps = self.row_steps
         for count in (4, 5, 6, 3, 2) if self.isa.dot_by_element else ():
             if len(steps) % count == 0 and (np.diff(steps.reshape(-1, count)) == 4).all():

@@ -31,7 +31,7 @@ _CACHE_BITS_PER_CYCLE = 256
 
 
 def cycles(op: Conv, x: TensorType, isa: InstructionSet, samples: int = 1) -> dict[Any, float]:
-    """The rough cost of one sample on each kernel that can compute the layer."""
+    """Return the rough cost of one sample on each kernel that can compute the layer."""
     filters, height, width = op.result(x).shape
     registers = -(-filters // isa.lanes) * height * width
     loading = filters * op.weights.terms / _CACHE_BITS_PER_CYCLE / samples

@@ -27,7 +27,7 @@ class Cost(NamedTuple):
     """What a kernel would spend on a layer, roughly."""
 
     cycles: float
-    """For one register of one pixel's filters."""
+    """The cycles for one register of one pixel's filters."""
     weight_bits: float
     """What one weight takes in memory."""
 
@@ -35,7 +35,7 @@ class Cost(NamedTuple):
 class Convolution(Source):
     reads: ClassVar[type[Layout]] = Plain
     constants: NDArray[np.int64]
-    """``[filter, kind of position]``, added last."""
+    """The constants that are added last, as ``[filter, kind of position]``."""
     unit: int
     """What 1 in a finished sum is worth."""
 
@@ -52,7 +52,7 @@ class Convolution(Source):
     @staticmethod
     @abstractmethod
     def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
-        """None if this kernel cannot compute the layer."""
+        """Return None if this kernel cannot compute the layer."""
 
     @property
     def kinds(self) -> int:
@@ -73,7 +73,7 @@ class Convolution(Source):
         return self.tensor.position(origin(self.op, pixel))
 
     def borders(self, tap_sums: NDArray[Any], zero: int) -> NDArray[np.int64]:
-        """The constants, for weights ``[filter, y, x]`` that met activations less `zero`."""
+        """Return the constants, for weights ``[filter, y, x]`` that met activations less `zero`."""
         real, whole = self.over_real_taps(tap_sums), tap_sums.sum(axis=(1, 2), dtype=np.int64)
         return zero * real + self.op.pad_value * (whole[:, None] - real)
 
@@ -89,7 +89,7 @@ class Convolution(Source):
         pixels: Sequence[Pixel],
         totals: Iterable[tuple[Value, Offset]],
     ) -> Iterator[Value]:
-        """Each pixel's sum, from a value that is worth `unit` and its set of constants' offset.
+        """Yield each pixel's sum, from a value that is worth `unit` and its constants' offset.
 
         They come lazily, so that one pixel is stored before the next one needs more registers.
         """

@@ -64,7 +64,7 @@ def measure_delta(code: Function, op: Ternarize, tensor: Plain, deltas: Buffer, 
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, turned by zipping its two halves log2(n) times."""
+    """Return a square of vectors, turned by zipping its two halves log2(n) times."""
     size = len(rows)
     order = [lane + side for lane in range(size) for side in (0, size)]
     for _ in range(size.bit_length() - 1):

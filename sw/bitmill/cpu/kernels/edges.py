@@ -21,7 +21,7 @@ _INFINITY = 0x7F800000
 
 
 def _fit_line(levels: NDArray[np.float32]) -> NDArray[np.float32] | None:
-    """Each channel's slope and intercept, if they put every level k at k, as `_round` rounds."""
+    """Find each channel's slope and intercept, if by `_round` they put every level k at k."""
     count = levels.shape[1]
     with np.errstate(all="ignore"):
         slope = np.float32(count - 1) / (levels[:, -1:] - levels[:, :1])
@@ -31,7 +31,7 @@ def _fit_line(levels: NDArray[np.float32]) -> NDArray[np.float32] | None:
 
 
 def _round(x: Value, low: int, high: int) -> Value:
-    """The nearest integer from `low` to `high`, less `low`. NaN counts as `low`."""
+    """Return the nearest integer from `low` to `high`, less `low`. NaN counts as `low`."""
     x = x.compare("gt", low).select(x, low)
     x = x.compare("lt", high).select(x, high)
     return (x + ROUNDER).view(32) - (ROUNDER_BITS + low)

@@ -23,7 +23,7 @@ def _larger(x: Value, other: Value | float) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    """For x ≤ 0: a short series for exp(x / 1024), squared ten times."""
+    """Return exp(x) for x ≤ 0, from a short series for exp(x / 1024), squared ten times."""
     x = _larger(x, -128) * 2.0**-_SQUARINGS
     y = x.like(1)
     for k in range(8, 0, -1):
@@ -34,7 +34,7 @@ def _exp(x: Value) -> Value:
 
 
 def _log(x: Value) -> Value:
-    """For x ≥ 1: Newton's method, from the estimate that a float's own bits give."""
+    """Return log(x) for x ≥ 1, by Newton's method from the estimate in a float's own bits."""
     bits = _resized(x, 32).view(32)
     y = (bits.cast("sitofp", x.type) * 2.0**-23 - 127) * math.log(2)
     for _ in range(4):
@@ -48,7 +48,7 @@ def _sigmoid(x: Value) -> Value:
 
 
 def _rounded(y: Value, rounding: Rounding | None) -> Value:
-    """A float64 result as float32, on the closing quantizer's grid if there is one."""
+    """Return a float64 result as float32, on the closing quantizer's grid if there is one."""
     y = _resized(y, 32)
     if rounding is None:
         return y

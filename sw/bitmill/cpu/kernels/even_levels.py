@@ -16,7 +16,9 @@ from bitmill.cpu.kernels.stages import PerChannel
 
 
 def _line(levels: NDArray[Any]) -> tuple[Any, ...] | None:
-    """Slope, intercept, last level and doubt of a line that puts level k at k, if one is near.
+    """Fit a line that puts level k at k.
+
+    Return its slope, intercept, last level and doubt, or None.
 
     It is checked in the kernel's own float32 arithmetic, on each side of every level.
     """
@@ -39,7 +41,7 @@ class EvenLevels:
 
     @classmethod
     def of(cls, levels: list[NDArray[Any]], lanes: int) -> Self | None:
-        """From each channel's ascending levels, of which it has at least one."""
+        """Fit lines to each channel's ascending levels, of which it has at least one."""
         lines = [_line(own.astype(np.int64)) for own in levels]
         return cls(levels, lines, lanes) if all(lines) else None
 

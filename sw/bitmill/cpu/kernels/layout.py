@@ -23,12 +23,15 @@ class Pixel(NamedTuple):
 
 
 def exponents(encoding: Encoding) -> list[int]:
-    """Each bit plane's power of two in the code. Ternary's planes, t ≥ 0 and t > 0, are equals."""
+    """Return each bit plane's power of two in the code.
+
+    Ternary's planes, t ≥ 0 and t > 0, are equals.
+    """
     return [0, 0] if encoding == TERNARY else list(range(encoding.bits))
 
 
 def planes_of(code: Value, encoding: Encoding) -> list[Value]:
-    """One mask for each bit plane."""
+    """Return one mask for each bit plane."""
     if encoding == TERNARY:
         return [code.compare("gt", level) for level in (0, 1)]
     return [(code & 1 << bit).compare("ne", 0) for bit in range(encoding.bits)]
@@ -39,7 +42,11 @@ def code_of(value: Value, encoding: Encoding) -> Value:
 
 
 class Layout(ABC):
-    """``[plane][slab][sample][y][x]``. A slab has `block` channels, in `pixel_bytes` a pixel."""
+    """Says where a tensor's elements lie.
+
+    The order is ``[plane][slab][sample][y][x]``, and a slab has `block` channels, in `pixel_bytes`
+    a pixel.
+    """
 
     def __init__(
         self, type_: TensorType, samples: int, margins: Padding, block: int, bits: int, planes: int
@@ -51,7 +58,7 @@ class Layout(ABC):
         self.area = (top + type_.shape[1] + bottom) * self.pitch
         self.slab_bytes = samples * self.area * self.pixel_bytes
         self.plane_slabs = self.slabs
-        """From one plane to the next."""
+        """The number of slabs from one plane to the next."""
         self._bytes = planes * self.slabs * self.slab_bytes
         # A whole vector may be loaded from the last position.
         self.start = Buffer(self._bytes + ALIGNMENT).at()
@@ -61,7 +68,7 @@ class Layout(ABC):
         return -(-self.type.channels // self.block)
 
     def part(self, first: int, type_: TensorType) -> Self:
-        """The tensor whose channels lie here from channel `first` on, which starts a slab."""
+        """Return the tensor that lies here from channel `first` on, which must start a slab."""
         view = copy.copy(self)
         view.type, view.start = type_, self.start + first // self.block * self.slab_bytes
         return view
@@ -78,7 +85,7 @@ class Layout(ABC):
         return self.start + (slab * self.slab_bytes + self.position(pixel) * self.pixel_bytes)
 
     def clear_margins(self, code: Function) -> None:
-        """Other tensors have used the same memory."""
+        """Write the padding around the tensor, as other tensors have used the same memory."""
         if self.margins == NO_MARGINS:
             return
         _, height, width = self.type.shape
@@ -117,7 +124,7 @@ class Values:
         return self._vector
 
     def planes(self, encoding: Encoding, isa: InstructionSet) -> list[Value]:
-        """Each bit plane, as an integer with a bit for each channel."""
+        """Return each bit plane, as an integer with a bit for each channel."""
         return [pack(mask, isa) for mask in planes_of(code_of(self.vector, encoding), encoding)]
 
 
@@ -152,7 +159,7 @@ class Plain(Layout):
         return self.decode(code.load(Type(self.bits, lanes), self.at(block, pixel)))
 
     def encode(self, values: Value) -> Value:
-        """The elements, in the values' own lanes."""
+        """Return the elements, in the values' own lanes."""
         return values - self.zero >> self.step - 1
 
     def store(self, block: Offset, pixel: Pixel, values: Values) -> None:

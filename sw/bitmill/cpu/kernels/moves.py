@@ -34,7 +34,7 @@ class _Map:
     part: NDArray[Any]
     channel: NDArray[Any]
     shift: NDArray[Any]
-    """In positions of the part's layout."""
+    """The shift from the output's pixel, in positions of the part's layout."""
     rows: NDArray[Any]
     columns: NDArray[Any]
     fill: NDArray[Any] | None = None
@@ -134,7 +134,7 @@ class _Shuffled(_Moved):
         self._places = np.array([own + [(0, 0)] * (most - len(own)) for own in places], int)
 
     def _pieces(self, first: int, row: int, column: int) -> dict[tuple[int, int], _Piece]:
-        """A block's loads, by their part and their offset in it."""
+        """Return a block's loads, by their part and their offset in it."""
         where, picks = self._map, dict[tuple[int, int], list[int | None]]()
         for lane, k in enumerate(range(first, min(first + self.lanes, self.shape[0]))):
             if (number := int(where.part[k])) != FILL:
@@ -159,7 +159,7 @@ class _Shuffled(_Moved):
                 yield stripe
 
     def _offset(self, code: Function, entry: Offset, load: int, like: int) -> Offset:
-        """Where a load's block lies, from the start of the part `like`."""
+        """Return where a load's block lies, from the start of the part `like`."""
         parts, (numbers, offsets) = self._map.parts, self._places[:, load].T
         number, distance = code.scalar(OffsetTable(code, numbers)[entry]), code.scalar(0)
         for k in np.unique(numbers).tolist():

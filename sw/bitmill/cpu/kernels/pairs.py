@@ -24,7 +24,7 @@ class Pairing:
     channels: int
     columns: int
     exponents: list[int]
-    """Of each plane of pairs."""
+    """The power of two that each plane of pairs is worth."""
     twins: bool
     """Whether a pair is instead both ternary planes of 32 channels, which meet one weight word."""
 
@@ -35,17 +35,17 @@ class Pairing:
 
     @property
     def words(self) -> int:
-        """Of weights, in one pair."""
+        """The number of weight words in one pair."""
         return 1 if self.twins else 2
 
     @property
     def taps(self) -> int:
-        """In one pair."""
+        """The number of a window's taps in one pair."""
         return min(self.columns, max(1, self.words * (32 // self.channels)))
 
     @property
     def pairs(self) -> int:
-        """Across the channels."""
+        """The number of pairs that it takes to cover the channels."""
         return -(-self.channels // (32 * self.words))
 
     @property
@@ -58,7 +58,7 @@ class Pairing:
         return np.arange(0, self.columns, self.taps).clip(max=self.columns - self.taps)
 
     def split(self, words: NDArray[np.uint32]) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Weights ``[..., x, word]`` as the two halves of ``[..., column step, pair]``."""
+        """Split weights ``[..., x, word]`` into the two halves of ``[..., column step, pair]``."""
         firsts = self.first_columns.tolist()
         halves = np.zeros((*words.shape[:-2], len(firsts), self.words * self.pairs), np.uint32)
         for column in range(self.columns):
@@ -88,7 +88,7 @@ class PairedActivations:
         tensor.allow_overrun(beyond + ALIGNMENT)
 
     def load(self, code: Function, pointer: Pointer) -> list[Value]:
-        """A pair's two words, each in every lane."""
+        """Load a pair's two words, each into every lane."""
         lanes = self._isa.lanes
         if self._isa.broadcasts:
             return [code.load(I32, pointer + at, settled=True).splat(lanes) for at in (0, 4)]
@@ -141,7 +141,7 @@ class PairedActivations:
     def _halves(
         self, source: Pointer, skipped: Value, channels: int
     ) -> tuple[list[Value], list[Value]]:
-        """A pair's two words, and the words that hold its first tap alone."""
+        """Return a pair's two words, and the words that hold its first tap alone."""
         code, pairing, slab_bytes = skipped.code, self._pairing, self._tensor.slab_bytes
 
         def word(slab: int, tap: int, bits: int) -> Value:

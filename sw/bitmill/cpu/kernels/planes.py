@@ -19,7 +19,7 @@ _FEW_WORDS = 8192
 
 
 def weight_words(weights: Weights) -> NDArray[np.uint32]:
-    """Bit planes as ``[filter, plane, y, x, word of 32 channels]``."""
+    """Return bit planes as ``[filter, plane, y, x, word of 32 channels]``."""
     filters, channels, rows, columns = weights.shape
     planes = weights.planes
     if weights.encoding == TERNARY:
@@ -40,7 +40,7 @@ def per_tap(counts: NDArray[Any], encoding: Encoding) -> Any:
 
 
 def tap_sums(words: NDArray[np.uint32], weights: Weights) -> Any:
-    """The sum of the weights' values, as ``[filter, y, x]``."""
+    """Return the sum of the weights' values, as ``[filter, y, x]``."""
     encoding = weights.encoding
     codes = per_tap(np.bitwise_count(words), encoding)
     return encoding.step * codes + encoding.low * weights.shape[1]
@@ -56,7 +56,7 @@ class Terms:
     def __init__(
         self, op: Conv, tensor: Bits, isa: InstructionSet, columns: list[Any], odd: int = 0
     ) -> None:
-        """Each map is summed over its own `columns` of the window.
+        """Plan the terms, with each map summed over its own `columns` of the window.
 
         Unless `odd` is 0, terms are halved, and it is stored beside those that were odd.
         """

@@ -21,7 +21,7 @@ from bitmill.model import Conv
 _TILES_THAT_HIDE_A_MISS = 32
 
 Sums = list[list[Variable]]
-"""By pixel, then by register."""
+"""The registers that hold sums, by pixel and then by register."""
 
 
 class Pass(NamedTuple):
@@ -44,15 +44,15 @@ class Trip(NamedTuple):
 
 class RegisterTile(Convolution):
     weights: Buffer
-    """``[block][plane][step]``, `step_bytes` each."""
+    """The weights, as ``[block][plane][step]`` with `step_bytes` in each step."""
     step_bytes: int
     steps: int
     row_steps: NDArray[Any]
     """The activations' offset for each step of the window's first row."""
     row_bytes: int
-    """From one row of taps to the next."""
+    """The distance from one row of taps to the next."""
     passes: list[Pass]
-    """By descending exponent."""
+    """The passes through the window, in order of descending exponent."""
 
     def __init__(self, op: Conv, tensor: Layout, isa: InstructionSet, sums: int) -> None:
         super().__init__(op, tensor, isa)
@@ -62,7 +62,7 @@ class RegisterTile(Convolution):
 
     @abstractmethod
     def activations(self, code: Function, block: Offset, pixel: Pixel) -> Pointer:
-        """Where a pixel's window starts."""
+        """Return where a pixel's window starts."""
 
     @abstractmethod
     def accumulate(
@@ -70,11 +70,11 @@ class RegisterTile(Convolution):
     ) -> None: ...
 
     def start(self, code: Function, pixel: Pixel) -> Value:
-        """What a pixel's sums hold before the first step."""
+        """Return what a pixel's sums hold before the first step."""
         return code.literal(self.register, 0)
 
     def finish(self, code: Function, total: Value, pixel: Pixel) -> tuple[Value, Offset]:
-        """A value that is worth `unit`, and which of the sets of constants goes with it."""
+        """Return a value that is worth `unit`, and which of the sets of constants goes with it."""
         return total, 0
 
     def prefetch(self, code: Function) -> None:

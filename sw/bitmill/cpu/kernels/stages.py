@@ -18,7 +18,7 @@ Absorb = Callable[[NDArray[Any], NDArray[Any]], bool]
 
 
 def blocked(table: NDArray[Any], lanes: int) -> NDArray[Any]:
-    """``[channel, ...]`` as ``[block, ..., lane]``, filled up with zeros."""
+    """Rearrange ``[channel, ...]`` as ``[block, ..., lane]``, filled up with zeros."""
     padded = np.zeros((round_up(len(table), lanes), *table.shape[1:]), table.dtype)
     padded[: len(table)] = table
     return np.moveaxis(padded.reshape(-1, lanes, *table.shape[1:]), 1, -1)

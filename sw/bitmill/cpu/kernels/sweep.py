@@ -44,7 +44,7 @@ class Source(ABC):
         return False
 
     def preparations(self) -> list[Preparation]:
-        """The kernels that run before it."""
+        """Return the kernels that run before it."""
         return []
 
     def begin(self, code: Function, stripe: Offset) -> None:  # noqa: B027
@@ -56,7 +56,7 @@ class Source(ABC):
 
     @abstractmethod
     def produce(self, code: Function, block: Offset, pixels: Sequence[Pixel]) -> Iterable[Value]:
-        """One vector for each pixel. They are neighbours in a row, or a pixel of each sample."""
+        """Compute a vector for each pixel: neighbours in a row, or a pixel of each sample."""
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Result:
 
 
 def tile_runs(extent: int, largest: int) -> list[range]:
-    """The fewest tiles that cover `extent`, as a run of one size and a run of the next smaller."""
+    """Cover `extent` with the fewest tiles: a run of one size, and a run of the next smaller."""
     count = -(-extent // largest)
     size, larger = divmod(extent, count)
     middle = larger * (size + 1)
@@ -173,7 +173,7 @@ class _Pooling:
         return self._ring.at(position * (self._source.lanes * 4))
 
     def _slot(self, y: Offset) -> Offset:
-        """A row of padding is read as the nearest real row, which the window holds anyway."""
+        """Locate a row in the ring. Padding reads the nearest real row, which the window holds."""
         y = self._code.clamp(y, 0, self._source.shape[1] - 1)
         return self._code.index(self._code.scalar(y) % self._pool.kernel[0])
 

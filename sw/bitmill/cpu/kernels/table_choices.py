@@ -16,7 +16,7 @@ from bitmill.model import Conv, Encoding
 
 @cache
 def tables(encoding: Encoding) -> NDArray[np.uint8]:
-    """``[second nibble of activations, first nibble, weights' nibble]``."""
+    """Return products as ``[second nibble of activations, first nibble, weights' nibble]``."""
     nibbles = np.arange(16)
     ones, products = np.bitwise_count(nibbles), np.bitwise_count(nibbles[:, None] & nibbles)
     if encoding.bits == 1:

@@ -31,7 +31,7 @@ from bitmill.model import Conv, TensorType
 _WEIGHT_REGISTERS = 12
 _LOOK_UPS_IN_A_NIBBLE = 7
 _UNITS_AT_ONCE = 32
-"""Their partial sums stay in the first-level cache."""
+"""The partial sums of so many units stay in the first-level cache."""
 _NOTHING = 0x80
 """A pattern whose look-up gives 0."""
 
@@ -41,12 +41,12 @@ class _Schedule:
     """A step holds `depth` nibbles of weights in registers, and sweeps them along a row."""
 
     pixels: int
-    """In one look-up. They are called a unit."""
+    """The number of pixels in one look-up. Together they are called a unit."""
     registers: int
     run: int
     """The nibbles of a window that lie side by side."""
     runs: int
-    """In a row of the window."""
+    """The number of such runs in a row of the window."""
     depth: int
 
     @classmethod
@@ -109,7 +109,7 @@ class TableConvolution(Convolution):
             self.constants += self.unit * weight.step * self.over_real_taps(floors, columns=False)
 
     def _pack(self, nibbles: NDArray[Any]) -> NDArray[np.uint8]:
-        """As ``[stripe][plane][step][nibble][filter]``, with two blocks interleaved."""
+        """Pack weights as ``[stripe][plane][step][nibble][filter]``, two blocks interleaved."""
         plan = self._plan
         runs = nibbles.reshape(*nibbles.shape[:2], -1, plan.run)
         steps = runs[..., plan.starts[:, None] + np.arange(plan.depth)]

@@ -19,7 +19,7 @@ _CYCLES_A_GATHER = 6
 
 
 def tail_bytes(op: Conv, tensor: Plain, isa: InstructionSet) -> int:
-    """How many bytes to take from the end of each row: none, unless that pays."""
+    """Return how many bytes to take from the end of each row: none, unless that pays."""
     filters, channels, rows, columns = op.weights.shape
     stride = op.stride[1] * tensor.pixel_bytes
     tight = channels == tensor.pixel_bytes and op.dilation[1] == 1
@@ -32,7 +32,7 @@ def tail_bytes(op: Conv, tensor: Plain, isa: InstructionSet) -> int:
 
 
 class Tails:
-    """``[sample][output y][word][output x]``."""
+    """The last bytes of a window's rows, as ``[sample][output y][word][output x]``."""
 
     def __init__(self, op: Conv, tensor: Plain, isa: InstructionSet, size: int) -> None:
         self._op, self._tensor = op, tensor

@@ -12,16 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 POINTS = ((0, 1), (1, 0), (1, 1), (-1, 1), (2, 1), (-2, 1), (1, 2))
-"""As numerator and denominator. The second is infinity."""
+"""The interpolation points, as numerator and denominator. The second is infinity."""
 
 
 class Transform(NamedTuple):
     inputs: NDArray[np.int64]
-    """``[point, input]``."""
+    """The matrix that transforms inputs, as ``[point, input]``."""
     weights: NDArray[np.int64]
-    """``[point, tap]``."""
+    """The matrix that transforms weights, as ``[point, tap]``."""
     outputs: NDArray[np.int64]
-    """``[output, point]``."""
+    """The matrix that gives the outputs, as ``[output, point]``."""
     scale: int
 
 

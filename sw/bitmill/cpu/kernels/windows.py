@@ -21,14 +21,14 @@ def dilation(op: Conv | SumPool) -> tuple[int, int]:
 
 
 def real_taps(op: Conv | SumPool, x: TensorType, axis: int) -> NDArray[np.int64]:
-    """For each output row (axis 0) or column, the start and stop of its taps inside the image."""
+    """Return the start and stop of the taps inside the image, by output row or column."""
     origins = np.arange(op.result(x).shape[1 + axis]) * op.stride[axis] - op.padding[axis]
     bounds = np.column_stack([-origins, x.shape[1 + axis] - origins])
     return (-(-bounds // dilation(op)[axis])).clip(0, op.kernel[axis])
 
 
 def origin(op: Conv | SumPool, pixel: Pixel) -> Pixel:
-    """The input pixel under an output pixel's first tap."""
+    """Return the input pixel under an output pixel's first tap."""
     y, x = pixel.y * op.stride[0] - op.padding[0], pixel.x * op.stride[1] - op.padding[1]
     return Pixel(pixel.sample, y, x)
 

@@ -31,7 +31,7 @@ _WIDEST_STRIDE = 4
 
 
 def _transform(op: Conv, x: TensorType) -> toom_cook.Transform | None:
-    """Of those in which nothing overflows, the one that multiplies least."""
+    """Choose the transform that multiplies least, of those in which nothing overflows."""
     taps, weight, result = -(-op.kernel[1] // op.stride[1]), op.weights.encoding, op.result(x)
     if op.groups > 1 or op.dilation[1] > 1 or op.stride[1] > _WIDEST_STRIDE or taps == 1:
         return None
@@ -51,7 +51,7 @@ def _transform(op: Conv, x: TensorType) -> toom_cook.Transform | None:
 
 
 def _combined(values: Sequence[Value], factors: NDArray[Any]) -> Value:
-    """The sum of each value times its factor, with one multiplication for each size of factor."""
+    """Sum each value times its factor, with one multiplication for each size of factor."""
     total = values[0].like(0)
     for size in np.unique(np.abs(factors[factors != 0])).tolist():
         part = values[0].like(0)
@@ -63,7 +63,7 @@ def _combined(values: Sequence[Value], factors: NDArray[Any]) -> Value:
 
 
 class WinogradConvolution(Convolution):
-    """A unit is the neighbouring outputs that share one transform."""
+    """Winograd's method along a row. A unit is the outputs that share one transform."""
 
     @staticmethod
     def cost(op: Conv, x: TensorType, isa: InstructionSet) -> Cost | None:
@@ -92,9 +92,9 @@ class WinogradConvolution(Convolution):
         self._row_bytes = self._points * self._units * self._unit_bytes
         self._slab_bytes = tensor.samples * tensor.type.shape[1] * self._row_bytes
         self._inputs = Buffer(tensor.slabs * self._slab_bytes)
-        """``[slab][sample][y][point][unit]``."""
+        """The transformed inputs, as ``[slab][sample][y][point][unit]``."""
         self._sums = Buffer(self._units * self._points * 4 * self.lanes, private=True)
-        """``[unit][point]``, and then ``[unit][output]`` in the same place."""
+        """The sums as ``[unit][point]``, and then as ``[unit][output]`` in the same place."""
 
         # A step is a word of a wide pixel that holds a real channel.
         slab, element = np.indices((tensor.slabs, round_up(self._wide_pixel, 2))).reshape(2, -1, 2)
@@ -105,7 +105,7 @@ class WinogradConvolution(Convolution):
         self._pack(*(array[used] for array in (phase * real, channel * real, real)))
 
     def _pack(self, phase: NDArray[Any], channel: NDArray[Any], real: NDArray[Any]) -> None:
-        """Weights as ``[block][point][y][step][filter][2]``, for the two halves of each step."""
+        """Pack weights as ``[block][point][y][step][filter][2]``, for each step's two halves."""
         op, matrix = self.op, self._transform.weights.astype(np.int16)
         filters, _, rows, columns = op.weights.shape
         shape = (-(-filters // self.lanes), self._points, rows, len(real), self.lanes, 2)

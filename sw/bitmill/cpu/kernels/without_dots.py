@@ -49,7 +49,7 @@ class WideningConvolution(ByteConvolution):
         return cost if isa.add_halves and not isa.dot else None
 
     def _arranged(self, packed: NDArray[Any]) -> NDArray[Any]:
-        """A register's first half has each filter's first two weights."""
+        """Arrange weights so that a register's first half has each filter's first two."""
         halves = packed.reshape(-1, self.isa.lanes, 2, 2).swapaxes(1, 2)
         # Two products fit in 16 bits together, unless both are -128 times -128.
         self._two_fit = not (halves == -128).all(axis=1).any()
@@ -84,7 +84,7 @@ class WideningConvolution(ByteConvolution):
 
 
 def _steps_in_16_bits(op: Conv, x: TensorType) -> int:
-    """How many sums of two products fit, whatever the weights and activations."""
+    """Return how many sums of two products fit, whatever the weights and activations."""
     weight = op.weights.encoding
     largest = 2 * (x.encoding.count - 1) * max(-weight.low, weight.high)
     return 0 if weight_bytes(op) > 1 else 32767 // largest

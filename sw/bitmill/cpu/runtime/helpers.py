@@ -14,7 +14,7 @@ class Helpers:
     def __init__(self, count: int) -> None:
         self._count, self._lock = count, threading.Lock()
         self._pools: dict[int, ThreadPoolExecutor] = {}
-        """By process: a fork has its parent's pool, but none of its threads."""
+        """Each process has its own: a fork has its parent's pool, but none of its threads."""
 
     def ask(self, tasks: Iterable[Callable[[], T]]) -> list[Future[T]]:
         """Start the tasks, or as many as can be: Python starts none once its main thread ends."""

@@ -29,7 +29,7 @@ _YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p) if os.name 
 
 @cache
 def supported() -> tuple[str, ...]:
-    """The instruction sets that this processor runs, fastest first."""
+    """Return the instruction sets that this processor runs, fastest first."""
     machine = llvm.get_process_triple().replace("arm64", "aarch64")
     if machine.startswith("x86_64"):
         features = llvm.get_host_cpu_features()
@@ -46,7 +46,7 @@ def supported() -> tuple[str, ...]:
 
 
 def instruction_set(name: str | None) -> InstructionSet:
-    """The named instruction set, or the best that this processor has."""
+    """Return the named instruction set, or the best that this processor has."""
     if name is not None and name not in supported():
         raise BitmillError(
             f"this processor cannot run '{name}' code. Choose from: {', '.join(supported())}."
@@ -77,7 +77,7 @@ def _machine(isa: InstructionSet, triple: str) -> Any:
 
 
 def compile_module(text: str, isa: InstructionSet, triple: str, assembly: bool = False) -> bytes:
-    """An object file, or its assembly."""
+    """Compile a module to an object file, or to its assembly."""
     with _compiling:
         machine = _machine(isa, triple)
         header = f'target triple = "{triple}"\ntarget datalayout = "{machine.target_data}"\n'
@@ -97,12 +97,12 @@ def compile_module(text: str, isa: InstructionSet, triple: str, assembly: bool =
 
 @cache
 def _compiler() -> str:
-    """What decides an object's code beside its module: LLVM, and the passes that this file runs."""
+    """Name what decides an object's code beside its module: LLVM, and this file's passes."""
     return f"{llvmlite.__version__} {hashlib.sha256(Path(__file__).read_bytes()).hexdigest()}"
 
 
 def _cached_object(text: str, isa: InstructionSet) -> bytes:
-    """The key is the whole module, so an entry is never stale. A damaged one is made again."""
+    """Return a module's object code. The cache's key is the whole module, so is never stale."""
     triple = llvm.get_process_triple()
     key = hashlib.sha256(f"{_compiler()} {triple} {isa.features} {text}".encode()).digest()
     with suppress(OSError):
@@ -127,7 +127,7 @@ class Executable:
     """A program in memory. Any number of threads may run it at once, and none holds the GIL."""
 
     def __init__(self, program: Program, threads: int = 1) -> None:
-        """`threads` is how many share a run in `run_together`."""
+        """Load the program, for `threads` threads to share each run in `run_together`."""
         self.program, self._threads = program, threads
         self._team_block = ctypes.c_char * (team.block_bytes(threads) + memory.ALIGNMENT)
         self._library = load(program.text, program.isa, ENTRY, TEAM_ENTRY)
@@ -148,14 +148,14 @@ class Executable:
             return block.ctypes.data, block
 
     def run(self, passes: int, *addresses: int) -> bool:
-        """Returns whether every input was finite."""
+        """Run so many passes, and return whether every input was finite."""
         arena = self._arena()
         status = self._function(self._constants, arena[0], passes, *addresses)
         self._idle_arenas.append(arena)
         return not status
 
     def run_together(self, helpers: Helpers, arrays: Sequence[NDArray[Any]]) -> bool:
-        """One pass, shared with those of `helpers` that come in time."""
+        """Run one pass, shared with those of `helpers` that come in time."""
         arena, block = self._arena(), self._team_block()
         start = (
             self._constants,
