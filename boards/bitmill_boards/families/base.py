@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from bitmill_boards.board import Board
@@ -18,6 +18,10 @@ class Flow:
     place: Sequence[str] = ()
     """Empty where there is no open place-and-route."""
     pack: Sequence[str] = ()
+    survey: Sequence[str] = ()
+    """For a quick placement that shows where the blocks are."""
+    blocks: Mapping[str, int] = field(default_factory=dict)
+    """By cell type, how many the part has of each block that `floorplan` places."""
 
 
 @dataclass(frozen=True)
