@@ -90,7 +90,9 @@ class Top(wiring.Component):
             m.d.sync += age.eq(0)
         with m.Elif(~age[-1]):
             m.d.sync += age.eq(age + 1)
-        m.d.comb += sync.rst.eq(~age[-1])
+        resetting = Signal(init=1, reset_less=True)
+        m.d.sync += resetting.eq(~age[-1])
+        m.d.comb += sync.rst.eq(resetting)
         for name in self._high:
             drive(m, pads[name], Const(1))
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from amaranth import Cat, Module, Mux, ResetInserter, Signal
+from amaranth import Cat, ClockDomain, ClockSignal, DomainRenamer, Module, Mux, Signal
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -66,8 +66,10 @@ class Accelerator(wiring.Component):
             platform.add_file("bitmill_cells.v", CELLS.read_text())
         m.submodules.control = control = Control(design, design.hash)
         inside = _Inside(m, isa.machine(design))
+        m.domains.inside = domain = ClockDomain()
+        m.d.comb += [domain.clk.eq(ClockSignal()), domain.rst.eq(control.abort)]
         for name, part in inside.parts.items():
-            m.submodules[name] = ResetInserter(control.abort)(part)
+            m.submodules[name] = DomainRenamer("inside")(part)
         wiring.connect(m, wiring.flipped(self.s_axi), control.bus)
         wiring.connect(m, control.job, inside.sequencer.job)
         if isinstance(backing := inside.parts.get("backing"), AxiBacking):
@@ -180,13 +182,13 @@ class _Inside:
             runs = delay(m, order.instruction.finish.core == number, name=f"runs_core{number}")
             pauses.append(self._core(core, number, order.instruction, walker, nest) & runs)
         # Whatever needs a core's memory says so a cycle ahead.
-        wants = walker.running & ~delay(m, any_of(pauses), name="paused")
         m.d.comb += [
+            walker.pause.eq(any_of(pauses)),
             walker.instruction.eq(order.instruction.walk),
             walker.start.eq(delay(m, order.start, name="begins")),
-            walker.advance.eq(wants & (~walker.tile_ends | arbiter.granted[index])),
+            walker.granted.eq(arbiter.granted[index]),
             walker.fill.eq(self._fill(nest.taps)),
-            arbiter.wants[index].eq(wants & walker.tile_ends),
+            arbiter.wants[index].eq(walker.wants),
             arbiter.last_tile[index].eq(walker.last_tile),
             arbiter.drain[index].eq(order.instruction.finish.drain),
             arbiter.place[index].eq(walker.place),

@@ -1,4 +1,4 @@
-"""The area model: a sum over a design's units. ``bench/fpga/area.py`` checks it against Yosys."""
+"""The area model: a sum over a design's units. The benchmarks check it against Yosys."""
 
 from functools import reduce
 
@@ -26,7 +26,8 @@ def _control(machine: isa.Machine) -> Logic:
     address = design.program_limit.bit_length()
     # Only an iCE40 pays for the flip-flops that hold instructions.
     held = sum(layout.size for layout in machine.instructions.values()) if design.frugal else 0
-    sums = design.lanes * design.scaler.bits * len(design.cores) * (len(design.cores) > 1)
+    chooses = len(design.cores) > 1 and not design.fabric.gates_in_adders
+    sums = design.lanes * design.scaler.bits * len(design.cores) * chooses
     return Logic(
         adders=50 + address * (2 + 6 * design.has_axi_master + 2 * bool(design.backing)),
         choices=design.bus_bits * 2 + 6 * address + 250 + sums + 700 * (engines - 1),

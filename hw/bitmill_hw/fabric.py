@@ -93,6 +93,10 @@ class Fabric:
     """Of a hard multiplier's wider operand."""
     paired: bool = False
     """Whether synthesis takes blocks two at a time, once a RAM needs more than one."""
+    bare_multipliers: bool = False
+    """Whether synthesis leaves a hard multiplier's registers outside it."""
+    gates_in_adders: bool = False
+    """Whether the LUTs of a carry chain can also hold the gates before it."""
 
     @property
     def block_words(self) -> int:
@@ -140,10 +144,21 @@ class Fabric:
 _BLOCK_18K = ((512, 36), (1024, 18), (2048, 9), (4096, 4), (8192, 2), (16384, 1))
 _BLOCK_4K = ((256, 16), (512, 8), (1024, 4), (2048, 2))
 FABRICS: dict[Family, Fabric] = {
-    "ecp5": Fabric(Logic(1.2, 0.6, 1.0, 0), 1.15, 7, 16384, _BLOCK_18K, 18),
-    "gowin": Fabric(Logic(1.2, 0.65, 1.05, 0), 1.2, 7, 16384, _BLOCK_18K, 18),
+    "ecp5": Fabric(Logic(1.2, 0.6, 1.0, 0), 1.15, 7, 16384, _BLOCK_18K, 18, bare_multipliers=True),
+    "gowin": Fabric(
+        Logic(1.2, 0.65, 1.05, 0), 1.2, 7, 16384, _BLOCK_18K, 18, bare_multipliers=True
+    ),
     "ice40": Fabric(Logic(1.33, 0.67, 1.11, 1.11), 1.0, 0, 4096, _BLOCK_4K, 16),
-    "xc7": Fabric(Logic(1.0, 0.33, 0.68, 0.03), 0.78, 44, 16384, _BLOCK_18K, 25, paired=True),
+    "xc7": Fabric(
+        Logic(1.0, 0.33, 0.68, 0.01),
+        0.78,
+        44,
+        16384,
+        _BLOCK_18K,
+        25,
+        paired=True,
+        gates_in_adders=True,
+    ),
 }
 
 

@@ -13,7 +13,7 @@ from bitmill_hw.fabric import Ram, index_bits
 from bitmill_hw.frame import Memory
 from bitmill_hw.units import reader
 from bitmill_hw.units.core import Core, Storage
-from bitmill_hw.units.finisher import LEAST_LEAD, Finisher
+from bitmill_hw.units.finisher import Finisher
 from bitmill_hw.units.sequencer import Engine
 from bitmill_hw.units.slots import Places
 from bitmill_hw.units.transfer import Extents, transfer_layout
@@ -41,7 +41,7 @@ class Machine:
             x.memory: x for x in (core.storage(design) for core in design.cores)
         }
         self.storages.setdefault(Memory.VALUES, value_storage(design))
-        self.summing = max(LEAST_LEAD + TAG_LAG, *map(self._summing, design.cores))
+        self.summing = max(map(self._summing, design.cores))
         """From a tile's last window to its sums. Every core is padded to the slowest."""
 
     def _summing(self, core: Core) -> int:

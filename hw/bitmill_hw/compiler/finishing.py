@@ -41,6 +41,9 @@ class Finish:
         self.halves = op is None and step.result.halves > 1
         raw = self.threshold is not None and self.value.encoding == ACCUMULATOR
         self._centre = (self.value.low + self.value.high + 1) // 2 if raw else 0
+        # Wider thresholds cost less than a shifter, where a channel has only one.
+        unshifted = raw and self.threshold and self.threshold.encoding.count == 2
+        self._kept_scale = kernel.scale if unshifted else 0
 
     @property
     def rounds(self) -> int:
@@ -100,7 +103,7 @@ class Finish:
         needs: dict[str, Unit] = {
             "scaler": Scaler.model_construct(
                 bits=max(2, bits),
-                shift=scale + shift,
+                shift=scale + shift - self._kept_scale,
                 saturates=self._saturates,
                 halves=self.halves,
             ),
@@ -121,7 +124,8 @@ class Finish:
         if self.threshold:
             needs["thresholds"] = Thresholds.model_construct(
                 comparators=1,
-                bits=signed_bits(self.value.low - self._centre, self.value.high - self._centre),
+                bits=signed_bits(self.value.low - self._centre, self.value.high - self._centre)
+                + self._kept_scale,
                 code_bits=result_bits,
                 levels=self.most_levels,
                 pool_bits=(self.pool - 1).bit_length(),
@@ -221,7 +225,7 @@ class Finish:
         values = {
             "scaler": {
                 "offset": self.kernel.constant() + (offset << scale),
-                "shift": shift + scale,
+                "shift": shift + scale - self._kept_scale,
             },
             "slopes": {"positive": slopes[0], "negative": slopes[1]},
             "bias": {"bias": bias},
@@ -241,7 +245,7 @@ class Finish:
         fixed = (steps == 0) | (levels <= low) | (levels > high)
         base = op.base + (steps * (levels <= low)).sum(axis=1) - (~fixed & (steps < 0)).sum(axis=1)
         shape = len(base), self.rounds, unit.comparators
-        levels = (np.where(fixed, low, levels) - self._centre).reshape(shape)
+        levels = (np.where(fixed, low, levels) - self._centre << self._kept_scale).reshape(shape)
         falling = (fixed | (steps < 0)).reshape(shape)
         minimum = (
             np.zeros(len(base))

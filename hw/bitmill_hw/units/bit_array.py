@@ -11,7 +11,7 @@ from bitmill_hw.fabric import Logic
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.core import Core, Storage, column_groups
 from bitmill_hw.units.memory import table_ram
-from bitmill_hw.units.pipeline import choose, delay, gate, wire
+from bitmill_hw.units.pipeline import add_to, choose, delay, delay_wide, gate, wire
 from bitmill_hw.units.popcount import counter_tree, paired_products, popcount
 
 
@@ -31,6 +31,16 @@ class BitCore(Core):
     activation_bits: int = Field(ge=1, le=8)
     weight_bits: int = Field(ge=1, le=9)
     accumulator_bits: int = Field(ge=1, le=40)
+
+    @property
+    def exponents(self) -> int:
+        """How many powers of two a pair of planes can be worth."""
+        return self.activation_bits + self.weight_bits - 1
+
+    @property
+    def by_horner(self) -> bool:
+        """With few exponents, it is cheaper to shift each count than each total."""
+        return self.exponents > 2
 
     def group_lanes(self, frame: Frame) -> int:
         return frame.array.lanes // self.groups
@@ -69,7 +79,7 @@ class BitCore(Core):
         return len(counter_tree(frame.array.lanes // 2, frame.family))
 
     def ready(self, frame: Frame) -> int:
-        return frame.read_latency + self.tree_stages(frame) + 2
+        return frame.read_latency + self.tree_stages(frame) + 1 + self.by_horner
 
     def drained(self, frame: Frame) -> int:
         return self.skew(frame) + 2
@@ -77,10 +87,12 @@ class BitCore(Core):
     def logic(self, frame: Frame) -> Logic:
         (rows, columns, lanes), bits = vars(frame.array).values(), self.accumulator_bits
         cells = rows * (columns + 1)
+        counted, folds = min(bits, (lanes // 2).bit_length()), frame.fabric.gates_in_adders
+        shifted = bits if self.by_horner else counted * (self.exponents > 1)
         return Logic(
-            adders=(cells + frame.lanes) * bits,
+            adders=cells * (max(counted, shifted) if folds else bits) + frame.lanes * bits,
             choices=rows * columns * bits * (self.slots(frame) > 1),
-            gates=cells * (1.45 * lanes + 0.5 * bits) + 2 * rows * lanes,
+            gates=cells * (1.45 * lanes + 0.5 * shifted) + 2 * rows * lanes,
             delays=cells * (0.4 * lanes + bits)
             + 2 * rows * lanes
             + frame.lanes * bits * self.skew(frame),
@@ -90,20 +102,42 @@ class BitCore(Core):
         return SystolicArray(self, frame)
 
 
-def _accumulate(
-    m: Module, counts: list[tuple[Value, Value]], control: Any, width: int
-) -> list[Signal]:
-    """Sum counts by Horner's rule. Each total is held while the next tile is summed."""
+Counts = list[tuple[Value, Value]]
+"""Each is a number and one more bit."""
+
+
+def _sum_by_horner(m: Module, counts: Counts, control: Any, width: int) -> list[Signal]:
+    """Each total is held while the next tile is summed."""
     sums = [Signal(width, reset_less=True, name="sum") for _ in counts]
     held = [Signal(width, reset_less=True, name="held") for _ in counts]
     keep, double = control.keep, control.double
     with m.If(control.valid):
         for total, (count, carry) in zip(sums, counts, strict=True):
             so_far = gate(total, keep) | gate(Cat(0, total[:-1]), double)
-            m.d.sync += total.eq((Cat(1, so_far) + Cat(carry, count))[1:])
+            m.d.sync += total.eq(add_to(count, so_far, carry))
     with m.If(delay(m, control.last, name="hold")):
         m.d.sync += [shadow.eq(total) for shadow, total in zip(held, sums, strict=True)]
     return held
+
+
+def _sum_directly(m: Module, counts: Counts, control: Any, width: int) -> list[Signal]:
+    """The same, a cycle sooner. A total's upper bits need no gates, since they never shift."""
+    sums = [Signal(width, reset_less=True, name="sum") for _ in counts]
+    held = [Signal(width, reset_less=True, name="held") for _ in counts]
+    totals = [
+        wire(m, add_to(total, *count), name="total")
+        for total, count in zip(sums, counts, strict=True)
+    ]
+    with m.If(control.valid):
+        m.d.sync += [x.eq(total) for x, total in zip(sums, totals, strict=True)]
+    with m.If(control.last):
+        m.d.sync += [x.eq(0) for x in sums]
+        m.d.sync += [x.eq(total) for x, total in zip(held, totals, strict=True)]
+    return held
+
+
+def _doubled(counts: Counts, wanted: Value) -> Counts:
+    return [(Mux(wanted, Cat(carry, count), count), carry) for count, carry in counts]
 
 
 class SystolicArray(wiring.Component):
@@ -141,7 +175,7 @@ class SystolicArray(wiring.Component):
             weights.append(table_ram(m, frame, name, core.weights, fill, address, sections, index))
 
         for row, word in enumerate(self.operands):
-            word = delay(m, word, row, name="operands")
+            word = delay_wide(m, word, row, name="operands")
             activations, term = self._head(m, word, corrections[row], controls[row])
             term = delay(m, term, skew + 1 - row, name="row_term")
             for index, group in enumerate(groups):
@@ -151,10 +185,10 @@ class SystolicArray(wiring.Component):
                 )
                 products = paired_products(m, activations, weights[index], len(group))
                 counts = popcount(m, products, frame.family)
-                held = _accumulate(m, counts, controls[lag], core.accumulator_bits)
+                held = self._accumulate(m, counts, controls[lag], core.accumulator_bits)
                 for first in range(0, len(group), slots):
                     chosen = choose(selects[lag], held[first : first + slots])
-                    total = Cat(0, delay(m, chosen, skew + 1 - lag, name="drained")) + term
+                    total = Cat(0, delay_wide(m, chosen, skew + 1 - lag, name="drained")) + term
                     value = self.sums[row][group[first] // slots]
                     m.d.comb += value.eq(delay(m, total[: len(value)], name="value"))
             weights = [delay(m, passed, name="weights") for passed in weights]
@@ -172,8 +206,13 @@ class SystolicArray(wiring.Component):
         zeros = delay(m, correction != 0, name="count_zeros")
         shared = wire(m, ~differ & (gate(a0, ones) | gate(~a0, zeros)), name="shared")
         extra = frame.read_latency - 1
-        ((count, carry),) = popcount(m, list(delay(m, shared, extra)), frame.family)
+        counts = popcount(m, list(delay(m, shared, extra)), frame.family)
         once = delay(m, ones & zeros, extra + core.tree_stages(frame), name="count_once")
-        count = Mux(once, count, Cat(carry, count))
-        (term,) = _accumulate(m, [(count, carry)], control, core.accumulator_bits + 1)
+        (term,) = self._accumulate(m, _doubled(counts, ~once), control, core.accumulator_bits + 1)
         return recoded, term
+
+    def _accumulate(self, m: Module, counts: Counts, control: Any, width: int) -> list[Signal]:
+        if self._core.by_horner:
+            return _sum_by_horner(m, counts, control, width)
+        counts = _doubled(counts, control.heavy) if self._core.exponents > 1 else counts
+        return _sum_directly(m, counts, control, width)

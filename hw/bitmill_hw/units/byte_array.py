@@ -12,7 +12,8 @@ from bitmill_hw.fabric import Logic, ceil_div
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.core import Core, Storage
 from bitmill_hw.units.memory import table_ram
-from bitmill_hw.units.pipeline import choose, delay, register, wire
+from bitmill_hw.units.multiplier import multiply
+from bitmill_hw.units.pipeline import choose, delay, delay_wide, register, wire
 
 BYTE = 8
 _LOW_BITS = 16
@@ -135,9 +136,11 @@ class ByteArray(wiring.Component):
         summing = frame.read_latency + settle + core.product_latency()
         early = int(core.weight_bits == 1)
         operands = self._signed_sums(m) if early else self.operands
+        # A multiplier settles its own operands, except where two cells share it.
+        own = settle * (early or core.paired)
         steps = zip(
             groups,
-            wavefront(delay(m, operands, frame.read_latency + settle - early)),
+            wavefront(delay_wide(m, operands, frame.read_latency + own - early, name="operands")),
             wavefront(delay(m, self.control, summing)),
             *map(wavefront, (self.weight_address, self.slot, self.fill)),
             strict=True,
@@ -158,16 +161,16 @@ class ByteArray(wiring.Component):
                     for row, code in enumerate(operands):
                         held = [self._pair(m, code, *x, control.valid, keep, hold) for x in factors]
                         self._split(
-                            m, delay(m, choose(slot, held), late, name="drained"), row, channel
+                            m, delay_wide(m, choose(slot, held), late, name="drained"), row, channel
                         )
                     continue
-                factors = [delay(m, cell, settle, name="weight") for cell in weights[channel]]
+                factors = [delay(m, cell, own, name="weight") for cell in weights[channel]]
                 for row, codes in enumerate(operands):
                     if core.weight_bits == 1:
                         held = [self._adder_cell(m, codes, x, control) for x in factors]
                     else:
                         held = [self._cell(m, codes, x, control.valid, keep, hold) for x in factors]
-                    drained = delay(m, choose(slot, held), late, name="drained")
+                    drained = delay_wide(m, choose(slot, held), late, name="drained")
                     m.d.comb += self.sums[row][channel].eq(drained)
         return m
 
@@ -210,7 +213,7 @@ class ByteArray(wiring.Component):
             (codes.word_select(k, BYTE), weights.word_select(k, core.weight_bits))
             for k in range(core.lanes)
         )
-        terms = [delay(m, code * weight.as_signed(), name="product") for code, weight in factors]
+        terms = [multiply(m, self._frame, code, weight.as_signed()) for code, weight in factors]
         while terms[1:]:
             sums = (sum(terms[k + 1 : k + 2], terms[k]) for k in range(0, len(terms), 2))
             terms = [delay(m, value, name="partial") for value in sums]

@@ -55,3 +55,14 @@ module bitmill_counter #(
   assign twos = left_carry ^ right_carry ^ (left & right);
   assign fours = left_carry & right_carry | left & right & (left_carry | right_carry);
 endmodule
+
+// A register that synthesis must not merge with others that hold the same value.
+module bitmill_copy #(
+    parameter WIDTH = 1
+) (
+    input wire clk,
+    input wire [WIDTH-1:0] d,
+    output reg [WIDTH-1:0] q
+);
+  (* keep *) always @(posedge clk) q <= d;
+endmodule

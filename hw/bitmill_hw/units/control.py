@@ -44,8 +44,8 @@ class Control(wiring.Component):
     took_input, gave_last : In
         A beat came in; a run's last beat went out.
     abort : Out
-        A pulse that resets everything but the registers and the memories. It waits until the AXI4
-        master is not `active`.
+        The reset of everything but the registers and the memories, straight from a flip-flop. After
+        a reset command it pulses, once the AXI4 master is not `active`.
     """
 
     def __init__(self, frame: Frame, design_hash: int) -> None:
@@ -57,7 +57,7 @@ class Control(wiring.Component):
                 "job": Out(job_port(frame)),
                 "took_input": In(1),
                 "gave_last": In(1),
-                "abort": Out(1),
+                "abort": Out(1, init=1),
                 "memory_base": Out(32),
                 "bus_error": In(1),
                 "active": In(1),
@@ -71,7 +71,11 @@ class Control(wiring.Component):
         command = Signal(registers.COMMAND)
         cycles = Signal(32)
         aborting = Signal()
-        busy = job.busy | aborting | self.abort if self._frame.has_axi_master else job.busy
+        busy = (
+            job.busy | aborting | self.abort
+            if self._frame.has_axi_master
+            else job.busy & ~self.abort
+        )
         writable = {
             Register.MODEL: model,
             Register.ENTRY: job.entry,
@@ -122,9 +126,9 @@ class Control(wiring.Component):
             m.d.sync += aborting.eq(command.reset | aborting & self.active)
             m.d.sync += self.abort.eq(aborting & ~self.active)
         else:
-            m.d.comb += self.abort.eq(command.reset)
+            m.d.sync += self.abort.eq(command.reset)
         was_busy = delay_strobe(m, job.busy & ~self.abort)
-        with m.If(command.as_value().any()):
+        with m.If(command.as_value().any() | self.abort):
             m.d.sync += self.interrupt.eq(0)
         with m.Elif(was_busy & ~job.busy):
             m.d.sync += self.interrupt.eq(1)

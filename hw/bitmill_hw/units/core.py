@@ -11,10 +11,12 @@ from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.memory import fill_layout
 from bitmill_hw.units.unit import Unit
 
-CONTROL = data.StructLayout({"valid": 1, "keep": 1, "double": 1, "last": 1, "correction": 2})
+CONTROL = data.StructLayout(
+    {"valid": 1, "keep": 1, "double": 1, "last": 1, "heavy": 1, "correction": 2}
+)
 """A valid term adds to the sum so far (`keep`), to twice that (`double`), or to zero. `last` ends a
 tile, and also comes alone before an instruction's first. Only the bit array doubles, and takes a
-`correction`; to the others, `double` means `keep`."""
+`correction`; to the others, `double` means `keep`. A `heavy` term is not of the lowest planes."""
 
 
 class Combine(Enum):

@@ -19,15 +19,15 @@ from bitmill_hw.units.core import Core, Storage, lane_layout
 from bitmill_hw.units.delta import Delta
 from bitmill_hw.units.memory import fill_layout, table_ram
 from bitmill_hw.units.part import Lanes, Part, Surroundings, each, later
-from bitmill_hw.units.pipeline import any_of, choose, delay, delay_strobe, gate, register
+from bitmill_hw.units.pipeline import any_of, choose, delay, delay_strobe, gate
 from bitmill_hw.units.scaler import Borders, Scaler
 from bitmill_hw.units.slots import Places, Timeline, drain_layout, walk_layout
 from bitmill_hw.units.threshold import Thresholds
 from bitmill_hw.units.vector import VALUE_BITS
 from bitmill_hw.units.writer import Quantizer, Writer
 
-LEAST_LEAD = 4
-"""The cycles by which a tag must come before its sums, for their parameters to be fetched."""
+_LEAST_LEAD = 5
+"""The cycles by which a tag must come before the first part, for their parameters to be fetched."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,18 +114,29 @@ class Finisher:
         return sum(part.latency(self.frame) for part in parts if part)
 
     @property
+    def choosing(self) -> int:
+        """The cycles to choose among the cores' sums."""
+        return int(not self.frame.fabric.gates_in_adders)
+
+    @property
     def _unpadded_other(self) -> int | None:
-        scaled = self.lead + 1 + self._latency(self.sum_parts)
+        scaled = self.lead + self.choosing + self._latency(self.sum_parts)
         if self.affine and self.affine.multiplies:
             return scaled
         return scaled + self._latency([self.affine]) - 1 if self.shortcut else None
 
     @property
     def padding(self) -> int:
-        """Idle stages, where a second tensor could not otherwise be announced in time."""
+        """Idle stages, where parameters or a second tensor could not be asked for in time."""
         other = self._unpadded_other
         early = reader.probe_latency(self.frame) + self.notice + 2
-        return 0 if other is None else max(0, early - other)
+        return max(
+            0, _LEAST_LEAD - self.lead - self.choosing, 0 if other is None else early - other
+        )
+
+    @property
+    def sum_time(self) -> int:
+        return self.lead + self.choosing + self.padding
 
     @property
     def other_time(self) -> int | None:
@@ -134,7 +145,7 @@ class Finisher:
 
     @property
     def value_time(self) -> int:
-        return self.lead + 1 + self.padding + self._latency(self.sum_parts + self.value_parts)
+        return self.sum_time + self._latency(self.sum_parts + self.value_parts)
 
     @property
     def code_time(self) -> int:
@@ -195,7 +206,7 @@ class FinisherPipeline(wiring.Component):
         finisher, frame = self._finisher, self._finisher.frame
         timeline = Timeline(m, self.tag, list(self.orders), self.starts)
         fills = {memory: getattr(self, f"fill_{memory.key}") for memory in finisher.tables}
-        time = finisher.lead + 1 + finisher.padding
+        time = finisher.sum_time
         around = Surroundings(
             m, frame, timeline, fills, self._parameters(m, timeline, time), self._other(m, timeline)
         )
@@ -244,7 +255,7 @@ class FinisherPipeline(wiring.Component):
         return m
 
     def _sums(self, m: Module, timeline: Timeline) -> Lanes:
-        """Twice the sums of the slot's core, a cycle after they come."""
+        """Twice the sums of the slot's core."""
         finisher, frame = self._finisher, self._finisher.frame
         for index, core in enumerate(finisher.cores):
             tag, slot = (
@@ -257,10 +268,9 @@ class FinisherPipeline(wiring.Component):
         core, bits = timeline.field(finisher.lead, "core"), finisher.scaler.bits
 
         def chosen(row: int, channel: int) -> Value:
-            total = register(
-                m, signed(bits - 1), choose(core, [x[row][channel] for x in sums]), "sum"
-            )
-            return Cat(0, total).as_signed()
+            total = Signal(signed(bits - 1), name="sum")
+            m.d.comb += total.eq(choose(core, [x[row][channel] for x in sums]))
+            return Cat(0, delay(m, total, finisher.choosing)).as_signed()
 
         return [
             [chosen(row, channel) for channel in range(frame.channels)] for row in range(frame.rows)

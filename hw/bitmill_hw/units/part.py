@@ -7,7 +7,7 @@ from typing import Any
 from amaranth import Module, Value
 
 from bitmill_hw.frame import Frame, Memory
-from bitmill_hw.units.pipeline import delay
+from bitmill_hw.units.pipeline import delay_wide
 from bitmill_hw.units.slots import Timeline
 from bitmill_hw.units.unit import Unit
 
@@ -54,4 +54,4 @@ def each(lanes: Lanes, work: Callable[[Any, int, int], Value]) -> Lanes:
 
 
 def later(m: Module, lanes: Lanes, cycles: int, name: str) -> Lanes:
-    return each(lanes, lambda x, *_: delay(m, x, cycles, name=name))
+    return each(lanes, lambda x, *_: delay_wide(m, x, cycles, name=name))

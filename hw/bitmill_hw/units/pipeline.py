@@ -5,7 +5,7 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
-from amaranth import Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Signal, Value
 
 
 def _name(value: Any) -> str:
@@ -20,6 +20,14 @@ def delay(m: Module, value: Any, cycles: int = 1, *, name: str = "") -> Any:
         later = Signal(value.shape(), reset_less=True, name=name)
         m.d.sync += later.eq(value)
         value = later
+    return value
+
+
+def delay_wide(m: Module, value: Any, cycles: int, *, name: str) -> Any:
+    """Like `delay`, but always in flip-flops. As a shift register, each bit would take a LUT."""
+    for _ in range(cycles):
+        value = delay(m, value, name=name)
+        Value.cast(value).attrs["keep"] = 1
     return value
 
 
@@ -58,6 +66,20 @@ def gate(value: Value, enable: Value) -> Value:
     return value & enable.replicate(len(value))
 
 
+def add_to(steady: Value, late: Value, carry: Any = 0) -> Value:
+    """Their sum, as wide as the wider. Synthesis can fold the gates that make `late` into it.
+
+    For that, `steady` must be the operand that reaches the carry chain, and synthesis keeps the
+    operands' order only in a subtraction.
+    """
+    width = max(len(steady), len(late))
+    steady, late = (
+        Cat(x, (x[-1] if x.shape().signed else Const(0)).replicate(width - len(x)))
+        for x in (steady, late)
+    )
+    return (Cat(0, steady) - ~Cat(carry, late))[1:][:width]
+
+
 def any_of(values: Iterable[Value]) -> Value:
     return reduce(or_, values)
 
@@ -71,13 +93,19 @@ def choose(index: Value, options: list[Any]) -> Any:
     return level[0]
 
 
-def countdown(m: Module, name: str, count: Value, load: Value, moves: Value) -> Signal:
-    """A loop of ``count + 1`` iterations, which starts again by itself. High in its last one."""
+def countdown(
+    m: Module, name: str, count: Value, *, enable: Value, load: Value, steps: Any = 1
+) -> Signal:
+    """A loop of ``count + 1`` iterations, which starts again by itself. High in its last one.
+
+    `load` and `steps` count only while `enable` is high. So a whole nest of loops can share one
+    `enable`, which may come late in the cycle, since no logic follows it.
+    """
     left = Signal(len(count), reset_less=True, name=f"{name}_left")
     last = Signal(reset_less=True, name=f"{name}_last")
-    with m.If(load | moves):
-        with m.If(load | last):
+    with m.If(enable):
+        with m.If(load | last & steps):
             m.d.sync += [left.eq(count), last.eq(count == 0)]
         with m.Else():
-            m.d.sync += [left.eq(left - 1), last.eq(left == 1)]
+            m.d.sync += [left.eq(left - steps), last.eq(left == steps)]
     return last

@@ -10,7 +10,7 @@ from bitmill_hw.fabric import Logic
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.memory import table_ram
 from bitmill_hw.units.part import Lanes, Part, Surroundings, each
-from bitmill_hw.units.pipeline import delay, register, register_or_zero
+from bitmill_hw.units.pipeline import add_to, delay, register, register_or_zero
 from bitmill_hw.units.vector import VALUE_BITS
 
 
@@ -67,7 +67,7 @@ class Borders(Part):
 
         def add(x: Value, row: int, channel: int) -> Value:
             border = words[row].word_select(channel, self.bits).as_signed()
-            return register(m, x.shape(), x + border, "bordered_sum")
+            return register(m, x.shape(), add_to(border, x), "bordered_sum")
 
         return each(lanes, add)
 
@@ -102,8 +102,12 @@ class Scaler(Part):
     def entries(self, frame: Frame) -> dict[str, Any]:
         return {"scaler": data.StructLayout({"offset": self.bits, "shift": range(self.shift + 1)})}
 
+    @property
+    def _shifting(self) -> int:
+        return 1 + (self.shift > 0)
+
     def latency(self, frame: Frame) -> int:
-        return 2 + (self.saturates or self.halves)
+        return self._shifting + (self.saturates or self.halves)
 
     def logic(self, frame: Frame) -> Logic:
         options, address = self.shift.bit_length(), frame.address_bits(Memory.AFFINES)
@@ -119,16 +123,15 @@ class Scaler(Part):
         shifts = [delay(m, entry.shift, name="shift") for entry in entries]
 
         def scale(x: Value, row: int, channel: int) -> Value:
-            moved = register(m, signed(self.bits), x + entries[channel].offset, "offset_sum")
-            return register(
-                m, signed(max(self.bits, VALUE_BITS)), moved >> shifts[channel], "shifted"
-            )
+            x = register(m, signed(self.bits), add_to(entries[channel].offset, x), "offset_sum")
+            x = delay(m, x >> shifts[channel], self.shift > 0, name="shifted")
+            return Cat(x, x[-1].replicate(max(0, VALUE_BITS - self.bits))).as_signed()
 
-        lanes = each(lanes, scale)
-        if self.latency(around.frame) == 2:
+        lanes, time = each(lanes, scale), time + self._shifting
+        if not (self.saturates or self.halves):
             return lanes
-        saturate = timeline.field(time + 2, "saturate").any()
-        second = timeline.field(time + 1, "halves").any() & timeline.tag(time + 1).slot_ends
+        saturate = timeline.field(time, "saturate").any()
+        second = timeline.field(time - 1, "halves").any() & timeline.tag(time - 1).slot_ends
         second = delay(m, second, name="second_half")
 
         def narrow(x: Value, *_: int) -> Value:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from amaranth import Cat, Module, Mux, Signal, Value
+from amaranth import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -111,8 +111,10 @@ class SlotArbiter(wiring.Component):
             for last, x in zip(self.last_tile, self.drain, strict=True)
         ]
         rounds = choose(Mux(free, asking, owner), [drain.rounds for drain in self.drain])
-        slot_ends = countdown(m, "round", rounds, free, busy)
-        last_slot = countdown(m, "slot", choose(asking, counts), free, slot_ends)
+        slot_ends = countdown(m, "round", rounds, enable=Const(1), load=free)
+        last_slot = countdown(
+            m, "slot", choose(asking, counts), enable=Const(1), load=free, steps=slot_ends
+        )
         m.d.comb += [
             free.eq(~busy | slot_ends & last_slot),
             begins.eq(free & self.wants.any()),

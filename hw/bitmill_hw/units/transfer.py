@@ -8,7 +8,7 @@ from amaranth.lib import data
 
 from bitmill_hw.fabric import Logic, index_bits
 from bitmill_hw.frame import Frame, Memory
-from bitmill_hw.units.pipeline import countdown, wire
+from bitmill_hw.units.pipeline import countdown, gate, wire
 from bitmill_hw.units.unit import Unit
 
 
@@ -128,30 +128,31 @@ class Raster:
         self.address = Signal(len(order.address), reset_less=True, name="address")
         self.part = Signal(len(counts.part), reset_less=True, name="part")
         self.bank = Signal(range(frame.rows), reset_less=True, name="bank")
-        pixel_ends = countdown(m, "chunk", counts.chunk, start, advance)
-        next_pixel = wire(m, advance & pixel_ends, name="next_pixel")
-        last_part = countdown(m, "part", counts.part, start | next_pixel, advance)
-        last_x = countdown(m, "x", counts.x, start, next_pixel)
-        last_y = countdown(m, "y", counts.y, start, next_pixel & last_x)
+        enable = wire(m, start | advance, name="moves")
+        pixel_ends = countdown(m, "chunk", counts.chunk, enable=enable, load=start)
+        last_part = countdown(m, "part", counts.part, enable=enable, load=start | pixel_ends)
+        last_x = countdown(m, "x", counts.x, enable=enable, load=start, steps=pixel_ends)
+        line_ends = wire(m, pixel_ends & last_x, name="line_ends")
+        last_y = countdown(m, "y", counts.y, enable=enable, load=start, steps=line_ends)
         self.slot_ends = wire(m, last_part | pixel_ends, name="slot_ends")
-        self.last = wire(m, pixel_ends & last_x & last_y, name="last")
+        self.last = wire(m, line_ends & last_y, name="last")
         early = (order.flush == Flush.PIXEL) | (order.flush == Flush.LINE) & last_x
         self.flushes = wire(m, self.last | pixel_ends & early, name="flushes")
         m.d.sync += self.running.eq(start | self.running & ~(advance & self.last))
 
         jump = jumps.pixel
         if frame.rows > 1:
-            restart = start | next_pixel & last_x
-            last_phase = countdown(m, "phase", counts.phase, restart, next_pixel)
-            last_bank = self.bank == frame.rows - 1
-            with m.If(restart):
-                m.d.sync += self.bank.eq(0)
-            with m.Elif(next_pixel & last_phase):
-                m.d.sync += self.bank.eq(Mux(last_bank, 0, self.bank + 1))
+            restart = start | line_ends
+            last_phase = countdown(
+                m, "phase", counts.phase, enable=enable, load=restart, steps=pixel_ends
+            )
+            last_bank, turns = self.bank == frame.rows - 1, pixel_ends & last_phase
+            with m.If(enable):
+                m.d.sync += self.bank.eq(gate(self.bank + turns, ~(restart | turns & last_bank)))
             jump = Mux(last_x, jumps.line, Mux(last_phase & ~last_bank, jumps.bank, jump))
         with m.If(start):
             m.d.sync += self.address.eq(order.address)
         with m.Elif(advance & self.slot_ends):
             m.d.sync += self.address.eq(self.address + Mux(pixel_ends, jump, Cat(~paired, paired)))
-        with m.If(start | advance):
-            m.d.sync += self.part.eq(Mux(start | self.slot_ends, 0, self.part + 1))
+        with m.If(enable):
+            m.d.sync += self.part.eq(gate(self.part + 1, ~(start | self.slot_ends)))

@@ -11,6 +11,7 @@ from bitmill_hw.fabric import Logic
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.core import Combine, Core, Storage
 from bitmill_hw.units.memory import table_ram
+from bitmill_hw.units.multiplier import multiplier_latency, multiply
 from bitmill_hw.units.pipeline import choose, delay
 
 VALUE_BITS = 16
@@ -62,8 +63,11 @@ class VectorCore(Core):
         """From the operands to their weights."""
         return max(frame.read_latency * bool(self.tables(frame)), 2 * self.picks)
 
+    def product_latency(self, frame: Frame) -> int:
+        return multiplier_latency(frame) if self.weight_bits else 0
+
     def ready(self, frame: Frame) -> int:
-        return self.operand_latency(frame) + bool(self.weight_bits) + 2
+        return self.operand_latency(frame) + self.product_latency(frame) + 2
 
     def drained(self, frame: Frame) -> int:
         return 0
@@ -107,7 +111,7 @@ class VectorUnit(wiring.Component):
         m = Module()
         core, frame = self._core, self._frame
         mode = {x: delay(m, self.combine == x, name=x.name.lower()) for x in Combine}
-        lead, multiplying = core.operand_latency(frame), int(core.weight_bits > 0)
+        lead, multiplying = core.operand_latency(frame), core.product_latency(frame)
         control = delay(m, self.control, lead + multiplying)
         first = ~(control.keep | control.double)
         summing = delay(m, mode[Combine.SUM] | mode[Combine.WEIGH], name="summing")
@@ -129,7 +133,7 @@ class VectorUnit(wiring.Component):
                 total = Signal(core.sum_shape(), reset_less=True, name="sum")
                 term, takes = value.as_signed(), control.valid
                 if multiplying:
-                    term = delay(m, term * factors[channel], name="product")
+                    term = multiply(m, frame, term, factors[channel])
                 if core.maximum:
                     larger = term[:VALUE_BITS].as_signed() > total[:VALUE_BITS].as_signed()
                     better = empty | (larger ^ minima[channel])
@@ -157,7 +161,7 @@ class VectorUnit(wiring.Component):
         bits = len(word) // frame.channels
         weights = [word.word_select(channel, bits) for channel in range(frame.channels)]
         factors = [Mux(weighs, weight, 1).as_signed() for weight in weights]
-        minima = [delay(m, x[0], bool(core.weight_bits), name="minimum") for x in weights]
+        minima = [delay(m, x[0], core.product_latency(frame), name="minimum") for x in weights]
         return factors, minima
 
     def _picked(self, m: Module, values: list[Value], picks: Value, lead: int) -> list[Value]:

@@ -113,12 +113,14 @@ class Nest:
 
 
 class Walker(wiring.Component):
-    """Steps through an instruction's loops, one term in each cycle that `advance` is high.
+    """Steps through an instruction's loops, one term in each cycle that it may.
 
     Members
     -------
-    running, tile_ends, last_tile : Out
-        Of the step that `advance` would take.
+    pause : In
+        It must not step in the next cycle.
+    wants, last_tile, granted : Out, Out, In
+        Its next step ends a tile; that tile has the last channels; and it may take such a step.
     window, taps, control, planes, weight_address : Out
         ``nest.latency`` cycles after the step. `planes` is its activation and weight plane.
     place, placed : Out
@@ -132,10 +134,10 @@ class Walker(wiring.Component):
             {
                 "instruction": In(data.StructLayout(nest.fields())),
                 "start": In(1),
-                "advance": In(1),
+                "pause": In(1),
+                "granted": In(1),
                 "fill": In(fill_layout(nest.frame, nest.taps, nest.sections)),
-                "running": Out(1),
-                "tile_ends": Out(1),
+                "wants": Out(1),
                 "last_tile": Out(1),
                 "window": Out(nest.window),
                 "taps": Out(data.ArrayLayout(nest.tap, nest.groups)),
@@ -149,18 +151,27 @@ class Walker(wiring.Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        nest, order, start, advance = self._nest, self.instruction, self.start, self.advance
+        nest, order, start = self._nest, self.instruction, self.start
         counts, late = order.counts, nest.latency
 
-        term_last = countdown(m, "term", counts.term, start, advance)
+        running, ready, advance = Signal(), Signal(), Signal()
+        term_last = countdown(m, "term", counts.term, enable=start | advance, load=start)
         planes, step_last, fresh = self._planes(m, advance & term_last)
-        m.d.comb += self.tile_ends.eq(term_last & step_last)
-        ends = wire(m, advance & self.tile_ends, name="ends")
+        tile_ends = term_last & step_last
+        m.d.comb += [
+            self.wants.eq(ready & tile_ends),
+            advance.eq(ready & (~tile_ends | self.granted)),
+        ]
+        ends = wire(m, self.wants & self.granted, name="ends")
         lasts: list[Value] = []
         for name in ("pool", "x", "y", "tile"):
-            lasts.append(countdown(m, name, counts[name], start, ends & Cat(lasts).all()))
+            steps = Cat(lasts).all()
+            lasts.append(
+                countdown(m, name, counts[name], enable=start | ends, load=start, steps=steps)
+            )
         m.d.comb += self.last_tile.eq(lasts[-1])
-        m.d.sync += self.running.eq(start | self.running & ~(ends & Cat(lasts).all()))
+        goes_on = start | running & ~(ends & Cat(lasts).all())
+        m.d.sync += [running.eq(goes_on), ready.eq(goes_on & ~self.pause)]
         move = Signal(Move)
         m.d.comb += move.eq(Move.END)
         for kind, last in reversed(list(zip(Move, lasts, strict=False))):
@@ -171,12 +182,13 @@ class Walker(wiring.Component):
         begun = Signal(reset_less=True)
         in_step = Signal(reset_less=True)
         with m.If(start | advance):
-            m.d.sync += [begun.eq(~start & ~self.tile_ends), in_step.eq(~start & ~term_last)]
+            m.d.sync += [begun.eq(~start & ~tile_ends), in_step.eq(~start & ~term_last)]
         m.d.comb += [
             control.valid.eq(advance),
             control.keep.eq(in_step | ~fresh),
             control.double.eq(begun & ~in_step & fresh),
             control.last.eq(ends | start),
+            control.heavy.eq(planes.as_value().any()),
             control.correction.eq(order.corrections[planes.weight == counts.weight_plane]),
         ]
         m.d.comb += self.control.eq(delay(m, control, late))

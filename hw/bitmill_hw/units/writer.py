@@ -93,11 +93,8 @@ class Writer(Unit):
         whole = early.slot_ends | timeline.field(time - 1, "halves").any()
         writes = early.valid & whole & (early.place.move != Move.POOL)
         wanted = gate(timeline.field(time - 1, "writes").as_value(), writes)
-        wanted, busy = (
-            delay_strobe(m, wanted, name="wanted"),
-            delay_strobe(m, wanted.any(), name="busy"),
-        )
-        m.d.comb += insert.ready.eq(~busy)
+        m.d.sync += insert.ready.eq(wanted == 0)
+        wanted, busy = delay_strobe(m, wanted, name="wanted"), ~insert.ready
         given, live = insert.payload, self.live(around, time)
         if self.decodes:
             values = self._decoded(around, time, values, codes)

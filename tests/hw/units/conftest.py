@@ -3,7 +3,7 @@ import pytest
 from amaranth import Module
 from amaranth.lib.memory import Memory
 
-from bitmill_hw.units import backing, memory
+from bitmill_hw.units import backing, memory, multiplier, pipeline
 
 
 def _two_ports(m, depth, ports):
@@ -35,7 +35,7 @@ def _one_port(m, depth, ports):
 
 
 @pytest.fixture(autouse=True)
-def behavioural_rams(monkeypatch):
+def behavioural_cells(monkeypatch):
     """Amaranth's simulator cannot run the Verilog ones."""
 
     def instantiate(m, module, name, depth, **ports):
@@ -44,6 +44,7 @@ def behavioural_rams(monkeypatch):
 
     for user in memory, backing:
         monkeypatch.setattr(user, "instantiate", instantiate)
+    monkeypatch.setattr(multiplier, "own_register", pipeline.delay)
 
 
 @pytest.fixture

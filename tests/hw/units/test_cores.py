@@ -50,13 +50,19 @@ def sums(core, frame, rng, words, ports, control=lambda term: {"keep": 1}):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("array", "channels"), [("3x4x6", 2), ("2x20x4", 4)])
-def test_the_bit_array_sums_planes_by_horners_rule(rng, family, array, channels):
+@pytest.mark.parametrize(
+    ("array", "channels", "planes"), [("3x4x6", 2, 3), ("2x20x4", 4, 2), ("2x4x16", 2, 1)]
+)
+def test_the_bit_array_weighs_each_pair_of_planes(rng, family, array, channels, planes):
     frame = gateware.frame(array, channels, family=family)
     rows, columns, lanes = frame.rows, frame.array.columns, frame.array.lanes
-    core = BitCore(activation_bits=1, weight_bits=1, accumulator_bits=14)
+    core = BitCore(activation_bits=planes, weight_bits=1, accumulator_bits=14)
     a, w = rng.integers(2, size=(TERMS, rows, lanes)), rng.integers(2, size=(TERMS, lanes, columns))
-    doubles, corrections = rng.random(TERMS) < 0.4, rng.integers(3, size=TERMS)
+    corrections, exponents = rng.integers(3, size=TERMS), np.zeros(TERMS, int)
+    for tile in TILES:
+        falls = np.cumsum(rng.random(len(tile) - 1) < 0.4)[::-1]
+        exponents[tile.start : tile.stop - 1] = np.minimum(falls, planes - 1)
+    assert exponents.max() == planes - 1
     w0, w1 = np.split(w, 2, axis=1)
     stored = np.concatenate([w1, w0 == w1], axis=1)
     words = [
@@ -67,13 +73,14 @@ def test_the_bit_array_sums_planes_by_horners_rule(rng, family, array, channels)
         return {"operands": [packed(row, 1) for row in a[term]]}
 
     def control(term):
-        double = int(doubles[term])
-        return {"keep": 1 - double, "double": double, "correction": int(corrections[term])}
+        double = int(exponents[term] < exponents[term - 1])
+        flags = {"keep": 1 - double, "double": double, "heavy": int(exponents[term] > 0)}
+        return flags | {"correction": int(corrections[term])}
 
     # Twice the products, the weights' offset, and the value with no activation bit set.
     offsets = corrections[:, None, None] * (lanes // 2 - a.sum(axis=2, keepdims=True))
     terms = 2 * a @ w + offsets + 2 * (w0 + w1 == 0).sum(axis=1, keepdims=True)
-    expected = [sum(terms[k] << doubles[k + 1 : tile.stop].sum() for k in tile) for tile in TILES]
+    expected = [sum(terms[k] << exponents[k] for k in tile) for tile in TILES]
     found = sums(core, frame, rng, words, ports, control)
     np.testing.assert_array_equal(found, np.reshape(expected, found.shape))
 

@@ -21,16 +21,23 @@ def walked(rng, nest, order):
         await gateware.fill(ctx, walker.fill, nest.sections, [[k] for k in range(40)])
         ctx.set(walker.instruction, order)
         await gateware.pulse(ctx, walker.start)
-        advances = [False] * nest.latency
-        while ctx.get(walker.running) or any(advances[-nest.latency - 3 :]):
-            advances.append(bool(ctx.get(walker.running) and rng.random() < 0.7))
-            ctx.set(walker.advance, advances[-1])
-            assert ctx.get(walker.control.valid) == advances[-1 - nest.latency]
+        grants = [0] * nest.latency
+        paused, moving = [False] * (nest.latency + 1), True
+        while moving:
+            paused.append(rng.random() < 0.3)
+            ctx.set(walker.pause, paused[-1])
+            ctx.set(walker.granted, rng.random() < 0.7)
+            grants.append(ctx.get(walker.wants & walker.granted))
+            assert not (ctx.get(walker.control.valid) and paused[-2 - nest.latency])
+            ends = ctx.get(walker.control.valid & walker.control.last)
+            assert ends == grants[-1 - nest.latency]
+            moving = not places or places[-1].move != Move.END.value
             if ctx.get(walker.control.valid):
                 steps.append([ctx.get(port) for port in outputs])
             if ctx.get(walker.placed):
                 places.append(ctx.get(walker.place))
             await ctx.tick()
+        assert not ctx.get(walker.wants)
 
     gateware.simulate(walker, bench)
     return steps, places
@@ -70,6 +77,7 @@ def test_it_visits_every_term_of_every_tile_once(rng, family, terms, planes, loo
             assert (window.address, window.y) == (7 + ACROSS * x + DOWN * y, 4 + 2 * y)
             assert list(window.x) == [2 * x, 2 * x + 1]
             assert control.correction == 1 + (plane.weight == planes[1] - 1)
+            assert control.heavy == (plane.activation + plane.weight > 0)
             growth = control.keep + 2 * control.double
             factors = {key: growth * factor for key, factor in factors.items() if growth}
             factors[taps[0].offset, weight, plane.activation] = 1
