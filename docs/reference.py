@@ -25,7 +25,7 @@ COMMANDS = {
     "train": ("bitmill.train.fit", "training.md"),
     "import": ("bitmill.qonnx.load_with_report", "brevitas.md"),
     "export": ("bitmill.cpu.export", "cpu.md"),
-    "inspect": ("bitmill.summary.summarize", "data.md#inspect"),
+    "inspect": ("bitmill.summary.summarize", "deploying.md#3-check-it-on-your-computer"),
     "run": ("bitmill.prediction.predict", "data.md#run"),
     "eval": ("bitmill.evaluation.evaluate", "data.md#eval"),
     "generate": ("bitmill_boards.generate", "generating.md"),
