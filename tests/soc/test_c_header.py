@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import bitmill_boards
 import bitmill_hw
 from bitmill import BitmillError, golden
 from bitmill.model import BIPOLAR, INPUT, Input, Rounding, signed, unsigned
@@ -16,6 +15,7 @@ from bitmill_hw.header import c_header
 from bitmill_sim.executable import verilate
 from support import boards, designs
 from support.random_models import Builder, graph, threshold_network
+from support.soc import lint, output_stream
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "soc"
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
@@ -40,18 +40,6 @@ int main(void) {
   return 0;
 }
 """
-
-
-def output_stream(model, program, layers):
-    """What docs/soc.md says that the core sends, made without the driver."""
-    parts, word = [], program.design.bus_bits // 8
-    for name in dict.fromkeys(output.layer for output in model.outputs):
-        kind = model.types[name]
-        values = np.moveaxis(layers[name], 1, 3).reshape(len(layers[name]), -1)
-        short = kind.low >= -(1 << 15) and kind.high < 1 << 15
-        data = values.astype("<i2" if short else "<i4", order="C").view(np.uint8)
-        parts.append(np.pad(data, ((0, -len(data) % program.batch), (0, -data.shape[1] % word))))
-    return np.hstack(parts).tobytes()
 
 
 def through_c(model, x, design, folder):
@@ -142,9 +130,11 @@ def test_channels_last_a_softmax_and_awkward_class_names(tmp_path, activation):
 
 def test_a_c_program_drives_the_verilated_core(tmp_path):
     model, x = boards.two_layers()
-    folder = bitmill_boards.generate(tmp_path, "ulx3s-85f", [model], "2x2x16").folder
+    folder = tmp_path
+    bitmill_hw.generate(folder, [model], "2x2x16", bitmill_hw.Budget(bus_bits=32))
     bitmill_hw.compile_to(model, folder, folder)
     generated = folder / "bitmill_accelerator.v", folder / "bitmill_model.h"
+    assert lint(generated[0], EXAMPLE / "peripheral.v") == ""
     example = (EXAMPLE / name for name in ("peripheral.v", "firmware.c", "processor.cpp"))
     soc = verilate("bitmill_peripheral", {p.name: p.read_bytes() for p in (*generated, *example)})
     results = subprocess.check_output([soc], input=x.tobytes(), timeout=60)
