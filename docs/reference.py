@@ -70,7 +70,8 @@ API = {
         bitmill.detection.evaluate bitmill.detection.shapes.write""",
     "The accelerator": """
         bitmill_hw.generate bitmill_hw.Budget bitmill_hw.size_design bitmill_hw.Design.load
-        bitmill_hw.compile_to bitmill_hw.compile_model bitmill_hw.performance.forecast""",
+        bitmill_hw.compile_to bitmill_hw.compile_model bitmill_hw.performance.forecast
+        bitmill_hw.litex.add_accelerator""",
     "Simulation": """
         bitmill_sim.simulate bitmill_sim.Report bitmill_sim.page.write_page bitmill_sim.VirtualBoard
         bitmill_sim.checkup.check_tools""",

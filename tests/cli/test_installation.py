@@ -36,9 +36,12 @@ def test_the_wheel_has_every_file_of_every_package(tmp_path):
     }
 
 
-def test_every_import_is_a_declared_dependency():
+@pytest.mark.parametrize("extra", [None, "litex"])
+def test_every_import_is_a_declared_dependency(extra):
     imported = set()
     for path in (path for package in PACKAGES for path in package.rglob("*.py")):
+        if (path.parent.name == "litex") != bool(extra):
+            continue
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.partition(".")[0] for alias in node.names}
@@ -46,7 +49,9 @@ def test_every_import_is_a_declared_dependency():
                 imported.add(node.module.partition(".")[0])
     # pynq is on the board's own image.
     imported -= {*sys.stdlib_module_names, *(package.name for package in PACKAGES), "pynq"}
-    declared = {canonicalize_name(Requirement(x).name) for x in PROJECT["project"]["dependencies"]}
+    project = PROJECT["project"]
+    required = project["dependencies"] + project["optional-dependencies"].get(extra, [])
+    declared = {canonicalize_name(Requirement(x).name) for x in required}
     homes = metadata.packages_distributions()
     assert not [
         name for name in imported if declared.isdisjoint(map(canonicalize_name, homes[name]))
