@@ -37,7 +37,7 @@ class Bridge(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         bus, inputs, outputs = self.s_axi, self.s_axis, self.m_axis
-        word, filled = self._gather(m)
+        word, filled, fills = self._gather(m)
         command, forwarding, reading = Signal(COMMAND, reset_less=True), Signal(), Signal()
         valid = reading & bus.rvalid | forwarding & outputs.tvalid
         choices = [(command.register == at >> 2, x) for at, x in self._readable.items()]
@@ -80,10 +80,13 @@ class Bridge(wiring.Component):
                 with m.If(bus.bvalid):
                     m.next = "decode"
             with m.State(Operation.STREAM.name):
-                m.d.comb += [forwarding.eq(1), inputs.tvalid.eq(filled & ~self.interrupt)]
+                m.d.comb += forwarding.eq(1)
+                with m.If(fills):
+                    m.d.sync += inputs.tvalid.eq(1)
                 # A job that has ended early takes no more, so the rest of its input is dropped.
                 with m.If(filled & (inputs.tready | self.interrupt)):
-                    m.d.sync += [filled.eq(0), command.more.eq(command.more - 1)]
+                    m.d.sync += [filled.eq(0), inputs.tvalid.eq(0)]
+                    m.d.sync += command.more.eq(command.more - 1)
                     with m.If(command.more == 0):
                         m.next = "decode"
             with m.State(Operation.FINISH.name):
@@ -92,8 +95,9 @@ class Bridge(wiring.Component):
                     m.next = "decode"
         return m
 
-    def _gather(self, m: Module) -> tuple[Signal, Signal]:
-        """Join beats into a bus word. Returns it, and a flag that its user must lower."""
+    def _gather(self, m: Module) -> tuple[Signal, Signal, Value]:
+        """Join beats into a bus word. Returns it, a flag that its user must lower, and whether that
+        flag is about to rise."""
         beat, word, filled = (
             self.commands,
             Signal.like(self.s_axis.tdata, reset_less=True),
@@ -105,7 +109,7 @@ class Bridge(wiring.Component):
         with m.If(beat.valid & ~filled):
             m.d.sync += word.eq(Cat(word[len(beat.payload) :], beat.payload))
             m.d.sync += [part.eq(part + 1), filled.eq(part == parts - 1)]
-        return word, filled
+        return word, filled, beat.valid & ~filled & (part == parts - 1)
 
     def _scatter(self, m: Module, choices: Sequence[tuple[Value, Value]], valid: Value) -> Value:
         """Cut the first chosen word into answers. Returns whether it is now taken whole."""

@@ -31,8 +31,7 @@ class AxiPort(wiring.Component):
         m.submodules.read = read = SyncFIFOBuffered(width=bits + 1, depth=_READ_WORDS + 1)
         m.d.comb += [
             written.w_data.eq(axi.wdata),
-            written.w_en.eq(axi.wvalid),
-            axi.wready.eq(written.w_rdy),
+            written.w_en.eq(axi.wvalid & axi.wready),
             native.write_word.eq(written.r_data),
             written.r_en.eq(native.take),
             read.w_data.eq(native.read_word.payload),
@@ -41,10 +40,13 @@ class AxiPort(wiring.Component):
             axi.rvalid.eq(read.r_rdy),
             read.r_en.eq(axi.rready),
         ]
+        # Much of the core waits on this, so it comes straight from a flip-flop.
+        room = (written.level < written.depth - taken for taken in (1, 0))
+        m.d.sync += axi.wready.eq(Mux(written.w_en, *room))
         unanswered = Signal(3)
         m.d.sync += unanswered.eq(unanswered + native.written - (axi.bvalid & axi.bready))
         m.d.comb += axi.bvalid.eq(unanswered != 0)
-        self._cut(m, "aw", native.writes, 0, axi.wvalid & axi.wready, ~unanswered[-1])
+        self._cut(m, "aw", native.writes, 0, written.w_en, ~unanswered[-1])
         self._cut(m, "ar", native.reads, _READ_WORDS, axi.rvalid & axi.rready, 1)
         return m
 
