@@ -33,6 +33,8 @@ class Memory(Enum):
     BACKING = 13
     """Not a RAM of the core's own, but whatever the design has behind it."""
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and took a third of sizing's time.
+
     @property
     def key(self) -> str:
         """Its name in ``design.json``."""

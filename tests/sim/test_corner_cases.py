@@ -1,8 +1,23 @@
 """Networks of shapes that random graphs seldom have, on every general design."""
 
+import numpy as np
 import pytest
 
-from bitmill.model import BIPOLAR, INPUT, TERNARY, WIDE, Flatten, SumPool, odd, signed, unsigned
+from bitmill.model import (
+    BIPOLAR,
+    INPUT,
+    TERNARY,
+    WIDE,
+    Affine,
+    Flatten,
+    Layer,
+    Model,
+    Output,
+    SumPool,
+    odd,
+    signed,
+    unsigned,
+)
 from bitmill_hw.driver import Device
 from support import designs
 from support.random_models import Builder
@@ -112,6 +127,16 @@ def tall_average():
     return builder.model(), builder.x
 
 
+def tall_pools_of_wide_values():
+    """Sums along the rows outgrow 16 bits, and no cramped design holds the map."""
+    builder = Builder(13, (2, 40, 12), signed(8))
+    wide = builder.layer(affine=WIDE)
+    whole = builder.layer(SumPool(kernel=(40, 12), stride=(1, 1)))
+    window = {"kernel": (9, 5), "stride": (7, 3), "padding": (2, 1, 3, 2)}
+    sums = builder.layer(SumPool(**window), source=wide, affine=signed(8))
+    return builder.model(whole, sums, builder.layer(source=wide, pool=window)), builder.x
+
+
 def a_tensor_added_to_itself():
     builder = Builder(12, (3, 4, 5), signed(8))
     wide = builder.layer(affine=WIDE)
@@ -123,10 +148,31 @@ def a_tensor_added_to_itself():
 CORNERS = [
     one_pixel, mostly_padding, flattened_input, every_layer_an_output, unused_branch,
     strides_past_the_image, larger_than_the_memories, huge, one_line, depthwise_block,
-    depthwise_with_its_own_padding, tall_average, a_tensor_added_to_itself,
+    depthwise_with_its_own_padding, tall_average, tall_pools_of_wide_values,
+    a_tensor_added_to_itself,
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize("make", CORNERS)
 def test_corner_cases_are_exact(device, make):
     designs.assert_every_layer(device, *make())
+
+
+def test_a_sum_over_long_rows_of_the_widest_values_is_exact():
+    builder = Builder(14, (2, 9, 300), unsigned(8))
+    ones = np.ones(2, np.int16)
+    stretch = Affine(
+        offset=0 * ones, pre_shift=0 * ones, positive=[257, -257], negative=ones,
+        bias=[WIDE.low, WIDE.high], shift=0, encoding=WIDE, low=WIDE.low, high=WIDE.high,
+    )  # fmt: skip
+    pool = SumPool(kernel=(9, 300), stride=(1, 1))
+    model = Model(
+        input=builder.input,
+        layers=[
+            Layer(name="wide", source=INPUT, affine=stretch),
+            Layer(name="sum", source="wide", gather=pool),
+        ],
+        outputs=[Output(layer="sum", scale=[1, 1], bias=[0, 0], source_shape=(2,))],
+    )
+    with designs.running(designs.ROOMY) as simulator:
+        designs.assert_every_layer(Device(designs.ROOMY, simulator), model, builder.x)

@@ -63,7 +63,8 @@ def in_bands(steps: Sequence[Work], count: int, alignment: Mapping[Work, int]) -
     for held in written | oldest:
         done = written[held] if held in written else progress[held]
         first = np.minimum(oldest.get(held, done), done)[:-1]
-        ahead = np.append(done[2:], done[-1])
+        # The band ahead is the next in which the writer has any rows.
+        ahead = done.take(done.searchsorted(done[1:], "right"), mode="clip")
         # A transfer is cut where its ring starts again, which must not be within a beat.
         rows = math.lcm(*(alignment[x] for x in passages if x.held == held))
         least, roomy = (max(1, int((stop - first).max())) for stop in (done[1:], ahead))

@@ -15,6 +15,8 @@ from bitmill_hw.compiler.tensors import Packed
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.sequencer import Engine, When
 
+_LONGEST_TURN = 6000
+
 
 class Made(NamedTuple):
     """Marks the point at which some rows of a tensor are whole in their buffer."""
@@ -58,6 +60,12 @@ class Emission:
         self._plan, self._stager = plan, plan.stager
         self._machine, self._turns = isa.machine(plan.stager.design), Turns(plan.residency)
         self._backing = self._back_tensors()
+        # Work that goes on a batch ahead needs turns on the engine that the rest has too.
+        ahead = plan.stager.work[: len(plan.head.steps)] if plan.head else []
+        shares = any(
+            isinstance(x, Step) and plan.stager.tasks[x].engine == Engine.COMPUTE for x in ahead
+        )
+        self._longest = _LONGEST_TURN if shares else 1 << 60
         self.stages = []
         for stage in [plan.head, *plan.body] if plan.head else plan.body:
             self.stages.append(list(self._stage(stage)))
@@ -99,6 +107,9 @@ class Emission:
         stager, progress = self._stager, stage.bands.progress
         buffers = {held: self._plan.buffer(held, stage) for held in stage.bands.lines}
         measuring: list[Compute] = []
+        if stage.count > 1:
+            steps = stager.work[stage.steps.start : stage.steps.stop]
+            self._turns.keep_together(stager.tasks[x] for x in steps if isinstance(x, Step))
 
         def moved(held: Held, layer: str, rows: range, outward: bool) -> Iterator[TensorTransfer]:
             return tensor_transfers(
@@ -158,11 +169,10 @@ class Emission:
         alike = [buffers[held] for held in (*step.writes, *step.reads[1:] * (not step.broadcasts))]
         for tiles in self._plan.residency.chunks(task):
             for piece in task.pieces:
-                parts = [
-                    numbers
-                    for part in _unwrapped(rows, alike)
-                    if (numbers := piece.rows.within(part))
-                ]
+                each = task.work[2] * len(tiles) / task.kernel.tiles / step.result.height
+                most = max(1, int(self._longest / each))
+                runs = [piece.rows.within(part) for part in _unwrapped(rows, alike)]
+                parts = [run[k : k + most] for run in runs for k in range(0, len(run), most)]
                 tables: dict[Memory, range] = {}
                 for table, start in self._plan.residency.reads(task, piece, tiles) if parts else ():
                     address, absent = self._turns.place(table)

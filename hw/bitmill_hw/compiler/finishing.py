@@ -53,12 +53,18 @@ class Finish:
 
     @property
     def most_levels(self) -> int:
-        """After a retraining, a staircase may turn, and take steps twice. One of many steps is
-        given room only for a dip, unless it turns already."""
+        """After a retraining, a staircase may turn, and take each step twice."""
         assert self.threshold
-        levels, steps = self.threshold.levels.shape[1], self.threshold.encoding.count - 1
-        turns = steps if levels > steps else min(steps, _DIP_STEPS)
-        return max(levels, steps + turns)
+        return max(self.threshold.levels.shape[1], 2 * (self.threshold.encoding.count - 1))
+
+    @property
+    def reserved_levels(self) -> int:
+        """Those that need room on chip. A staircase of many even steps comes from a straight line,
+        which no retraining bends, so it is given room only for a dip."""
+        assert self.threshold
+        if not self.step.has_even_steps:
+            return self.most_levels
+        return min(self.most_levels, self.threshold.levels.shape[1] + _DIP_STEPS)
 
     @property
     def pool(self) -> int:

@@ -12,7 +12,7 @@ from fractions import Fraction
 from bitmill.model import INPUT, Model, Threshold
 from bitmill_hw.compiler import moves
 from bitmill_hw.compiler.lowering import Choices, Lowering, takes_batches
-from bitmill_hw.compiler.steps import Held, Job, Passage, Step, Tensor
+from bitmill_hw.compiler.steps import LARGE_ELEMENTS, Held, Job, Passage, Step, Tensor
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.core import Combine
 
@@ -133,6 +133,7 @@ def _fuse(work: list[Step | Passage]) -> list[Step | Passage]:
             if (
                 plain
                 and isinstance(maker, Step)
+                and not _is_large_pool(maker)
                 and maker.homes == (Memory.VALUES,)
                 and step.source.span == step.result.span
             ):
@@ -141,6 +142,11 @@ def _fuse(work: list[Step | Passage]) -> list[Step | Passage]:
                 continue
         fused.append(step)
     return fused
+
+
+def _is_large_pool(step: Step) -> bool:
+    """Its result is apt to leave the chip, and codes are quicker to make later than to carry."""
+    return step.combine == Combine.MAXIMUM and step.result.type.size > LARGE_ELEMENTS
 
 
 def _is_lone_threshold(step: Step) -> bool:

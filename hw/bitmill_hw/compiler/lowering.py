@@ -23,12 +23,10 @@ from bitmill.model import (
     Ternarize,
     Threshold,
 )
-from bitmill_hw.compiler import axes, moves
+from bitmill_hw.compiler import axes, moves, pools
 from bitmill_hw.compiler.steps import Filters, Run, Step, Tensor
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.core import Combine
-
-_TALLEST_WINDOW = 8
 
 
 @dataclass(frozen=True)
@@ -116,8 +114,7 @@ class Lowering:
             )
         elif layer.pool:
             pooled = self._emit(steps, unpooled) if layer.gather or finishes else source
-            steps = [self._windows(pooled, layer.pool, result.type)]
-            steps[0].combine, steps[0].minimum = Combine.MAXIMUM, layer.pool.minimum
+            steps = [self._max_pool(pooled, layer.pool)]
         self.tensors[layer.name] = self._emit(steps, result)
 
     def _emit(self, steps: Sequence[Step], result: Tensor) -> Tensor:
@@ -167,22 +164,27 @@ class Lowering:
                 assert_never(op)
 
     def _sum_pool(self, source: Tensor, op: SumPool, kind: TensorType) -> Step:
-        """A tall window is summed along its rows first, so they need not be on chip at once."""
-        across = SumPool(
-            kernel=(1, op.kernel[1]),
-            stride=(1, op.stride[1]),
-            padding=(0, op.padding[1], 0, op.padding[3]),
-        )
-        partial = Tensor(self._layer, across.result(source.type))
-        if op.kernel[0] <= _TALLEST_WINDOW or op.kernel[1] == 1 or partial.halves > 1:
+        if not pools.is_tall(op):
             return self._windows(source, op, kind)
-        self._emit([self._windows(source, across, partial.type)], partial)
-        down = SumPool(
-            kernel=(op.kernel[0], 1),
-            stride=(op.stride[0], 1),
-            padding=(op.padding[0], 0, op.padding[2], 0),
-        )
-        return self._windows(partial, down, kind)
+        across, down = pools.split(op)
+        step = self._windows(source, across, across.result(source.type))
+        partial = Tensor(self._layer, step.sums)
+        if partial.halves == 1:
+            return self._windows(self._emit([step], partial), down, kind)
+        steps, partial = pools.in_halves(step)
+        return pools.joining_halves(self._windows(self._emit(steps, partial), down, kind), op)
+
+    def _max_pool(self, source: Tensor, op: MaxPool) -> Step:
+        if pools.is_tall(op):
+            across, op = pools.split(op)
+            step = self._maximum(source, across)
+            source = self._emit([step], Tensor(self._layer, step.sums))
+        return self._maximum(source, op)
+
+    def _maximum(self, source: Tensor, op: MaxPool) -> Step:
+        step = self._windows(source, op, op.result(source.type))
+        step.combine, step.minimum = Combine.MAXIMUM, op.minimum
+        return step
 
     def _in_every_bank(self, tensor: Tensor) -> Tensor:
         rows = self._choices.rows

@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.limits import DoesNotFit
+from bitmill_hw.compiler.partition import LARGE, HandOver, Partition, spills
 from bitmill_hw.compiler.stages import Stage, Stager
-from bitmill_hw.compiler.steps import Held, Job, Passage, Step
+from bitmill_hw.compiler.steps import LARGE_ELEMENTS, Held, Job, Passage, Step
 from bitmill_hw.compiler.tables import Residency
 from bitmill_hw.compiler.tasks import Task
 from bitmill_hw.design import Design
@@ -17,15 +19,11 @@ from bitmill_hw.frame import TENSOR_MEMORIES, Memory
 from bitmill_hw.units.core import Combine
 from bitmill_hw.units.sequencer import Engine
 
-_SHARES = (0.5, 0.2, 0)
-"""Of a memory: a tensor that is larger goes to the backing store between stages."""
 _RETRIES = (1, 0.85, 0.7)
 """Of a memory, to plan for, where buffers that add up to it do not pack into it."""
 _HEAD_SHARES = ((1 / 3, True), (1 / 2, True), (1 / 2, False), (1, False))
 """Of a memory, for the head to take, and whether its rings let a writer work a band ahead."""
 _LEAST_CHUNK_CYCLES = 1000
-_LARGEST_UNPOOLED = 1 << 16
-"""The elements that a first layer may hand over whole, to leave its pool to the next batch."""
 
 
 class Buffer(NamedTuple):
@@ -126,11 +124,13 @@ class Planner:
     def __init__(self, job: Job, tasks: Mapping[Step, Task], design: Design) -> None:
         self._design, self._tasks = design, tasks
         self._stager = Stager(job, tasks, design)
+        self._residency = cache(self._pin)
         self._depths = {memory: design.depth(memory) for memory in TENSOR_MEMORIES}
 
     def plans(self) -> list[Plan]:
         """A plan for each length of head that fits, the quickest first by a rough count."""
-        plans, refusal = [], None
+        plans: list[Plan] = []
+        refusal = None
         for length in self._heads():
             try:
                 plans.append(self._with_head(length))
@@ -153,7 +153,7 @@ class Planner:
                 work[0].writes[0]
             ] == [1]
             pools = rest and rest[0].combine == Combine.MAXIMUM and rest[0].source is first.result
-            if apart and rest and (not pools or first.result.type.size <= _LARGEST_UNPOOLED):
+            if apart and rest and (not pools or first.result.type.size <= LARGE_ELEMENTS):
                 yield 2
             if apart and pools and len(self._tasks) > 2:
                 yield 3
@@ -161,16 +161,12 @@ class Planner:
         yield 0
 
     def _with_head(self, length: int) -> Plan:
-        stager, tasks = self._stager, list(self._tasks.values())
-        residency = Residency(self._design, tasks, tasks[: max(0, length - 1)])
-        plans, refusal, tried = [], None, set()
-        for share in (1, *_SHARES) if self._design.backing else (math.inf,):
-            off_chip = frozenset(
-                x for x, size in stager.size.items() if size > share * self._depths[x.memory]
-            )
-            if off_chip in tried:
-                continue
-            tried.add(off_chip)
+        stager, residency, refusal = self._stager, self._residency(max(0, length - 1)), None
+        plans: list[Plan] = []
+        for off_chip in spills(stager, stager.alive[length], self._depths, 0):
+            small = (stager.size[x] <= LARGE * self._depths[x.memory] for x in off_chip)
+            if plans and any(small):
+                break
             try:
                 plans.append(self._plan(length, off_chip, residency))
             except DoesNotFit as error:
@@ -182,41 +178,39 @@ class Planner:
             raise refusal
         return min(plans, key=lambda plan: plan.cycles)
 
+    def _pin(self, count: int) -> Residency:
+        tasks = list(self._tasks.values())
+        return Residency(self._design, tasks, tasks[:count])
+
     def _is_short(self, error: DoesNotFit) -> bool:
         return error.memory is not None and error.words > self._design.depth(error.memory)
 
     def _plan(self, length: int, off_chip: frozenset[Held], residency: Residency) -> Plan:
         stager, head, room = self._stager, None, Counter(self._depths)
-        crossing = (x for x, life in stager.life.items() if life.start < length < life.stop)
-        lasting = frozenset(held for held in crossing if held not in off_chip)
+        lasting = frozenset(stager.alive[length]) - off_chip
         for held in lasting:
             room[held.memory] -= stager.size[held]
         loads = self._loads(range(length)), self._loads(range(length, len(stager.work)))
-        stager.turn = 0
+        ahead = turn = 0.0
         if length:
             head = self._head(length, room, off_chip, residency, lasting, loads)
             room.subtract(head.words)
-            stager.turn = 0.7 * loads[0][Engine.BYTES] / head.count
+            ahead, turn = stager.cycles(head, residency), 0.7 * loads[0][Engine.BYTES] / head.count
         # The next batch's head cannot overwrite what it handed over until that has been read.
         last_reader = max((stager.life[held].stop for held in lasting), default=0)
         afterwards = sum(self._loads(range(last_reader, len(stager.work))).values())
-        bands = 2 if head and head.cycles > afterwards and length > 1 else 1
+        bands = 2 if lasting and ahead > afterwards and length > 1 else 1
+        hand_over = HandOver(length, off_chip, lasting, bands, turn)
         for share in _RETRIES:
-            body = stager.partition(
-                length,
-                {x: int(words * share) for x, words in room.items()},
-                off_chip,
-                residency,
-                lasting,
-                bands,
-            )
-            cycles = sum(stage.cycles for stage in body)
+            less = {memory: int(words * share) for memory, words in room.items()}
+            cycles, stages = Partition(stager, residency, less, hand_over).quickest()
             if head:
                 shared = (
                     loads[0][Engine.COMPUTE]
                     + (loads[0][Engine.BYTES] if loads[1][Engine.BYTES] else 0) / 8
                 )
-                cycles = max(cycles + shared, head.cycles + loads[1][Engine.BYTES] * (length > 1))
+                cycles = max(cycles + shared, ahead + loads[1][Engine.BYTES] * (length > 1))
+            body = list(stages)
             plan = Plan(stager, residency, head, body, _pack(stager, head, body, lasting), cycles)
             over = [memory for memory, depth in self._depths.items() if plan.words(memory) > depth]
             if not over:
@@ -247,15 +241,14 @@ class Planner:
         chunk = max(_LEAST_CHUNK_CYCLES, loads[1].total() / 32)
         least = ours / chunk if loads[1][Engine.BYTES] else min(4, ours / chunk)
         counts = [count for count in counts if count >= least] or counts[-1:]
-        spare = room - stager.peak(range(length, len(stager.work)), lasting, residency)
+        spare = room - stager.peak(range(length, len(stager.work)), lasting)
         for share, ahead in _HEAD_SHARES:
             for count in counts:
-                stage = stager.stage(steps, count, ahead, off_chip, residency, lasting)
+                stage = stager.stage(steps, count, ahead, off_chip, lasting)
                 allowed = {
                     x: max(words * share, spare[x] or words * share) for x, words in room.items()
                 }
-                fits = all(stage.words.get(x, 0) <= words for x, words in allowed.items())
-                if fits and stage.cycles < math.inf:
+                if stage.fits(allowed) and stager.cycles(stage, residency) < math.inf:
                     return stage
         memory = min(room, key=lambda x: room[x] - stage.words.get(x, 0))
         words = self._depths[memory] - room[memory] + stage.words.get(memory, 0)

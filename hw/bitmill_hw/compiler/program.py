@@ -42,7 +42,7 @@ class Program:
         self.stages = emission.stages
         """Each stage's instructions and marks, in an order that is right for one batch."""
         body_first = self.stages[bool(plan.head) :] + self.stages[: bool(plan.head)]
-        self.issued = schedule.schedule(
+        self.issued, self._further_batch_cycles = schedule.schedule(
             machine, [x for stage in body_first for x in stage if isinstance(x, Instruction)]
         )
         sizes = (machine.instruction_beats[x.engine] for x, _ in self.issued)
@@ -75,10 +75,6 @@ class Program:
     @cached_property
     def _first_batch_cycles(self) -> int:
         return schedule.run_cycles(self.machine, self.issued)
-
-    @cached_property
-    def _further_batch_cycles(self) -> int:
-        return schedule.steady_cycles(self.machine, self.issued)
 
     def cycles(self, batches: int = 1) -> int:
         """Modelled, for a run."""

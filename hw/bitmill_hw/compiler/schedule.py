@@ -1,12 +1,13 @@
 """Ordering instructions so that the engines work side by side, and making them wait."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from bitmill_hw import isa
 from bitmill_hw.compiler.cycles import Clock, duration
-from bitmill_hw.compiler.instructions import Compute, Instruction, conflict
+from bitmill_hw.compiler.instructions import Instruction, Transfer, conflict
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.sequencer import Engine, When
 
@@ -14,6 +15,7 @@ Issued = tuple[Instruction, frozenset[Engine]]
 """An instruction, and the other engines that it waits for."""
 
 _REWIND = 3
+_LEADS = 1, 1.2, 1.5
 
 
 def _waits(instruction: Instruction, latest: Mapping[Engine, Instruction]) -> frozenset[Engine]:
@@ -32,74 +34,93 @@ def with_waits(instructions: Sequence[Instruction], loops: bool = False) -> list
     return issued
 
 
+def _queue(instruction: Instruction) -> Hashable:
+    """Instructions of one queue keep their order. A transfer from or to a backing store has none
+    but itself, so it may overtake others."""
+    backed = isinstance(instruction, Transfer) and instruction.backing is not None
+    return instruction if backed else (instruction.engine, instruction.when)
+
+
 def _predecessors(instructions: Sequence[Instruction]) -> dict[Instruction, set[Instruction]]:
     """For each, enough of the earlier ones that it must follow to imply the rest."""
-    written = {memory for instruction in instructions for memory, _, _ in instruction.writes}
+    lowest: dict[Memory, float] = defaultdict(lambda: math.inf)
+    for memory, start, _ in (span for x in instructions for span in x.writes):
+        lowest[memory] = min(lowest[memory], start)
     # For each memory, the latest instruction of each queue to read or to write each span.
-    touched: dict[Memory, dict[tuple[int, int, bool, Engine, When], Instruction]]
-    touched = defaultdict(dict)
+    touched: dict[Memory, dict[tuple[int, int, bool, Hashable], Instruction]] = defaultdict(dict)
+    latest: dict[Hashable, Instruction] = {}
     before = {}
     for instruction in instructions:
-        accesses = [(x, False) for x in instruction.reads if x[0] in written] + [
-            (x, True) for x in instruction.writes
-        ]
+        queue = _queue(instruction)
+        accesses = [(x, False) for x in instruction.reads if x[2] > lowest[x[0]]]
+        accesses += [(x, True) for x in instruction.writes]
         before[instruction] = {
             other
             for (memory, start, stop), writes in accesses
-            for (first, end, wrote, *_), other in touched[memory].items()
-            if (writes or wrote) and first < stop and start < end
+            for (first, end, wrote, _), other in touched[memory].items()
+            if first < stop and start < end and (writes or wrote)
         }
+        if queue in latest:
+            before[instruction].add(latest[queue])
+        latest[queue] = instruction
         for (memory, start, stop), writes in accesses:
             if writes:
                 touched[memory] = {
                     x: y for x, y in touched[memory].items() if not start <= x[0] <= x[1] <= stop
                 }
-            touched[memory][start, stop, writes, instruction.engine, instruction.when] = instruction
+            touched[memory][start, stop, writes, queue] = instruction
     return before
 
 
-def _shares(machine: isa.Machine, instructions: Sequence[Instruction]) -> dict[Instruction, float]:
-    """Each instruction's share of its batch's work."""
-    cycles = {x: duration(machine, x)[1] for x in instructions}
-    totals = {when: sum(y for x, y in cycles.items() if x.when == when) for when in When}
-    return {x: y / totals[x.when] for x, y in cycles.items()}
+class _Graph:
+    """What must follow what, and how urgent each instruction is."""
+
+    def __init__(self, machine: isa.Machine, instructions: Sequence[Instruction]) -> None:
+        self.before = _predecessors(instructions)
+        self.after: dict[Instruction, list[Instruction]] = {x: [] for x in instructions}
+        for instruction in instructions:
+            for other in self.before[instruction]:
+                self.after[other].append(instruction)
+        self.remaining: dict[Instruction, int] = {}
+        """The cycles from its start to the end, if each batch's transfers kept their order."""
+        following: dict[tuple[Engine, When], int] = {}
+        for x in reversed(instructions):
+            later = max(map(self.remaining.__getitem__, self.after[x]), default=0)
+            later = max(later, following.get((x.engine, x.when), 0))
+            self.remaining[x] = following[x.engine, x.when] = duration(machine, x)[1] + later
 
 
-def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> list[Issued]:
-    """Each engine keeps the order of a batch's instructions. The first that can start is next."""
-    before = _predecessors(instructions)
-    queues: dict[tuple[Engine, When], deque[Instruction]] = defaultdict(deque)
-    for instruction in instructions:
-        queues[instruction.engine, instruction.when].append(instruction)
+def _ordered(machine: isa.Machine, graph: _Graph, lead: float) -> list[Issued]:
+    """The first instruction that can start is next. Of several, it is the one with most of its
+    batch still to come, where the next batch's share counts `lead` times."""
+    longest = {x.when: y for x, y in sorted(graph.remaining.items(), key=lambda pair: pair[1])}
+    slack = {
+        x: -cycles / longest[x.when] * (lead if x.when == When.AHEAD else 1)
+        for x, cycles in graph.remaining.items()
+    }
     clock, order = Clock(machine, machine.design.backing is not None), []
+    blocked = {x: len(before) for x, before in graph.before.items()}
+    ready = [x for x, count in blocked.items() if not count]
     latest: dict[Engine, Instruction] = {}
-    issued: set[Instruction] = set()
-    shares, done = _shares(machine, instructions), dict.fromkeys(When, 0.0)
-    while queues:
-        ready = {x[0]: _waits(x[0], latest) for x in queues.values() if before[x[0]] <= issued}
-        # The next batch's long turns on the byte array must not come between a layer's chunks.
-        ours, last = queues.get((Engine.BYTES, When.BEHIND)), latest.get(Engine.BYTES)
-        if (
-            ours
-            and isinstance(last, Compute)
-            and isinstance(ours[0], Compute)
-            and last.task is ours[0].task
-            and last.rows == ours[0].rows
-        ):
-            ready = {
-                x: y for x, y in ready.items() if (x.engine, x.when) != (Engine.BYTES, When.AHEAD)
-            }
-        chosen = min(ready, key=lambda x: (clock.earliest(x.engine, ready[x]), done[x.when]))
-        queue = chosen.engine, chosen.when
-        queues[queue].popleft()
-        if not queues[queue]:
-            del queues[queue]
-        clock.issue(chosen, ready[chosen])
+    while ready:
+        waits = {x: [y.engine for y in latest.values() if y in graph.before[x]] for x in ready}
+        chosen = min(ready, key=lambda x: (clock.earliest(x.engine, waits[x]), slack[x]))
+        clock.issue(chosen, waits[chosen])
         latest[chosen.engine] = chosen
-        issued.add(chosen)
-        done[chosen.when] += shares[chosen]
         order.append(chosen)
+        ready.remove(chosen)
+        for other in graph.after[chosen]:
+            blocked[other] -= 1
+            ready += [other] * (not blocked[other])
     return with_waits(order, loops=True)
+
+
+def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> tuple[list[Issued], int]:
+    """The best of a few orders, and its cycles for each batch in the middle of a long run."""
+    graph = _Graph(machine, instructions)
+    ahead = any(x.when == When.AHEAD and x.engine == Engine.BYTES for x in instructions)
+    orders = (_ordered(machine, graph, lead) for lead in (_LEADS if ahead else _LEADS[:1]))
+    return min(((x, _steady_cycles(machine, x)) for x in orders), key=lambda pair: pair[1])
 
 
 def _play(machine: isa.Machine, program: Sequence[Issued], batches: int) -> Iterator[Clock]:
@@ -114,8 +135,7 @@ def _play(machine: isa.Machine, program: Sequence[Issued], batches: int) -> Iter
         clock.rewind()
 
 
-def steady_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
-    """For each batch in the middle of a long run."""
+def _steady_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
     first, second = (clock.now for clock in islice(_play(machine, program, 3), 1, 3))
     return second - first
 

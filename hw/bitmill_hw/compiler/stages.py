@@ -1,4 +1,4 @@
-"""Cutting a job into stages, so that its tensors fit on chip and few of them have to leave it."""
+"""Stages: steps that go down an image together. What each needs on chip, and its rough cycles."""
 
 import math
 from collections import Counter
@@ -20,20 +20,20 @@ from bitmill_hw.units.transfer import Flush
 
 Words = Mapping[Memory, int]
 
-_MOST_STEPS = 12
-"""In one stage, unless they write the same tensor."""
 _FETCH_CYCLES = 8
-TRANSFER_CYCLES = 50
+_TRANSFER_CYCLES = 50
 """A rough cost of starting a transfer."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stage:
     """Steps that share bands."""
 
     steps: range
     bands: Bands
     count: int
+    ahead: bool
+    """Whether its rings have room for their writers to work a band ahead."""
     rings: dict[Held, int]
     """The rows on chip of each tensor that has no whole buffer outside the stage."""
     loads: tuple[Held, ...]
@@ -42,8 +42,9 @@ class Stage:
     reuses: dict[Held, Held]
     """The shortcuts that are overwritten by their sums."""
     words: Words
-    cycles: float
-    """A rough figure, by which to compare stages."""
+
+    def fits(self, room: Mapping[Memory, float]) -> bool:
+        return all(words <= room.get(memory, 0) for memory, words in self.words.items())
 
 
 class Stager:
@@ -62,11 +63,12 @@ class Stager:
         self.life = {
             x: range(y[0], max(y + self.readers.get(x, [])) + 1) for x, y in self.writers.items()
         }
-        self._alive = [
+        self.alive = [
             [x for x, life in self.life.items() if life.start < cut < life.stop]
             for cut in range(len(self.work) + 1)
         ]
-        self._joined = {cut for y in self.writers.values() for cut in range(y[0] + 1, y[-1] + 1)}
+        """The tensors that are made before each piece of work, and used from it on."""
+        self._engines = [tasks[x].engine if isinstance(x, Step) else None for x in self.work]
         flush, transfers = Flush.PIXEL if job.batch > 1 else Flush.NEVER, design.transfers
         self.streams: dict[Work, Packed] = {}
         for work in self.work:
@@ -77,10 +79,11 @@ class Stager:
         machine = isa.machine(design)
         self.overhead = machine.latency + machine.instruction_beats[Engine.COMPUTE] + _FETCH_CYCLES
         """The cycles between two instructions of an engine."""
-        self.turn = 0.0
-        """How long a step may have to wait for the byte array, while that works a batch ahead."""
         self.bands = cache(self._bands)
         self.stored = cache(self._stored)
+        self.counts = cache(self._counts)
+        self.stage = cache(self._stage)
+        self.cycles = cache(self._cycles)
 
     def _bands(self, steps: range, count: int) -> Bands:
         alignment = {work: packed.alignment for work, packed in self.streams.items()}
@@ -94,7 +97,7 @@ class Stager:
         )
         return Packed(held, kind, Flush.LINE, design.bus_bits)
 
-    def counts(self, steps: range) -> list[int]:
+    def _counts(self, steps: range) -> list[int]:
         """The numbers of bands worth trying, ascending."""
         work = self.work[steps.start : steps.stop]
         passages = Counter(x.outward for x in work if isinstance(x, Passage))
@@ -109,56 +112,47 @@ class Stager:
         }
         return sorted({count for count in (1, 2, 4, *halved) if count <= max(heights)})
 
-    def stage(
+    def _stage(
         self,
         steps: range,
         count: int,
         ahead: bool,
         off_chip: frozenset[Held],
-        residency: Residency,
-        lasting: frozenset[Held] = frozenset(),
+        lasting: frozenset[Held],
     ) -> Stage:
-        """With `ahead`, rings have room for their writers to work a band ahead. Tensors that are
-        `lasting` have a buffer of their own for good, which `words` leaves out."""
+        """Tensors that are `lasting` have a buffer of their own for good, which `words` leaves
+        out. Those `off_chip` wait in the backing store between stages."""
         bands = self.bands(steps, count)
-        entering, leaving = self._alive[steps.start], self._alive[steps.stop]
-        whole = {held for held in (*entering, *leaving) if held not in off_chip}
-        engines = {index: self._engine(self.work[index]) for index in steps}
+        entering, leaving = self.alive[steps.start], self.alive[steps.stop]
+        whole = {*entering, *leaving} - off_chip
         rings = {}
         for held, lines in bands.lines.items():
             if held not in whole:
-                users = {
-                    engines.get(index)
-                    for index in (*self.writers[held], *self.readers.get(held, ()))
-                }
-                rings[held] = min(lines[ahead and len(users) > 1], held.tensor.height)
-        if not self.design.rings:
-            rings = {held: held.tensor.height for held in rings}
+                rows = lines[ahead and self._changes_hands(held, steps)]
+                height = held.tensor.height
+                rings[held] = min(rows, height) if self.design.rings else height
         loads = tuple(held for held in entering if held in rings)
         stores = tuple(held for held in leaving if held in rings and held not in entering)
         reuses = dict(self._reuses(steps, whole - lasting))
-        words: Counter[Memory] = Counter()
+        words: dict[Memory, int] = {}
         for held in whole - lasting - reuses.keys():
-            words[held.memory] += self.size[held]
+            words[held.memory] = words.get(held.memory, 0) + self.size[held]
         for held, rows in rings.items():
-            words[held.memory] += rows * self.line[held]
-        try:
-            cycles = self._cycles(steps, count, ahead, loads, stores, residency)
-        except limits.DoesNotFit:
-            cycles = math.inf  # The design has no format in which a tensor could leave the chip.
-        return Stage(steps, bands, count, rings, loads, stores, reuses, words, cycles)
+            words[held.memory] = words.get(held.memory, 0) + rows * self.line[held]
+        return Stage(steps, bands, count, ahead, rings, loads, stores, reuses, words)
 
-    def peak(self, steps: range, lasting: frozenset[Held], residency: Residency) -> Counter[Memory]:
+    def _changes_hands(self, held: Held, steps: range) -> bool:
+        """Whether two engines work on a tensor. None stands for the transfers."""
+        users = (*self.writers[held], *self.readers.get(held, ()))
+        return len({self._engines[x] if x in steps else None for x in users}) > 1
+
+    def peak(self, steps: range, lasting: frozenset[Held]) -> Counter[Memory]:
         """The words that some work needs with all of its tensors whole."""
         most: Counter[Memory] = Counter()
         for index in steps:
-            most |= Counter(
-                self.stage(range(index, index + 1), 1, False, frozenset(), residency, lasting).words
-            )
+            alone = self.stage(range(index, index + 1), 1, False, frozenset(), lasting)
+            most |= Counter(alone.words)
         return most
-
-    def _engine(self, work: Work) -> Engine:
-        return self.tasks[work].engine if isinstance(work, Step) else Engine.TRANSFER
 
     def _reuses(self, steps: range, whole: set[Held]) -> Iterator[tuple[Held, Held]]:
         for index in steps:
@@ -175,117 +169,42 @@ class Stager:
                 ):
                     yield total, shortcut
 
-    def _cycles(
-        self,
-        steps: range,
-        count: int,
-        ahead: bool,
-        loads: tuple[Held, ...],
-        stores: tuple[Held, ...],
-        residency: Residency,
-    ) -> float:
-        work = self.work[steps.start : steps.stop]
-        tasks = [self.tasks[step] for step in work if isinstance(step, Step)]
-        busy, parts, waiting = Counter[Engine](), 1, 0.0
-        for task in tasks:
-            bands, chunks = min(count, task.step.result.height), len(residency.chunks(task))
-            instructions = (
-                max(len(task.pieces), bands * len(task.pieces) // len(task.step.rows)) * chunks
-            )
-            busy[task.engine] += task.work[2] + instructions * self.overhead
-            parts, waiting = (
-                max(parts, chunks),
-                waiting + bands * self.turn * (task.engine == Engine.BYTES),
-            )
-        longest = max(busy.values(), default=0)
-        computing = longest + (busy.total() - longest) * (0.3 + 0.7 / count if ahead else 1)
-        moves: list[list[Packed]] = [
-            [self.stored(held) for held in side] for side in (loads, stores)
-        ]
+    def _cycles(self, stage: Stage, residency: Residency) -> float:
+        """A rough figure, by which to compare stages."""
+        work, count = self.work[stage.steps.start : stage.steps.stop], stage.count
+        try:
+            moves = [[self.stored(held) for held in x] for x in (stage.loads, stage.stores)]
+        except limits.DoesNotFit:
+            return math.inf  # The design has no format in which a tensor could leave the chip.
+        beats = sum(x.beats(x.held.tensor.height) for side in moves for x in side)
         for passage in work:
             if isinstance(passage, Passage):
                 moves[passage.outward].append(self.streams[passage])
         inward, outward = (
-            sum(
-                x.chunks * x.held.tensor.width * x.held.tensor.height + count * TRANSFER_CYCLES
-                for x in side
-            )
-            for side in moves
+            sum(x.total_chunks + count * _TRANSFER_CYCLES for x in side) for side in moves
         )
-        tables = residency.traffic(tasks, count)
-        moving: float = (
-            max(inward + tables, outward)
-            if self.design.has_axi_master
-            else inward + tables + outward
-        )
+        tasks = [self.tasks[step] for step in work if isinstance(step, Step)]
+        computing = self._computing(stage, tasks, residency)
+        # A store takes its memory's port from the core that reads there.
+        for packed in moves[1]:
+            reading = sum(x.work[0] for x in tasks if x.step.memory == packed.held.memory)
+            computing += packed.total_chunks * min(1, reading / max(1, computing))
+        tables, at_first = residency.traffic(tasks, count)
+        moving: float = inward + tables
+        moving = max(moving, outward) if self.design.has_axi_master else moving + outward
         if backing := self.design.backing:
-            beats = tables + sum(self.stored(x).beats(x.tensor.height) for x in (*loads, *stores))
-            moving = max(moving, beats * backing.cycles_per_beat)
-        exposed = (inward + outward) / (count if ahead else 1) + tables / (parts * count + 2)
-        return max(computing + exposed, moving) + waiting
+            moving = max(moving, (tables + beats) * backing.cycles_per_beat)
+            at_first = round(at_first * max(1, backing.cycles_per_beat))
+        exposed = (inward + outward) / (count if stage.ahead else 1)
+        return max(computing + exposed + max(0, at_first - computing / count), moving)
 
-    def partition(
-        self,
-        first: int,
-        room: Words,
-        off_chip: frozenset[Held],
-        residency: Residency,
-        lasting: frozenset[Held],
-        least_bands: int = 1,
-    ) -> list[Stage]:
-        """The quickest stages for the work from `first` on. Those that read a `lasting` tensor take
-        `least_bands`, if they can."""
-
-        def fits(stage: Stage) -> bool:
-            roomy = all(words <= room.get(memory, 0) for memory, words in stage.words.items())
-            return roomy and stage.cycles < math.inf
-
-        def tight(cut: int) -> bool:
-            """Whether a stage could gain by running past this point."""
-            crossing = (held for held in self._alive[cut] if held not in lasting)
-            return any(x in off_chip or 4 * self.size[x] > room.get(x.memory, 0) for x in crossing)
-
-        best: dict[int, tuple[float, list[Stage]]] = {first: (0, [])}
-        for start in range(first, len(self.work)):
-            if start not in best:
-                continue
-            for stop in range(start + 1, len(self.work) + 1):
-                if stop in self._joined:
-                    continue
-                steps, chosen = range(start, stop), None
-                hands_over = any(start in self.readers.get(held, ()) for held in lasting)
-                counts = self.counts(steps)
-                if hands_over:
-                    counts = [count for count in counts if count >= least_bands] or counts[-1:]
-                    if counts[0] < least_bands and any(start < x < stop for x in best):
-                        break
-                for count in counts:
-                    options = (
-                        self.stage(steps, count, ahead, off_chip, residency, lasting)
-                        for ahead in (True, False)[: 1 + (count > 1)]
-                    )
-                    stage = next(filter(fits, options), None)
-                    if stage and chosen and stage.cycles > chosen.cycles:
-                        break
-                    chosen = stage or chosen
-                if chosen:
-                    cycles = best[start][0] + chosen.cycles
-                    if cycles < best.get(stop, (math.inf,))[0]:
-                        best[stop] = cycles, [*best[start][1], chosen]
-                if stop - start >= _MOST_STEPS or not tight(stop):
-                    break
-        if len(self.work) in best:
-            return best[len(self.work)][1]
-        stuck = max(best)
-        steps = range(
-            stuck,
-            next(cut for cut in range(stuck + 1, len(self.work) + 1) if cut not in self._joined),
-        )
-        stage = self.stage(steps, self.counts(steps)[-1], False, off_chip, residency, lasting)
-        memory = max(
-            stage.words, key=lambda memory: stage.words[memory] / max(1, room.get(memory, 0))
-        )
-        taken = self.design.depth(memory) - room.get(memory, 0)
-        raise limits.short_of(
-            self.design, memory, self.work[stuck].layer, stage.words[memory] + taken
-        )
+    def _computing(self, stage: Stage, tasks: list[Task], residency: Residency) -> float:
+        busy = {Engine.COMPUTE: 0, Engine.BYTES: 0}
+        for task in tasks:
+            bands, pieces = min(stage.count, task.step.result.height), len(task.pieces)
+            instructions = max(pieces, bands * pieces // len(task.step.rows))
+            busy[task.engine] += (
+                task.work[2] + instructions * len(residency.chunks(task)) * self.overhead
+            )
+        shorter, longer = sorted(busy.values())
+        return longer + shorter * (0.3 + 0.7 / stage.count if stage.ahead else 1)

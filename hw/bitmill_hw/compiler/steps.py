@@ -12,6 +12,9 @@ from bitmill.model import Add, Affine, Encoding, Lookup, Multiply, TensorType, T
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.core import Combine
 
+LARGE_ELEMENTS = 1 << 16
+"""A tensor with more is unlikely to stay on chip whole."""
+
 
 @dataclass(eq=False)
 class Tensor:
@@ -146,6 +149,16 @@ class Step:
                 TensorType(self.other.type.shape, x.encoding, x.low, x.high), self.other.type
             )
         return x
+
+    @cached_property
+    def has_even_steps(self) -> bool:
+        """Whether each channel's thresholds are evenly spaced, and all rise or all fall."""
+        op, value = self.quantize, self.value_type
+        assert isinstance(op, Threshold)
+        live = (op.steps != 0) & (op.levels > value.low) & (op.levels <= value.high)
+        pairs, gaps = live[:, 1:] & live[:, :-1], np.diff(op.levels.astype(np.int64))
+        least = gaps.min(axis=1, where=pairs, initial=1 << 40, keepdims=True)
+        return not (pairs & ((gaps > least + 1) | (np.diff(op.steps) != 0))).any()
 
     @cached_property
     def reach(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

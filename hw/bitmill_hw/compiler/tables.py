@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import product
 
 from bitmill_hw import isa
@@ -10,10 +10,8 @@ from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.tasks import Piece, Table, Task
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Memory
-from bitmill_hw.units.sequencer import Engine
 
 _LOAD_CYCLES = 50
-_LONGEST_TURN = 6000
 
 
 def whole_tables(tasks: Collection[Task]) -> dict[Table, Task]:
@@ -41,9 +39,6 @@ class Residency:
         self, design: Design, tasks: Sequence[Task], pinned: Collection[Task] = ()
     ) -> None:
         self.design, self._beats = design, isa.machine(design).word_beats
-        # Work that goes on a batch ahead needs turns on the engine that the rest has too.
-        shares = any(task.engine == Engine.COMPUTE for task in pinned)
-        self._longest = _LONGEST_TURN if shares else 1 << 40
         whole = whole_tables(tasks)
         self.streamed = {x for x, words in total_words(whole).items() if words > design.depth(x)}
         if self.streamed and not design.backing:
@@ -60,7 +55,7 @@ class Residency:
         """The addresses of tables, in their memories and in the backing store."""
         self.used: Counter[Memory] = Counter()
         self._words: dict[Task, Counter[Memory]] = {}
-        self._loads: Counter[Task] = Counter()
+        self._loads: dict[Task, Counter[Memory]] = {}
         for task in (*pinned, *tasks):
             tables = dict.fromkeys(self._tables(task))
             for table in tables:
@@ -71,7 +66,8 @@ class Residency:
                 (self.resident if stays else self.backed)[table] = self.used[where]
                 self.used[where] += table.words * (1 if stays else self._beats[table.memory])
             moving = [table for table in tables if table in self.backed]
-            self._words[task], self._loads[task] = total_words(moving), len(moving)
+            self._words[task] = total_words(moving)
+            self._loads[task] = Counter(table.memory for table in moving)
         for memory, words in self.used.items():
             if words > design.depth(memory):
                 raise limits.short_of(
@@ -108,8 +104,7 @@ class Residency:
 
     def _cut(self, task: Task) -> list[range]:
         """Chunks of which two fit at once, so that one can load while the other is in use."""
-        tiles = task.kernel.tiles
-        size = max(1, min(tiles, int(tiles * self._longest / task.work[2])))
+        tiles = size = task.kernel.tiles
         for piece in task.pieces if self.streamed else ():
             for table in task.tables(piece, range(1)):
                 if table.words > self.room.get(table.memory, table.words):
@@ -126,18 +121,23 @@ class Residency:
     def chunks(self, task: Task) -> list[range]:
         return self._chunks[task]
 
-    def traffic(self, tasks: Sequence[Task], bands: int) -> int:
-        """Roughly the cycles that loading takes, for tasks that share some bands."""
-        if not self.streamed:
-            return 0
-        words = sum((self._words[task] for task in tasks), Counter[Memory]())
-        again = {
-            memory: bands if count > self.room[memory] else 1 for memory, count in words.items()
-        }
-        beats = sum(count * self._beats[memory] * again[memory] for memory, count in words.items())
-        return beats + _LOAD_CYCLES * sum(self._loads[task] for task in tasks) * max(
-            again.values(), default=1
-        )
+    def streamed_words(self, tasks: Iterable[Task]) -> dict[Memory, int]:
+        words: dict[Memory, int] = {}
+        for task in tasks:
+            for memory, count in self._words[task].items():
+                words[memory] = words.get(memory, 0) + count
+        return words
+
+    def traffic(self, tasks: Sequence[Task], bands: int) -> tuple[int, int]:
+        """Roughly the cycles that loading takes, for tasks that share some bands, and those of
+        them that fall in the first band. What fits twice over can load before that."""
+        total = first = 0
+        for memory, words in self.streamed_words(tasks).items():
+            room, beats = self.room[memory], self._beats[memory]
+            starts = _LOAD_CYCLES * sum(self._loads[task][memory] for task in tasks)
+            total += (words * beats + starts) * (bands if words > room else 1)
+            first += max(0, min(words, 2 * words - room)) * beats
+        return total, first
 
 
 class Turns:
@@ -149,6 +149,14 @@ class Turns:
             memory: {} for memory in residency.streamed
         }
         self._next = {memory: residency.used[memory] for memory in residency.streamed}
+
+    def keep_together(self, tasks: Iterable[Task]) -> None:
+        """Tables that serve many bands must not push one another out as the memory wraps round."""
+        residency = self._residency
+        for memory, words in residency.streamed_words(tasks).items():
+            wraps = self._next[memory] + words > residency.design.depth(memory)
+            if wraps and residency.room[memory] / 2 < words <= residency.room[memory]:
+                self._next[memory] = residency.used[memory]
 
     def place(self, table: Table) -> tuple[int, bool]:
         """A table's address, and whether it must be loaded there first."""

@@ -99,6 +99,10 @@ class Packed:
         count = ceil_div(self.held.tensor.type.channels, self.format.count)
         return count * (2 if self.format.bits > 16 else 1)
 
+    @cached_property
+    def total_chunks(self) -> int:
+        return self.chunks * self.held.tensor.width * self.held.tensor.height
+
     @property
     def _pixel_bits(self) -> int:
         return self.chunks * self.format.count * min(16, self.format.bits)

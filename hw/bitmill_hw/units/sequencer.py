@@ -27,6 +27,8 @@ class Engine(Enum):
     STORE = 4
     """For outward transfers, where external memory can be read and written at once."""
 
+    __hash__ = object.__hash__  # As for `Memory`.
+
 
 class When(Enum):
     """A run of N batches goes through its program N + 1 times."""
