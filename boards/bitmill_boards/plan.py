@@ -13,7 +13,7 @@ from bitmill_boards import links, memories
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import find_board
 from bitmill_hw import area
-from bitmill_hw.budget import Budget, OverBudget
+from bitmill_hw.budget import Budget, OverBudget, TooSlow
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Array, Design
 from bitmill_hw.fabric import FABRICS, Area
@@ -60,6 +60,9 @@ def size_for(
 
     try:
         return sized(board)
+    except TooSlow as refusal:
+        rate = board.clock_mhz * 1e6 / refusal.cycles
+        reason = f"the fastest design reaches {rate:,.1f} frames/s, of the {fps:,g} asked for"
     except OverBudget as refusal:
         reason = refusal.reason
     if budget(board, luts) != budget(board):

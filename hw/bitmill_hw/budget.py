@@ -78,5 +78,16 @@ class OverBudget(BitmillError):
         )
 
 
+class TooSlow(OverBudget):
+    """No design is quick enough. The fastest takes `cycles` for a frame."""
+
+    def __init__(self, cycles: float, allowed: float) -> None:
+        self.cycles = cycles
+        super().__init__(
+            f"the fastest design takes {cycles:,.0f} cycles a frame, and the rate that was asked "
+            f"for allows {allowed:,.0f}"
+        )
+
+
 def external_memory(bus_bits: int = 64) -> Backing:
     return Backing(kind="axi", words=EXTERNAL_MEMORY_BYTES * 8 // bus_bits)

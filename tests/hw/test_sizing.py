@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bitmill import convert, zoo
-from bitmill.model import BIPOLAR, TERNARY, unsigned
+from bitmill.model import BIPOLAR, TERNARY, WIDE, SumPool, unsigned
 from bitmill_hw.area import estimate
 from bitmill_hw.budget import Budget, OverBudget, external_memory
 from bitmill_hw.compiler.program import compile_model
@@ -36,11 +36,14 @@ def test_a_design_holds_a_residual_network_with_other_scales(method):
     assert len({compile_model(trained(seed), design).tag for seed in (1, 5)}) == 2
 
 
-@pytest.mark.parametrize("budget", [Budget(), Budget("ice40", memory_kib=15, bus_bits=32)])
-def test_a_design_holds_thresholds_that_turn_after_a_retraining(budget):
+@pytest.mark.parametrize(
+    ("bits", "budget"),
+    [(2, Budget()), (2, Budget("ice40", memory_kib=15, bus_bits=32)), (4, Budget())],
+)
+def test_a_design_holds_thresholds_that_turn_after_a_retraining(bits, budget):
     def trained(turning):
         builder = Builder(0, (4, 5, 5), TERNARY)
-        builder.layer(builder.conv(200, (1, 1), BIPOLAR), quantize=unsigned(2), turning=turning)
+        builder.layer(builder.conv(200, (1, 1), BIPOLAR), quantize=unsigned(bits), turning=turning)
         builder.layer(builder.conv(2, (5, 1), BIPOLAR))
         return builder.model()
 
@@ -90,6 +93,14 @@ def test_a_refusal_gives_the_memory_by_kind_and_external_memory_mends_it():
     design = size_design([model], array, replace(budget, backing=external_memory()))
     assert design.backing
     assert estimate(design).memory_kib <= budget.memory_kib
+
+
+def test_a_global_pool_of_wide_values_needs_only_a_few_rows_on_chip():
+    builder = Builder(0, (4, 96, 96), unsigned(8), samples=2)
+    builder.layer(builder.conv(16, (1, 1), BIPOLAR), affine=WIDE)
+    builder.layer(SumPool(kernel=(96, 96), stride=(1, 1)))
+    design = size_design([builder.model()], designs.LEAN_ARRAY, Budget(memory_kib=64))
+    assert estimate(design).memory_kib <= 64  # The map takes 288 KiB.
 
 
 def test_a_design_for_no_model_takes_every_op():

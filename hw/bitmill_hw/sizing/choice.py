@@ -1,35 +1,24 @@
-"""Weighing speed against area, and choosing among the shapes that a search has found."""
+"""Choosing a design: a search by estimates, and then real plans for its best shapes."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from statistics import geometric_mean
+from dataclasses import replace
 from typing import NamedTuple
 
 from bitmill.model import Conv, Model
 from bitmill.support.arguments import checked
-from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget
+from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget, TooSlow
 from bitmill_hw.design import Design
-from bitmill_hw.fabric import Area
 from bitmill_hw.frame import Array
 from bitmill_hw.sizing import search
 from bitmill_hw.sizing.estimates import Estimate, Estimator
+from bitmill_hw.sizing.finalists import MOST_FITTINGS, Finalist, Finalists
 from bitmill_hw.sizing.fitting import Fitted, fit
 from bitmill_hw.sizing.general import general_purpose
+from bitmill_hw.sizing.goals import Goal
 from bitmill_hw.sizing.shapes import Shape
 
-_AREA_WEIGHT = 0.2
-"""A design must be 15% faster to be worth twice the LUTs."""
-_UNLIMITED_AREA_WEIGHT = 1.0
-"""Where nothing limits the LUTs, the units beside a given array must earn theirs in proportion."""
-_PENALTY = 5
-_DOUBT, _DOUBT_ON_CHIP = 0.25, 0.05
-"""How much better than its estimate a shape may turn out."""
-_FINALISTS = 4
-_MOST_FITTINGS = 10
-_MOST_INSTRUCTIONS = 3000
-"""Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _ALTERNATIVES = 4
 
 
@@ -48,28 +37,6 @@ class Progress(NamedTuple):
     total: int
     alternatives: tuple[Alternative, ...] = ()
     """Given once, at the end."""
-
-
-@dataclass(frozen=True)
-class _Goal:
-    budget: Budget
-    latency: bool
-    cycles: float | None
-
-    def score(self, cycles: Sequence[float], used: Area) -> float:
-        """Lower is better. A shape over the budget scores badly, but may lead to a good one."""
-        over = _PENALTY * math.log(max(1, self.budget.overshoot(used)))
-        size = math.log(used.luts + 10 * used.multipliers + 10 * used.blocks)
-        if self.cycles:
-            return size + over + _PENALTY * math.log(max(1, max(cycles) / self.cycles))
-        weight = _AREA_WEIGHT if self.budget.luts else _UNLIMITED_AREA_WEIGHT
-        return math.log(geometric_mean(cycles)) + weight * size + over
-
-    def cycles_of(self, fitted: Fitted) -> list[float]:
-        return [x.cycles() if self.latency else x.frame_cycles for x in fitted.programs]
-
-    def reached(self, cycles: Sequence[float]) -> bool:
-        return self.cycles is None or max(cycles) <= self.cycles
 
 
 @checked
@@ -106,83 +73,48 @@ def size_design(
     else:
         budgets = [budget]
     report = progress or (lambda _: None)
-    return _choose(models, array, _Goal(budget, latency, cycles), budgets, report)
+    goal = Goal(budget, latency, cycles)
+    chosen = _choose(models, array, goal, budgets, report)
+    if cycles and budget.luts and not goal.reached(chosen.cycles):
+        # A search for speed alone may find what one for the least area has missed.
+        fastest = _choose(models, array, replace(goal, cycles=None), budgets, report)
+        chosen = min(chosen, fastest, key=lambda x: max(x.cycles))
+    if cycles and not goal.reached(chosen.cycles):
+        raise TooSlow(max(chosen.cycles), cycles)
+    return chosen.fitted.design
 
 
 def _choose(
     models: Sequence[Model],
     array: Array | None,
-    goal: _Goal,
+    goal: Goal,
     budgets: list[Budget],
     report: Callable[[Progress], None],
-) -> Design:
+) -> Finalist:
     """`budgets` has one without a backing store first, if the models might do without it."""
-    total, estimators = (
-        search.EXPANSIONS + _MOST_FITTINGS,
-        [Estimator(models, x, goal.latency) for x in budgets],
-    )
+    estimators = [Estimator(models, x, goal.latency) for x in budgets]
+    total = search.EXPANSIONS + MOST_FITTINGS
+
+    def score(estimate: Estimate) -> float:
+        return goal.score(estimate.cycles, estimate.area)
 
     def estimator(shape: Shape) -> Estimate:
-        estimates = []
-        for each in estimators:
-            estimates.append(each(shape))
-            if estimates[-1].whole:
-                break
-        return min(estimates, key=lambda x: goal.score(x.cycles, x.area))
+        first = estimators[0](shape)
+        return (
+            first if first.whole else min([first, *(x(shape) for x in estimators[1:])], key=score)
+        )
 
     space = search.Space(models, estimators[0], array)
-    tried = search.explore(
-        space,
-        estimator,
-        lambda x: goal.score(x.cycles, x.area),
-        lambda done: report(Progress(done, total)),
-    )
+    tried = search.explore(space, estimator, score, lambda done: report(Progress(done, total)))
+    finalists = Finalists(tried, goal, lambda estimate: _fit(estimate, estimators))
+    for done in range(search.EXPANSIONS, total):
+        report(Progress(done, total))
+        if not finalists.try_another():
+            break
+    chosen = finalists.best()
     allowed = [x for x in tried if goal.budget.overshoot(x.area) <= 1]
-    # If nothing is thought to fit, the nearest misses are tried for real all the same.
-    queue = allowed or sorted(tried, key=lambda x: goal.budget.overshoot(x.area))[:3]
-    found: list[tuple[float, Fitted]] = []
-    refusals: list[OverBudget] = []
-    for attempt in range(_MOST_FITTINGS):
-        good = [score for score, fitted in found if goal.reached(goal.cycles_of(fitted))]
-        planned = sum(len(x.issued) for _, fitted in found for x in fitted.programs)
-        if not queue or len(good) >= _FINALISTS or (good and planned > _MOST_INSTRUCTIONS):
-            break
-        doubt = _DOUBT_ON_CHIP if queue[0].whole else _DOUBT
-        if good and goal.score(queue[0].cycles, queue[0].area) > min(good) + doubt:
-            break
-        report(Progress(search.EXPANSIONS + attempt, total))
-        estimate, *queue = queue
-        try:
-            fitted = _fit(estimate, estimators)
-        except OverBudget as refusal:
-            refusals.append(refusal)
-            if math.isfinite(refusal.overshoot):
-                # The estimates are short of area by that much.
-                queue = [
-                    x for x in queue if x.area.luts * refusal.overshoot <= estimate.area.luts
-                ] or queue
-            if not found and attempt >= _MOST_FITTINGS - 3:
-                queue.sort(key=lambda x: (x.area.blocks, x.area.luts))
-            continue
-        cycles = goal.cycles_of(fitted)
-        found.append((goal.score(cycles, fitted.area), fitted))
-        if not goal.reached(cycles):
-            error = max(cycles) / max(estimate.cycles)
-            queue = [x for x in queue if goal.reached([max(x.cycles) * error])] or queue
-        # Finalists should differ in more than a detail.
-        queue = [x for x in queue if x.shape[:7] != estimate.shape[:7]]
-    if not found:
-        raise min(refusals, key=lambda refusal: refusal.overshoot)
-    reaching = [pair for pair in found if goal.reached(goal.cycles_of(pair[1]))]
-    if not reaching:
-        fastest = min(max(goal.cycles_of(fitted)) for _, fitted in found)
-        raise OverBudget(
-            f"the fastest design takes {fastest:,.0f} cycles a frame, and the rate that was asked "
-            f"for allows {goal.cycles:,.0f}"
-        )
-    chosen = min(reaching, key=lambda pair: pair[0])[1]
-    report(Progress(total, total, _alternatives(allowed, chosen.area.luts)))
-    return chosen.design
+    report(Progress(total, total, _alternatives(allowed, chosen.fitted.area.luts)))
+    return chosen
 
 
 def _fit(estimate: Estimate, estimators: list[Estimator]) -> Fitted:

@@ -47,10 +47,12 @@ def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None
     depths = {memory: demand.wish for memory, demand in demands.items()}
     in_luts: set[Memory] = set()
 
+    @cache
+    def priced(memory: Memory, depth: int, lut: bool) -> Area:
+        return _area(fabric, demands[memory].rams, depth, lut)
+
     def area(memory: Memory, depth: int = 0, lut: bool = False) -> Area:
-        return _area(
-            fabric, demands[memory].rams, depth or depths[memory], lut or memory in in_luts
-        )
+        return priced(memory, depth or depths[memory], lut or memory in in_luts)
 
     def room() -> float:
         return (blocks or 0) - sum(area(memory).blocks for memory in depths)

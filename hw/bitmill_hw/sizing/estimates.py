@@ -16,7 +16,7 @@ from bitmill_hw.compiler.steps import Held, Job, Passage, Step
 from bitmill_hw.compiler.tasks import Task
 from bitmill_hw.compiler.tensors import Banked, private_formats, stream_formats
 from bitmill_hw.design import Design
-from bitmill_hw.fabric import Area, ceil_div
+from bitmill_hw.fabric import Area, Ram, ceil_div
 from bitmill_hw.frame import Memory
 from bitmill_hw.sizing.depths import Demand, allot
 from bitmill_hw.sizing.shapes import Shape, draft, equipped, task_needs, widest
@@ -63,12 +63,15 @@ def table_words(task: Task) -> tuple[Words, Words]:
             whole[task.taps] += words[task.taps]
         tile |= words
     slot = Words(finish.slot_words())
-    if finish.threshold and task.design.thresholds:
-        slot[Memory.THRESHOLDS] = ceil_div(finish.most_levels, task.design.thresholds.comparators)
-    whole += {memory: count * finish.slots for memory, count in slot.items()}
-    tile |= Words(
-        {memory: count * min(finish.slots, task.tile_slots) for memory, count in slot.items()}
-    )
+    kept, roomy = slot.copy(), slot.copy()
+    if finish.threshold and (unit := task.design.thresholds):
+        roomy[Memory.THRESHOLDS] = ceil_div(finish.most_levels, unit.comparators)
+        # With a backing store, tables that have grown can take turns.
+        if not task.design.backing:
+            kept[Memory.THRESHOLDS] = ceil_div(finish.reserved_levels, unit.comparators)
+    whole += {memory: count * finish.slots for memory, count in kept.items()}
+    slots = min(finish.slots, task.tile_slots)
+    tile |= Words({memory: count * slots for memory, count in roomy.items()})
     lookups = Words({Memory.LOOKUPS: LOOKUP_WORDS * finish.looks_up})
     return whole + lookups, tile + lookups
 
@@ -86,7 +89,7 @@ def demands(
 ) -> dict[Memory, Demand]:
     return {
         memory: Demand(
-            tuple(ram._replace(depth=0) for ram in rams),
+            tuple(Ram(0, *ram[1:]) for ram in rams),
             max(2, least[memory]),
             max(2, wish[memory]),
             min(layer[memory], wish[memory]) if layer else 0,

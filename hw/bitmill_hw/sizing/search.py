@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from bitmill.model import Conv, Model, Threshold
@@ -16,6 +17,7 @@ _DESCENTS = 4
 _GROWTH_STEPS = 14
 _WEARINESS = 0.04
 _GROUPS = (1, 2, 3, 4, 5, 7, 9, 13)
+_RIVAL_COLUMNS, _RIVAL_LANES = (4, 8, 16, 24, 32, 64, 128), (8, 16, 32, 64, 128)
 _MOST_LANES = 512
 _MOST_ROWS = 16
 
@@ -153,6 +155,23 @@ class Space:
             if self._valid(changed := shape._replace(**change)):
                 yield self._plain(changed)
 
+    def rivals(self, shape: Shape) -> Iterator[Shape]:
+        """Other bit arrays of about the same size, which small steps may not lead to."""
+        columns = sorted({max(shape.channels, x - x % shape.channels) for x in _RIVAL_COLUMNS})
+        for rows, count, groups, lanes in product(
+            range(shape.rows - 1, shape.rows + 3), columns, _GROUPS, _RIVAL_LANES
+        ):
+            if not 0.9 < rows * count * groups * lanes / shape.array.products <= 1.2:
+                continue
+            # With fewer rows, the byte array may need more columns to keep up.
+            for times in (1, 2)[: 1 + (rows < shape.rows)]:
+                rival = shape._replace(
+                    rows=rows, columns=count, groups=groups, group_lanes=lanes,
+                    byte_columns=times * shape.byte_columns,
+                )  # fmt: skip
+                if self._valid(rival):
+                    yield self._plain(rival)
+
 
 def explore(
     space: Space,
@@ -185,6 +204,8 @@ def explore(
             if rate(best := next(iter(expand(shape)), shape)) >= rate(shape):
                 break
             shape = best
+    for rival in space.rivals(queue[0][1]):
+        rate(rival)
     # A kind of shape loses its place in the queue as it is explored, so that others get a turn.
     while queue and len(expanded) < EXPANSIONS:
         priority, shape = heapq.heappop(queue)

@@ -40,6 +40,11 @@ class Shape(NamedTuple):
             rows=self.rows, columns=self.columns, lanes=self.groups * self.group_lanes
         )
 
+    @property
+    def frame(self) -> "Shape":
+        """Only what decides how a model fits the memories: the finisher and the bit array."""
+        return Shape(self.rows, self.channels, self.columns, self.groups, self.group_lanes)
+
 
 def every_format(channels: int, bus_bits: int) -> Transfers:
     """All that a compiler could ask for. A design keeps those that its models use."""
