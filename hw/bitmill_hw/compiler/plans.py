@@ -121,8 +121,11 @@ def _is_plain(plan: Plan) -> bool:
 
 
 class Planner:
-    def __init__(self, job: Job, tasks: Mapping[Step, Task], design: Design) -> None:
-        self._design, self._tasks = design, tasks
+    def __init__(
+        self, job: Job, tasks: Mapping[Step, Task], design: Design, chunks: int = 2
+    ) -> None:
+        """A memory in which tables take turns is to hold that many `chunks` of them."""
+        self._design, self._tasks, self._chunks = design, tasks, chunks
         self._stager = Stager(job, tasks, design)
         self._residency = cache(self._pin)
         self._depths = {memory: design.depth(memory) for memory in TENSOR_MEMORIES}
@@ -180,7 +183,7 @@ class Planner:
 
     def _pin(self, count: int) -> Residency:
         tasks = list(self._tasks.values())
-        return Residency(self._design, tasks, tasks[:count])
+        return Residency(self._design, tasks, tasks[:count], self._chunks)
 
     def _is_short(self, error: DoesNotFit) -> bool:
         return error.memory is not None and error.words > self._design.depth(error.memory)

@@ -174,8 +174,17 @@ class Program:
 def compile_job(job: Job, design: Design) -> Program:
     tasks = {step: Task(step, design) for step in job.steps}
     limits.check(list(tasks.values()), design)
+    try:
+        return _quickest(job, Planner(job, tasks, design).plans())
+    except DoesNotFit as refusal:
+        if refusal.memory != Memory.BACKING:
+            raise
+    # Larger chunks of tables hide less of their loading, but make a shorter program.
+    return _quickest(job, Planner(job, tasks, design, chunks=1).plans())
+
+
+def _quickest(job: Job, plans: Sequence[Plan]) -> Program:
     programs: list[Program] = []
-    plans = Planner(job, tasks, design).plans()
     for plan in plans:
         hopeless = programs and plan.cycles > 1.1 * programs[0].frame_cycles * job.batch
         if hopeless or len(programs) == _PLANS_SCHEDULED:

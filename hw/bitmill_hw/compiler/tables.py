@@ -36,8 +36,9 @@ class Residency:
     tiles at a time, apart from those of the `pinned` tasks."""
 
     def __init__(
-        self, design: Design, tasks: Sequence[Task], pinned: Collection[Task] = ()
+        self, design: Design, tasks: Sequence[Task], pinned: Collection[Task], at_once: int
     ) -> None:
+        self._at_once = at_once
         self.design, self._beats = design, isa.machine(design).word_beats
         whole = whole_tables(tasks)
         self.streamed = {x for x, words in total_words(whole).items() if words > design.depth(x)}
@@ -103,7 +104,7 @@ class Residency:
                 )
 
     def _cut(self, task: Task) -> list[range]:
-        """Chunks of which two fit at once, so that one can load while the other is in use."""
+        """Chunks of which some fit at once. With two, one loads while the other is in use."""
         tiles = size = task.kernel.tiles
         for piece in task.pieces if self.streamed else ():
             for table in task.tables(piece, range(1)):
@@ -114,7 +115,7 @@ class Residency:
                     )
             for memory, words in task.tile_words(piece).items():
                 if memory in self.room and memory not in self._uncut(task):
-                    size = min(size, max(1, self.room[memory] // 2 // words))
+                    size = min(size, max(1, self.room[memory] // self._at_once // words))
         size = -(-tiles // -(-tiles // size))
         return [range(start, min(start + size, tiles)) for start in range(0, tiles, size)]
 

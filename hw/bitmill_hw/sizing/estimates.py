@@ -34,6 +34,7 @@ _EXPOSED = 0.15
 _UNHIDDEN = 0.7
 _SPILLED = 0.35
 """The share of large tensors that shared bands fail to keep on chip."""
+_CROWDED = 0.4
 _BANDS_COST = 0.1
 """The share of its cycles that a model loses when all its tensors are cut into bands."""
 
@@ -290,6 +291,8 @@ class Estimator:
                 (x, y) for x, y in load.tables.items() if y > depths[x] and x != Memory.PROGRAM
             )
             beats = sum(words * machine.word_beats[memory] for memory, words in streamed)
+            # Tables that crowd the store leave room only for a short program, which is slower.
+            computing *= 1 + max(0, beats / budget.backing.words - _CROWDED)
             for (tensor, memory), words in load.tensors.sizes.items():
                 if depths[memory] < min(whole[memory], 2 * words):
                     each = budget.bus_bits // tensor.type.encoding.bits

@@ -1,25 +1,32 @@
 """Planning the most promising shapes for real, and learning how far off their estimates are."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from bitmill_hw.budget import OverBudget
+from bitmill_hw.fabric import Area
 from bitmill_hw.sizing.estimates import Estimate
 from bitmill_hw.sizing.fitting import Fitted
-from bitmill_hw.sizing.goals import Goal
+from bitmill_hw.sizing.goals import Goal, bulk
 from bitmill_hw.sizing.shapes import Shape
 
 MOST_FITTINGS = 16
-_MOST_INSTRUCTIONS = 7000
+_MOST_INSTRUCTIONS = 9000
 """Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _DOUBT, _DOUBT_ON_CHIP = 0.12, 0.04
 """How much better than its estimate a shape may turn out, unless its like has been planned."""
-_MOST_REFUSALS = 6
+_MOST_ERROR = 1.15
+"""A shape that is slower still has just missed some memory's limit."""
+_SUSPICION = 1.03
+"""How much slower a shape is taken to be for each like it that has been refused."""
+_MOST_REFUSALS = 12
 """After so many, with no success, the smallest shapes are tried."""
+_WORTH_A_TRY = 1.04
 _FORGONE = 1.08
-"""No design is chosen for its size if another is quicker by more than this."""
+"""Of the designs that are within this of the quickest, the one that does most for its area wins."""
 
 
 class Finalist(NamedTuple):
@@ -29,7 +36,8 @@ class Finalist(NamedTuple):
 
     @property
     def error(self) -> float:
-        return geometric_mean(self.cycles) / geometric_mean(self.estimate.cycles)
+        """Of its estimate, as far as that says anything of other shapes."""
+        return min(_MOST_ERROR, geometric_mean(self.cycles) / geometric_mean(self.estimate.cycles))
 
 
 class Finalists:
@@ -42,7 +50,7 @@ class Finalists:
         self._queue = allowed or sorted(estimates, key=lambda x: goal.budget.overshoot(x.area))[:3]
         self._found: list[Finalist] = []
         self._refusals: list[OverBudget] = []
-        self._refused: set[Shape] = set()
+        self._refused: Counter[Shape] = Counter()
 
     def try_another(self) -> bool:
         """Whether there was one worth trying."""
@@ -64,36 +72,50 @@ class Finalists:
             most = estimate.area.luts / refusal.overshoot
             self._queue = [x for x in self._queue if x.area.luts <= most] or self._queue
         else:
-            self._refused.add(estimate.shape.frame)
+            self._refused[estimate.shape.frame] += 1
 
     def _next(self) -> Estimate | None:
-        goal, good = self._goal, self._reaching()
-        queue = [x for x in self._queue if x.shape.frame not in self._refused] or self._queue
+        good = self._reaching()
         planned = sum(len(x.issued) for found in self._found for x in found.fitted.programs)
-        if not queue or (good and planned > _MOST_INSTRUCTIONS):
+        if not self._queue or (good and planned > _MOST_INSTRUCTIONS):
             return None
         if not self._found and len(self._refusals) >= _MOST_REFUSALS:
             return min(self._queue, key=lambda x: (x.area.blocks, x.area.luts))
-        hopes = list(zip(queue, self._hopes(queue), strict=True))
-        estimate, cycles = min(hopes, key=lambda pair: goal.score(pair[1], pair[0].area))
-        if not good or goal.score(cycles, estimate.area) < min(map(self._score, good)):
-            return estimate
-        estimate, cycles = min(hopes, key=lambda pair: math.prod(pair[1]))
-        quicker = geometric_mean(cycles) * _FORGONE < geometric_mean(self.best().cycles)
-        return estimate if goal.wants_speed and quicker else None
+        hopes = self._hopes()
+        if good and self._goal.wants_speed:
+            quickest = min(hopes, key=lambda x: math.prod(hopes[x]))
+            if geometric_mean(hopes[quickest]) * _WORTH_A_TRY < self._least_cycles():
+                return self._queue[quickest]
+        ranks = {x: self._rank(cycles, self._queue[x].area) for x, cycles in hopes.items()}
+        likeliest = min(ranks, key=ranks.__getitem__)
+        if good and ranks[likeliest] >= self._rank((x := self.best()).cycles, x.fitted.area):
+            return None
+        return self._queue[likeliest]
 
-    def _hopes(self, queue: Sequence[Estimate]) -> list[list[float]]:
-        """The cycles that each shape might take, going by the finalists that are like it."""
+    def _hopes(self) -> dict[int, list[float]]:
+        """The cycles that each shape in the queue might take, going by the finalists like it."""
         alike = {x.estimate.shape.frame: x.error for x in reversed(self._found)}
         usual = {}
         for whole, doubt in (True, _DOUBT_ON_CHIP), (False, _DOUBT):
             errors = [x.error for x in self._found if x.estimate.whole == whole]
             # A rate that is asked for must be reached, so there hope is of no use.
             usual[whole] = fmean(errors or [1]) * (1 - doubt * (not self._goal.cycles))
-        return [[alike.get(x.shape.frame, usual[x.whole]) * y for y in x.cycles] for x in queue]
+        hopes = {}
+        for place, estimate in enumerate(self._queue):
+            frame = estimate.shape.frame
+            error = alike.get(frame, usual[estimate.whole]) * _SUSPICION ** self._refused[frame]
+            hopes[place] = [error * cycles for cycles in estimate.cycles]
+        return hopes
 
-    def _score(self, finalist: Finalist) -> float:
-        return self._goal.score(finalist.cycles, finalist.fitted.area)
+    def _least_cycles(self) -> float:
+        return min(geometric_mean(x.cycles) for x in self._found)
+
+    def _rank(self, cycles: Sequence[float], used: Area) -> float:
+        """Lower is better."""
+        if not (self._found and self._goal.wants_speed):
+            return self._goal.score(cycles, used)
+        mean = geometric_mean(cycles)
+        return mean * bulk(used) if mean <= _FORGONE * self._least_cycles() else math.inf
 
     def _reaching(self) -> list[Finalist]:
         return [x for x in self._found if self._goal.reached(x.cycles)]
@@ -104,7 +126,4 @@ class Finalists:
             raise min(self._refusals, key=lambda refusal: refusal.overshoot)
         if not (good := self._reaching()):
             return min(self._found, key=lambda x: max(x.cycles))
-        if self._goal.wants_speed:
-            most = _FORGONE * min(geometric_mean(x.cycles) for x in good)
-            good = [x for x in good if geometric_mean(x.cycles) <= most]
-        return min(good, key=self._score)
+        return min(good, key=lambda x: self._rank(x.cycles, x.fitted.area))

@@ -16,6 +16,11 @@ _UNLIMITED_AREA_WEIGHT = 1.0
 _PENALTY = 5
 
 
+def bulk(used: Area) -> int:
+    """One figure for an area, in LUTs."""
+    return used.luts + 10 * used.multipliers + 10 * used.blocks
+
+
 @dataclass(frozen=True)
 class Goal:
     budget: Budget
@@ -25,7 +30,7 @@ class Goal:
     def score(self, cycles: Sequence[float], used: Area) -> float:
         """Lower is better. A shape over the budget scores badly, but may lead to a good one."""
         over = _PENALTY * math.log(max(1, self.budget.overshoot(used)))
-        size = math.log(used.luts + 10 * used.multipliers + 10 * used.blocks)
+        size = math.log(bulk(used))
         if self.cycles:
             # The budget is the harder limit of the two.
             return size + 5 * over + _PENALTY * math.log(max(1, max(cycles) / self.cycles))
