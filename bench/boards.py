@@ -46,7 +46,7 @@ XILINX_LUTS = {f"LUT{n}": 1 for n in range(1, 7)} | {
 def measure(target, pack=True):
     """LUTs and block RAMs after nextpnr's packing or, for Xilinx, after Yosys."""
     board, folder = target.board, target.folder
-    top, verilog = sources.TOP, [VERILOG_FILE, sources.PLL_FILE, sources.TOP_FILE]
+    top, verilog = sources.TOP, [VERILOG_FILE, *(x for x in target.sources if x.endswith(".v"))]
     if board.host == "pynq":
         top, verilog = sources.OVERLAY, [VERILOG_FILE, sources.OVERLAY_FILE]
     script = flows.synthesis_script(board, verilog, top)

@@ -75,6 +75,10 @@ API = {
     "Simulation": """
         bitmill_sim.simulate bitmill_sim.Report bitmill_sim.page.write_page bitmill_sim.VirtualBoard
         bitmill_sim.checkup.check_tools""",
+    "Designs with no host": """
+        bitmill_boards.generate_standalone bitmill_boards.StandaloneDesign.image_of
+        bitmill_sim.simulate_standalone bitmill_sim.standalone.module.StandaloneReport
+        bitmill_sim.power_up bitmill_sim.standalone.board.Watched""",
     "Boards": """
         bitmill_boards.boards bitmill_boards.find_board bitmill_boards.generate
         bitmill_boards.BoardDesign bitmill_boards.plan.fit_check bitmill_boards.build

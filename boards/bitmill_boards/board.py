@@ -10,7 +10,7 @@ from bitmill.errors import BitmillError
 from bitmill.support.record import Record, first_problem, require
 from bitmill_boards import parts
 from bitmill_boards.bridges import Bridge
-from bitmill_boards.pins import Pin, Pins, Rgmii, Sdram, Word
+from bitmill_boards.pins import CameraPins, Flash, Led, Pin, Pins, Rgmii, Sdram, Word
 from bitmill_hw.design import BusBits, Family
 
 Host = Literal["uart", "ethernet", "pynq"]
@@ -63,6 +63,11 @@ class Board(Record):
     ip: IPv4Address = IPv4Address("169.254.66.77")
     sdram: Sdram | None = None
 
+    flash: Flash | None = None
+    camera: CameraPins | None = None
+    leds: tuple[Led, ...] = ()
+    """Only a stand-alone design uses these three."""
+
     loader: Word | None = None
     """The board's name in openFPGALoader."""
     cable: Word | None = None
@@ -84,6 +89,9 @@ class Board(Record):
         require(self.package or self.family == "xc7", f"{self.family} boards need a package")
         for name in "rgmii", "sdram":
             require(not getattr(self, name) or self.family == "ecp5", f"{name} needs an ECP5")
+        if self.flash:
+            require(self.family != "gowin", "bitmill cannot save or write a Gowin board's flash")
+            require(self.flash.clk or self.family != "ice40", "an iCE40's flash needs its clk")
         slow_enough = not self.sdram or self.clock_mhz <= _FASTEST_SDRAM_MHZ
         require(slow_enough, f"its SDRAM runs at {_FASTEST_SDRAM_MHZ} MHz at most")
         if self.host == "pynq":

@@ -20,7 +20,7 @@ from bitmill_hw.folder import BOARD_FILE
 
 _ADAPTER_BAUD = 1_000_000
 """The rate for a UART on a pin header. The common USB adapters can all make it."""
-_SINCE_VERSION_2 = "bridge", "held_high", "sdram"
+_SINCE_VERSION_2 = "bridge", "held_high", "sdram", "flash", "camera", "leds"
 
 
 @cache

@@ -12,12 +12,13 @@ from bitmill.batches import random_values
 from bitmill.errors import BitmillError, MismatchError
 from bitmill.model import INPUT, Model
 from bitmill.support.arguments import checked
-from bitmill_boards import links
+from bitmill_boards import flashing, links, serial_check
 from bitmill_boards.engine import Engine, OtherDesign
 from bitmill_boards.folder import BoardDesign
 from bitmill_boards.links.ports import PortError
 from bitmill_boards.links.session import PROGRAMMING_ADVICE, Silent
 from bitmill_boards.programming import mentioning, program_fpga
+from bitmill_boards.standalone.design import StandaloneDesign
 from bitmill_hw.registers import Register
 
 _SELF_TEST_BATCHES = 2
@@ -39,6 +40,8 @@ class Deployment:
     """The file with what the board's flash held, if programming overwrote that."""
     memory_tested: bool = False
     """Whether the design uses SDRAM, whose data and address lines have then passed a test."""
+    model_backup: Path | None = None
+    """The file with what the flash held where a stand-alone design's model now is."""
 
 
 @checked
@@ -53,9 +56,12 @@ def deploy(
     """Program the FPGA unless it holds the design, load the model, and test it against golden.
 
     The bitstream is built if need be. `progress` is told each step. `cable` is openFPGALoader's
-    name for a programmer that is not part of the board.
+    name for a programmer that is not part of the board. A stand-alone design and its model are
+    written to the board's flash, and tested if the design takes its frames from `port`.
     """
     target = BoardDesign.load(design)
+    if target.standalone:
+        return _deploy_standalone(model, target, (port and str(port)) or None, progress, cable)
     link, backup = links.of(target.board), None
     programmed = link.loads_the_bitstream
     if cable and programmed:
@@ -82,6 +88,29 @@ def deploy(
         samples = _self_test(engine)
         retries = engine.link.retries
         return Deployment(programmed, loaded, samples, retries, backup, engine.memory_tested)
+
+
+def _deploy_standalone(
+    model: Model,
+    target: BoardDesign,
+    port: str | None,
+    progress: Callable[[str], None],
+    cable: str | None,
+) -> Deployment:
+    alone = StandaloneDesign.load(target.folder)
+    image = alone.image_of(model)
+    if port and "://" in port:
+        raise BitmillError("a stand-alone design has no network. Give its serial port as --port.")
+    bitstream, weights = flashing.install(target, image, port, progress, cable)
+    samples = 0
+    if port and not alone.standalone.camera:
+        progress("Testing against the golden model")
+        with mentioning(bitstream.backup), mentioning(weights.backup):
+            samples = serial_check.run(model, target, alone, port)
+    return Deployment(
+        bitstream.written, weights.written, samples, 0, bitstream.backup,
+        memory_tested=bool(samples) and target.design.has_axi_master, model_backup=weights.backup,
+    )  # fmt: skip
 
 
 def _reconnect(model: Model, target: BoardDesign, port: str, seconds: float) -> Engine:

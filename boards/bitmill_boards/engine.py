@@ -35,6 +35,11 @@ class Engine(DeviceEngine):
     @checked
     def __init__(self, model: Model, design: str | Path, port: str | Path | None = None) -> None:
         target = BoardDesign.load(design)
+        if target.standalone:
+            raise BitmillError(
+                f"'{design}' is a stand-alone design, which has no link to a host. Check it with "
+                "`bitmill simulate`, or generate one without --standalone."
+            )
         program, expected = compile_for_folder(model, target.design, design), target.identity
         self._hertz, self._frames, self._seconds = 1e6 * target.board.clock_mhz, 0, 0.0
         place = None if port is None else str(port)

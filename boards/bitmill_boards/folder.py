@@ -1,6 +1,6 @@
 """A design folder for a board: the core's files, and the board's beside them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +12,14 @@ from bitmill.support.arguments import checked
 from bitmill_boards import families, identity, links, plan, sources, stored
 from bitmill_boards.board import Board, Host
 from bitmill_boards.catalogue import find_board, names
+from bitmill_boards.standalone import stored as standalone_files
+from bitmill_boards.standalone.design import StandaloneDesign
+from bitmill_boards.standalone.parameters import Standalone
+from bitmill_boards.standalone.shell import StandaloneShell
+from bitmill_boards.top import Shell
 from bitmill_hw import folder as core
 from bitmill_hw.design import VERILOG_FILE, Array, Design
+from bitmill_hw.fabric import Area
 from bitmill_hw.folder import BOARD_FILE
 from bitmill_hw.older import OlderDesign
 from bitmill_hw.sizing import Progress
@@ -26,11 +32,20 @@ class BoardDesign:
     folder: Path
     board: Board
     design: Design
+    standalone: Standalone | None = None
+    """The parameters of what replaces the link, in a design that has no host."""
+
+    @property
+    def shell(self) -> Shell:
+        """What surrounds the core."""
+        if self.standalone:
+            return StandaloneShell(self.board, self.standalone)
+        return links.of(self.board)
 
     @property
     def sources(self) -> tuple[str, ...]:
         """The names of the board's files that go into the bitstream."""
-        return links.of(self.board).sources()
+        return self.shell.sources()
 
     @property
     def identity(self) -> int:
@@ -41,6 +56,10 @@ class BoardDesign:
     def bitstream(self) -> Path:
         """Where a build leaves it."""
         return self.folder / families.of(self.board).bitstream_file
+
+    def modelled_area(self) -> Area:
+        """Of the whole top level."""
+        return plan.modelled_area(self.board, self.design, lambda _: self.shell)
 
     def read(self, *names: str) -> dict[str, bytes]:
         """The accelerator's Verilog and some of the board's files, stamped with their identity."""
@@ -67,7 +86,7 @@ class BoardDesign:
             raise BitmillError(
                 f"'{path}' was edited, or belongs to another design. {stored.again(folder)}"
             )
-        return cls(Path(folder), file.board, design)
+        return cls(Path(folder), file.board, design, standalone_files.read(folder, design))
 
 
 @checked
@@ -108,20 +127,19 @@ def generate(
     clock_mhz, baud, link, ip
         Instead of the board's own. The link is ``uart`` or ``ethernet``.
     """
-    chosen = _configured(find_board(board), clock_mhz=clock_mhz, baud=baud, host=link, ip=ip)
+    chosen = configured(find_board(board), clock_mhz=clock_mhz, baud=baud, host=link, ip=ip)
     folder = Path(output)
     with files.reserved(folder):
-        core.check_writable(folder, force)
-        files.refuse_overwrite(*_board_paths(folder), force=force)
+        check_writable(folder, force)
         array = Array.parse(array) if isinstance(array, str) else array
         design = plan.size_for(
             chosen, models, array, latency=latency, fps=fps, luts=luts, progress=progress,
             older=None if older is None else OlderDesign(older),
         )  # fmt: skip
-        return write_design(folder, chosen, design, _option(board), models)
+        return write_design(folder, chosen, design, option(board), models)
 
 
-def _configured(board: Board, **options: Any) -> Board:
+def configured(board: Board, **options: Any) -> Board:
     """The board with the options that were given. It is checked before any search begins."""
     changes = {name: value for name, value in options.items() if value is not None}
     host = changes.get("host", board.host)
@@ -136,7 +154,7 @@ def _configured(board: Board, **options: Any) -> Board:
     return changed
 
 
-def _option(board: str | Path | Board) -> str | None:
+def option(board: str | Path | Board) -> str | None:
     """What to give as ``--board`` to get this board again."""
     if isinstance(board, Board):
         return board.name if board.name in names() and find_board(board.name) == board else None
@@ -147,10 +165,18 @@ def _board_paths(folder: Path) -> list[Path]:
     return [folder / name for name in (BOARD_FILE, *sources.NAMES)]
 
 
+def check_writable(folder: Path, force: bool) -> None:
+    core.check_writable(folder, force)
+    files.refuse_overwrite(*_board_paths(folder), force=force)
+
+
+def stale_paths(folder: Path) -> list[Path]:
+    """What surrounds the core that a folder holds. It must not pass for part of a new design."""
+    return _board_paths(folder) * (folder / BOARD_FILE).exists() + standalone_files.paths(folder)
+
+
 def remove_board_files(folder: Path) -> None:
-    """An earlier design's top level and bitstream must not pass for those of a new one."""
-    if (folder / BOARD_FILE).exists():
-        files.write_all({}, stale=_board_paths(folder))
+    files.write_all({}, stale=stale_paths(folder))
 
 
 def write_design(
@@ -161,19 +187,28 @@ def write_design(
     models: Sequence[Model] = (),
 ) -> BoardDesign:
     """Replace the design in a folder. If any file cannot be written, the old one stays whole."""
-    link = links.of(board)
-    texts = core.design_files(design) | link.files(design) | link.host_files(design, models)
+    target = BoardDesign(folder, board, design)
+    write_files(target, asked_as, links.of(board).host_files(design, models))
+    return target
+
+
+def write_files(target: BoardDesign, asked_as: str | None, more: Mapping[str, str | bytes]) -> None:
+    """Write the files of the core and of its shell, and some more."""
+    folder, board, design = target.folder, target.board, target.design
+    texts = {**core.design_files(design), **target.shell.files(design), **more}
     texts[BOARD_FILE] = stored.board_json(board, design.hash, asked_as)
     contents = {name: x.encode() if isinstance(x, str) else x for name, x in texts.items()}
-    hardware = {name: contents[name] for name in (VERILOG_FILE, *link.sources())}
+    hardware = {name: contents[name] for name in (VERILOG_FILE, *target.sources)}
     contents = identity.stamped(contents, identity.of(board, design, hardware))
-    stale = _board_paths(folder) if (folder / BOARD_FILE).exists() else ()
+    stale = [*core.verilog_paths(folder), *stale_paths(folder)]
     files.write_all({folder / name: content for name, content in contents.items()}, stale)
-    return BoardDesign(folder, board, design)
 
 
-def host_files(model: Model, design: str | Path) -> dict[str, str]:
-    """By name, what a design's board needs to run a model without bitmill: a PYNQ's driver."""
+def host_files(model: Model, design: str | Path) -> Mapping[str, str | bytes]:
+    """By name, what runs a model without bitmill: a PYNQ's driver, or the image for a flash."""
+    if standalone_files.holds_one(design):
+        alone = StandaloneDesign.load(design)
+        return {alone.image_path.name: alone.image_of(model)}
     if not Path(design, BOARD_FILE).exists():
         return {}
     target = BoardDesign.load(design)

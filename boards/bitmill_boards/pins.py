@@ -23,6 +23,10 @@ class Pin(Record):
     """The other site of a differential oscillator."""
 
 
+class Led(Pin):
+    active_low: bool = False
+
+
 class Pins(Record):
     oscillator: Pin
     rx: Pin | None = None
@@ -123,3 +127,30 @@ class Sdram(PinGroup):
         """The chip's capacity in bits."""
         address_bits = self.column_bits + len(self.sites("ba")) + len(self.sites("a"))
         return len(self.sites("dq")) << address_bits
+
+
+class Flash(PinGroup):
+    """The SPI flash from which the FPGA is configured. An ECP5 or a Xilinx part needs no `clk`."""
+
+    widths: ClassVar = dict.fromkeys(("cs_n", "clk", "copi", "cipo", "wp_n", "hold_n"), (1,))
+
+    cs_n: Sites
+    copi: Sites
+    cipo: Sites
+    clk: Sites | None = None
+    wp_n: Sites | None = None
+    hold_n: Sites | None = None
+    address: int | None = Field(default=None, ge=1, lt=1 << 24, multiple_of=1 << 16)
+    """Of a stand-alone design's model. By default it lies past the part's longest bitstream."""
+
+
+class CameraPins(PinGroup):
+    """A parallel camera. `xclk` is a clock for the sensor: the design's, divided to 25 MHz."""
+
+    widths: ClassVar = {"pclk": (1,), "href": (1,), "vsync": (1,), "data": (8,), "xclk": (1,)}
+
+    pclk: Sites
+    href: Sites
+    vsync: Sites
+    data: Sites
+    xclk: Sites | None = None

@@ -12,6 +12,7 @@ from bitmill.support.arguments import checked
 from bitmill_boards import links, memories
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import find_board
+from bitmill_boards.top import Shell
 from bitmill_hw import area
 from bitmill_hw.budget import Budget, OverBudget, TooSlow
 from bitmill_hw.compiler.program import compile_model
@@ -26,10 +27,14 @@ _XILINX_BLOCK_FILL = 0.95
 """Vivado may map a memory onto more blocks than the model does."""
 
 
-def budget(board: Board, luts: int | None = None) -> Budget:
+ShellOf = Callable[[Board], Shell]
+"""Gives what is to surround the core on a board: by default, its link."""
+
+
+def budget(board: Board, luts: int | None = None, shell: ShellOf = links.of) -> Budget:
     """What is left for the accelerator, with room to route. `luts` limits the whole top level."""
     memory = memories.of(board)
-    taken = links.of(board).area() + memory.area()
+    taken = shell(board).area() + memory.area()
     usable = int(board.block_rams * (_XILINX_BLOCK_FILL if board.family == "xc7" else 1))
     return Budget(
         family=board.family,
@@ -49,6 +54,7 @@ def size_for(
     fps: float | None = None,
     luts: int | None = None,
     older: OlderDesign | None = None,
+    shell: ShellOf = links.of,
     **goal: Any,
 ) -> Design:
     """The fastest design that fits, or the smallest that reaches `fps`. The other keywords are
@@ -56,7 +62,8 @@ def size_for(
 
     def sized(board: Board) -> Design:
         cycles = None if fps is None else cycles_a_frame(board.clock_mhz, fps)
-        return choose_design(models, array, budget(board, luts), older, cycles=cycles, **goal)
+        room = budget(board, luts, shell)
+        return choose_design(models, array, room, older, cycles=cycles, **goal)
 
     try:
         return sized(board)
@@ -65,8 +72,8 @@ def size_for(
         reason = f"the fastest design reaches {rate:,.1f} frames/s, of the {fps:,g} asked for"
     except OverBudget as refusal:
         reason = refusal.reason
-    if budget(board, luts) != budget(board):
-        taken = links.of(board).area() + memories.of(board).area()
+    if budget(board, luts, shell) != budget(board, None, shell):
+        taken = shell(board).area() + memories.of(board).area()
         raise BitmillError(
             f"this does not fit in {luts:,} LUTs of board '{board.name}', of which its link and "
             f"memory take {taken.luts:,}: {reason}.\nRaise --luts, or leave it out."
@@ -75,7 +82,7 @@ def size_for(
     if fps:
         advice = "Try a lower --fps, or leave it out to get the fastest design."
     for other in _roomier(board):
-        with suppress(OverBudget):
+        with suppress(BitmillError):
             sized(other)
             advice = f"It fits on --board {other.name}."
             break
@@ -107,9 +114,9 @@ def fit_check(board: str | Path | Board) -> Callable[[Model], None]:
     return check
 
 
-def modelled_area(board: Board, design: Design) -> Area:
+def modelled_area(board: Board, design: Design, shell: ShellOf = links.of) -> Area:
     """Of the whole top level."""
-    return area.estimate(design) + links.of(board).area() + memories.used_by(board, design).area()
+    return area.estimate(design) + shell(board).area() + memories.used_by(board, design).area()
 
 
 @dataclass(frozen=True)

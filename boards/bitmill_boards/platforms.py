@@ -9,6 +9,7 @@ _ECP5_SERIES = {"LFE5U": "", "LFE5UM": "um-", "LFE5UM5G": "um5g-"}
 _ECP5_PACKAGES = {"BG": "CABGA", "MG": "CSFBGA", "TG": "TQFP"}
 _RGMII_NAMES = {"rx_ctrl": "rx_ctl", "tx_ctrl": "tx_ctl", "rst": "reset_n"}
 _SDRAM_NAMES = {"clk_en": "cke", "cs": "cs_n", "we": "we_n", "ras": "ras_n", "cas": "cas_n"}
+_FLASH_NAMES = {"cs": "cs_n", "wp": "wp_n", "hold": "hold_n"}
 _UNUSED = "mdc", "mdio", "int"
 
 
@@ -32,7 +33,30 @@ def describe(name: str) -> dict[str, Any]:
                 for signal in group.ios
                 if signal.name not in _UNUSED
             }
-    return fields
+    flash = platform.resources.get(("spi_flash_1x", 0), platform.resources.get(("spi_flash", 0)))
+    if flash and fields["family"] != "gowin":
+        # Only on an iCE40 is the configuration clock's pin an ordinary one.
+        fields["flash"] = {"attributes": attributes_of(platform, flash)} | {
+            _FLASH_NAMES.get(signal.name, signal.name): signal.ios[0].names[0]
+            for signal in flash.ios
+            if signal.name != "clk" or fields["family"] == "ice40"
+        }
+    return fields | {"leds": _leds(platform)}
+
+
+def _leds(platform: Any) -> list[dict[str, Any]]:
+    """Its plain LEDs or, if it has none, each colour of the others."""
+    resources = platform.resources.values()
+    plain = [(x, x) for x in resources if x.name == "led" and hasattr(x.ios[0], "names")]
+    coloured = [(x, colour) for x in resources if x.name == "rgb_led" for colour in x.ios]
+    return [
+        {
+            "site": signal.ios[0].names[0],
+            "active_low": signal.ios[0].invert,
+            "attributes": attributes_of(platform, resource, signal),
+        }
+        for resource, signal in plain or coloured
+    ]
 
 
 def _part(platform: Any) -> dict[str, Any]:

@@ -29,11 +29,26 @@ _SECTOR_BYTES = 1 << 16
 
 def program_fpga(
     target: BoardDesign,
-    port: str,
+    port: str | None,
     progress: Callable[[str], None] = lambda step: None,
     cable: str | None = None,
 ) -> Path | None:
     """Program the board on `port`, or on `cable`. Returns any backup of its flash."""
+    command, backup = loader_command(target, port, progress, cable), None
+    if families.of(target.board).loads_through_flash:
+        progress("Saving what the flash holds")
+        held = read_flash(target.board, command, 0, target.bitstream.stat().st_size)
+        backup = save_backup(target.folder, 0, held)
+    progress("Programming the FPGA")
+    with mentioning(backup):
+        _run(target.board, [*command, str(target.bitstream.resolve())])
+    return backup
+
+
+def loader_command(
+    target: BoardDesign, port: str | None, progress: Callable[[str], None], cable: str | None
+) -> list[str]:
+    """The loader with the options that choose this board, once its bitstream has been built."""
     board, family = target.board, families.of(target.board)
     by_hand = f"Or program '{target.bitstream}' with another tool, and deploy again."
     built_in = (board.loader or board.cable) and (
@@ -60,15 +75,7 @@ def program_fpga(
     if family.flow(board).place or not target.bitstream.is_file():
         build(target.folder, progress)
     command = [LOADER, *(["--board", board.loader] if board.loader else [])]
-    command += ["--cable", cable] if cable else _select(board, port)
-    backup = None
-    if family.loads_through_flash:
-        progress("Saving what the flash holds")
-        backup = _save_flash(target, command)
-    progress("Programming the FPGA")
-    with mentioning(backup):
-        _run(board, [*command, str(target.bitstream.resolve())])
-    return backup
+    return command + (["--cable", cable] if cable else _select(board, port))
 
 
 @contextmanager
@@ -82,9 +89,9 @@ def mentioning(backup: Path | None) -> Iterator[None]:
         raise
 
 
-def _select(board: Board, port: str) -> list[str]:
+def _select(board: Board, port: str | None) -> list[str]:
     """The options that confine the loader to the board's own USB device."""
-    device = _only_bridge(board) if "://" in port else _bridge_behind(board, port)
+    device = _only_bridge(board) if port is None or "://" in port else _bridge_behind(board, port)
     cable = "ft4232" if device.pid == _FT4232H else board.cable
     return [*(["--cable", cable] if cable else []), *_address(device)]
 
@@ -137,21 +144,36 @@ def _is_bridge(board: Board, device: Any) -> bool:
     return _usb_id(device) in board.bridge.usb_ids and not foreign
 
 
-def _save_flash(target: BoardDesign, command: Sequence[str]) -> Path:
-    """Read the sectors that the bitstream will take. The name is a hash, so no backup is lost."""
-    size = (target.bitstream.stat().st_size // _SECTOR_BYTES + 1) * _SECTOR_BYTES
+def read_flash(board: Board, command: Sequence[str], address: int, size: int) -> bytes:
+    """The sectors that writing so many bytes from `address` may erase."""
+    size = (size // _SECTOR_BYTES + 1) * _SECTOR_BYTES
     with tempfile.TemporaryDirectory(prefix="bitmill-") as name:
         dump = Path(name, "flash.bin")
-        _run(target.board, [*command, "--dump-flash", "--file-size", str(size), str(dump)])
+        _run(board, [*command, "--dump-flash", "--file-size", str(size), *_at(address), str(dump)])
         held = dump.read_bytes() if dump.exists() else b""
     if len(held) < size:  # the loader exits with 0 all the same
         raise BitmillError(
             f"{LOADER} read {len(held):,} of the {size:,} bytes of flash that programming would "
-            "erase, so nothing was programmed. Check the cable, and deploy again."
+            "erase, so nothing more was programmed. Check the cable, and deploy again."
         )
-    backup = target.folder / f"flash-backup-{hashlib.sha256(held).hexdigest()[:8]}.bin"
+    return held
+
+
+def save_backup(folder: Path, address: int, held: bytes) -> Path:
+    """The name has a hash, so no backup is lost, and any address other than 0."""
+    place = f"at-{address:#x}-" * bool(address)
+    backup = folder / f"flash-backup-{place}{hashlib.sha256(held).hexdigest()[:8]}.bin"
     files.write(backup, held)
     return backup
+
+
+def write_flash(board: Board, command: Sequence[str], address: int, file: Path) -> None:
+    """The loader may exit with 0 after a failure, so read the flash back."""
+    _run(board, [*command, "--write-flash", *_at(address), str(file.resolve())])
+
+
+def _at(address: int) -> list[str]:
+    return ["--offset", str(address)] * bool(address)
 
 
 def _run(board: Board, command: Sequence[str]) -> None:

@@ -10,6 +10,9 @@ OVERLAY = "bitmill_overlay"
 OVERLAY_FILE = f"{OVERLAY}.v"
 HANDOFF_FILE = "bitmill.hwh"
 DRIVER_FILE = "bitmill_pynq.py"
+MODULE_FILE = "bitmill_standalone.v"
+CAMERA_FILE = "bitmill_camera.v"
+IMAGE_FILE = "bitmill_model.bin"
 
 NAMES = (
     TOP_FILE, PLL_FILE, SCRIPT_FILE, OVERLAY_FILE, HANDOFF_FILE, DRIVER_FILE,

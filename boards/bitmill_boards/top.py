@@ -1,7 +1,8 @@
 """A board's top level: the PLL, a reset, the accelerator, its memory and its link."""
 
 import re
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from amaranth import ClockDomain, ClockSignal, Const, Instance, Module, ResetSignal, Signal, Value
@@ -14,9 +15,10 @@ import bitmill_hw
 from bitmill_boards import families, identity, memories, sources
 from bitmill_boards.board import Board
 from bitmill_boards.pins import Port
-from bitmill_boards.pll import PLL_MODULE
+from bitmill_boards.pll import PLL_MODULE, pll_verilog
 from bitmill_hw import verilog
-from bitmill_hw.design import Design
+from bitmill_hw.design import VERILOG_FILE, Design
+from bitmill_hw.fabric import Area
 
 Pads = Mapping[str, IOPort]
 LinkBuilder = Callable[[Module, Pads, Any, Mapping[int, Value], Value], None]
@@ -24,6 +26,33 @@ LinkBuilder = Callable[[Module, Pads, Any, Mapping[int, Value], Value], None]
 
 _RESET_BITS = 8
 """An iCE40's block RAMs read as zero for the first few microseconds."""
+
+
+class Shell(ABC):
+    """What surrounds a core on a board: a link to a host, or all that replaces one."""
+
+    def __init__(self, board: Board) -> None:
+        self.board = board
+
+    @abstractmethod
+    def sources(self) -> tuple[str, ...]:
+        """The names of the files that go into the bitstream, beside the core's."""
+
+    @abstractmethod
+    def files(self, design: Design) -> dict[str, str]:
+        """The contents of the files that the tools need beside the core's, by name."""
+
+    @abstractmethod
+    def area(self) -> Area: ...
+
+    @abstractmethod
+    def seconds_to_move(self, sent: float, received: float) -> float:
+        """The modelled time for so many bytes each way, within a long run."""
+
+
+def source_names(board: Board) -> tuple[str, ...]:
+    """The files of a `Top` that go into the bitstream."""
+    return sources.PLL_FILE, sources.TOP_FILE, families.of(board).constraints_file
 
 
 def sense(m: Module, pad: IOPort) -> Signal:
@@ -42,28 +71,40 @@ def core_signature(design: Design) -> wiring.Signature:
     return accelerator.signature
 
 
-class VerilogAccelerator(wiring.Component):
-    """The ports of `Accelerator`, on an instance of the module in ``bitmill_accelerator.v``."""
+class Instantiated(wiring.Component):
+    """A component's ports, on an instance of the Verilog module that was made from it."""
 
-    def __init__(self, design: Design) -> None:
-        super().__init__(core_signature(design))
+    def __init__(self, module: str, signature: wiring.Signature) -> None:
+        self._module = module
+        super().__init__(signature)
 
     def elaborate(self, platform: Any) -> Instance:
         ports = [
             ("i" if member.flow == In else "o", "_".join(map(str, path)), value)
             for path, member, value in self.signature.flatten(self)
         ]
-        return Instance(verilog.TOP, *ports, i_clk=ClockSignal(), i_rst=ResetSignal())
+        return Instance(self._module, *ports, i_clk=ClockSignal(), i_rst=ResetSignal())
+
+
+def instantiated_core(design: Design) -> Instantiated:
+    return Instantiated(verilog.TOP, core_signature(design))
+
+
+def own_modules(component: Any, name: str) -> str:
+    """Verilog without the plain modules, which the accelerator's file has already."""
+    modules = re.finditer(r"(?ms)^module .*?^endmodule\n", verilog.convert(component, name))
+    return "\n".join(x[0] for x in modules if name in x[0].partition("(")[0])
 
 
 class Top(wiring.Component):
     """It stays in reset until the PLL has been locked for a while. Its only ports are pads."""
 
     def __init__(
-        self, design: Design, board: Board, link_ports: Mapping[str, Port], build_link: LinkBuilder
-    ) -> None:
+        self, design: Design, board: Board, link_ports: Mapping[str, Port], build_link: LinkBuilder,
+        core: Instantiated,
+    ) -> None:  # fmt: skip
         assert board.pins is not None
-        self._design, self._build_link = design, build_link
+        self._board, self._build_link, self._core = board, build_link, core
         self._memory = memories.used_by(board, design)
         oscillator = families.of(board).oscillator_pins(board.pins.oscillator)
         self._high = {f"high{index}": Port((pin,)) for index, pin in enumerate(board.held_high)}
@@ -71,10 +112,14 @@ class Top(wiring.Component):
         self.ports |= {**link_ports, **self._memory.ports(), **self._high}
         super().__init__({})
 
-    def verilog(self) -> str:
-        """Without the plain Verilog modules, which the accelerator's file has already."""
-        modules = re.finditer(r"(?ms)^module .*?^endmodule\n", verilog.convert(self, sources.TOP))
-        return "\n".join(x[0] for x in modules if sources.TOP in x[0].partition("(")[0])
+    def files(self, names: Sequence[str]) -> dict[str, str]:
+        """Its Verilog, and what the tools need to build it from the files with these names."""
+        board, all_verilog = self._board, [VERILOG_FILE, *(x for x in names if x.endswith(".v"))]
+        return {
+            sources.TOP_FILE: own_modules(self, sources.TOP) + identity.VERILOG,
+            sources.PLL_FILE: pll_verilog(board),
+            **families.of(board).files(board, self.ports, all_verilog),
+        }
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
@@ -98,7 +143,7 @@ class Top(wiring.Component):
 
         stamp = Signal(32)
         m.submodules.identity = Instance(identity.MODULE, o_value=stamp)
-        m.submodules.core = core = VerilogAccelerator(self._design)
+        m.submodules.core = core = self._core
         ready, registers = self._memory.build(m, pads, core)
         self._build_link(m, pads, core, {identity.ADDRESS: stamp, **registers}, ready)
         return m

@@ -22,6 +22,7 @@ from bitmill_hw.sizing import Progress, size_design
 from bitmill_hw.verilog import accelerator_verilog, instruction_hash, stated_hash
 
 BOARD_FILE = "board.json"
+STANDALONE_FILE = "standalone.json"
 
 
 @checked
@@ -115,6 +116,9 @@ def generate_command(folder: str | Path) -> str:
         options += ["--name", design.name] * (design.name != DEFAULT_NAME)
     with suppress(OSError, ValueError, AttributeError, RecursionError):
         options = ["--board", str(json.loads(path.read_bytes()).get("asked_as") or path)]
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        asked = dict(json.loads(Path(folder, STANDALONE_FILE).read_bytes())["asked"])
+        options += ["--standalone", *(f"--{x.replace('_', '-')}={y}" for x, y in asked.items())]
     return shlex.join(["bitmill", "generate", *options, "--for", "MODEL", "-o", "DESIGN"])
 
 

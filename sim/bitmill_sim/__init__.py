@@ -7,9 +7,11 @@ from bitmill.support import lazy
 if TYPE_CHECKING:
     from bitmill_sim.comparison import Report, simulate
     from bitmill_sim.engine import Engine
+    from bitmill_sim.standalone.board import power_up
+    from bitmill_sim.standalone.module import simulate_standalone
     from bitmill_sim.virtual_board import VirtualBoard
 
-__all__ = ["Engine", "Report", "VirtualBoard", "simulate"]
+__all__ = ["Engine", "Report", "VirtualBoard", "power_up", "simulate", "simulate_standalone"]
 
 __getattr__ = lazy.attributes(
     __name__,
@@ -17,6 +19,8 @@ __getattr__ = lazy.attributes(
         "Engine": ".engine",
         "Report": ".comparison",
         "VirtualBoard": ".virtual_board",
+        "power_up": ".standalone.board",
         "simulate": ".comparison",
+        "simulate_standalone": ".standalone.module",
     },
 )

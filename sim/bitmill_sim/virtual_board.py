@@ -13,7 +13,7 @@ from typing import NamedTuple
 from bitmill.errors import BitmillError
 from bitmill.support.arguments import checked
 from bitmill.support.closing import Closing
-from bitmill_boards import links, memories, pll, sources
+from bitmill_boards import memories, pll, sources
 from bitmill_boards.board import Board
 from bitmill_boards.folder import BoardDesign
 from bitmill_boards.links.base import PacketLink
@@ -69,7 +69,12 @@ class VirtualBoard(Closing):
         stuck_bits: int = 0,
     ) -> None:
         target = BoardDesign.load(design)
-        board, link = target.board, links.of(target.board)
+        board, link = target.board, target.shell
+        if target.standalone:
+            raise BitmillError(
+                f"'{design}' is a stand-alone design, which serves no host. Show it some images: "
+                "`bitmill virtual-board DESIGN --inputs IMAGES`, or bitmill_sim.power_up."
+            )
         if not isinstance(link, PacketLink):
             raise BitmillError(
                 f"board '{board.name}' has no wire to simulate. Use --on sim instead."
@@ -84,7 +89,7 @@ class VirtualBoard(Closing):
             self.port, wire = (_ethernet if board.host == "ethernet" else _serial)(
                 board, frames, stack, its_end
             )
-            memory = _memory(target, stuck_bits)
+            memory = memory_model(target, stuck_bits)
             executable = _build(target, netlist, wire.options + memory.options)
             settings = {"mhz": board.clock_mhz, "faults": faults, "seed": seed % 2**30}
             settings |= {"round_trip": 1e9 * round_trip} | wire.settings | memory.settings
@@ -153,7 +158,7 @@ def _ethernet(
     return port, _Model(["-CFLAGS", "-DRGMII"], {"descriptor": descriptor, **addresses})
 
 
-def _memory(target: BoardDesign, stuck_bits: int) -> _Model:
+def memory_model(target: BoardDesign, stuck_bits: int) -> _Model:
     memory = memories.used_by(target.board, target.design)
     if not isinstance(memory, SdramMemory):
         return _Model([], {})

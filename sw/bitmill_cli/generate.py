@@ -1,21 +1,18 @@
 """`bitmill generate`."""
 
-import shlex
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from bitmill.errors import BitmillError
-from bitmill_cli.common import ForceOption, JsonOption, print_json
+from bitmill_cli import generated
+from bitmill_cli.common import ForceOption, JsonOption
 from bitmill_cli.progress import progress_bar
 
 if TYPE_CHECKING:
-    from bitmill_hw import Design
     from bitmill_hw.sizing import Alternative, Progress
-
-_GENERIC_MHZ = 100.0
 
 
 def generate(
@@ -69,6 +66,32 @@ def generate(
     ip: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="For Ethernet. Default: 169.254.66.77.")
     ] = None,
+    standalone: Annotated[
+        bool,
+        typer.Option(
+            "--standalone", help="Hold the one model, and need no host: pixels in, answers out."
+        ),
+    ] = False,
+    model_in: Annotated[
+        Literal["flash", "bitstream"] | None,
+        typer.Option(
+            metavar="flash|bitstream",
+            help="Where a stand-alone design keeps its model. Default: the board's flash, if any.",
+        ),
+    ] = None,
+    camera: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WxH:FORMAT",
+            help="Give a stand-alone design a camera, such as 640x480:grey or 320x240:rgb565.",
+        ),
+    ] = None,
+    crop: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WxH+X+Y", help="The camera's window. Default: the largest, in the centre."
+        ),
+    ] = None,
     family: Annotated[
         Literal["ecp5", "ice40", "gowin", "xc7"] | None,
         typer.Option(
@@ -107,12 +130,14 @@ def generate(
 
     JSON: design, verilog, hash, board, array, units, modelled_area, modelled_cycles_per_frame,
     alternatives. A board adds clock_mhz, modelled_frames_per_second, link_frames_per_second.
+    --standalone adds module, image, flash_address, camera.
     """
     import bitmill
     import bitmill_boards
     import bitmill_hw
-    from bitmill_boards import folder, plan
-    from bitmill_hw import area
+    from bitmill_boards import folder
+    from bitmill_boards.standalone import stored
+    from bitmill_boards.standalone_folder import GENERIC_MHZ
     from bitmill_hw.budget import Budget
     from bitmill_hw.budget import external_memory as axi_memory
     from bitmill_hw.folder import BOARD_FILE, cycles_a_frame
@@ -122,7 +147,27 @@ def generate(
     budget = OlderDesign(older).budget if older else Budget()
     if board is None:
         board = str(older / BOARD_FILE) if older and (older / BOARD_FILE).exists() else "generic"
-    speeds: dict[str, dict[str, Any]] = {}
+    standalone = standalone or stored.holds_one(older)
+    if not standalone:
+        _refuse({"--model-in": model_in, "--camera": camera, "--crop": crop}, "needs --standalone")
+    elif len(loaded) != 1:
+        raise BitmillError("a stand-alone design holds one model: give --for MODEL, once.")
+    else:
+        _refuse({"--link": link, "--ip": ip}, "is for a host, and --standalone has none")
+    if board == "generic":
+        given: dict[str, Any] = {"--baud": baud, "--link": link, "--ip": ip}
+        given |= {"--clock": clock} if fps is None and not standalone else {}
+        _refuse(given, "needs a board: `bitmill boards` lists them")
+        budget = replace(budget, family=family or budget.family, luts=luts, memory_kib=memory_kib)
+        budget = budget.with_bus(bus_bits or budget.bus_bits)
+        if external_memory:
+            budget = replace(budget, backing=axi_memory(budget.bus_bits), needs_backing=True)
+    else:
+        limits: dict[str, Any] = {"--family": family, "--memory-kib": memory_kib}
+        limits |= {"--bus-bits": bus_bits, "--name": name}
+        _refuse(limits | {"--external-memory": external_memory or None}, "is for --board generic")
+
+    mhz = GENERIC_MHZ if clock is None else clock
     alternatives: list[Alternative] = []
     with progress_bar("Sizing") as advance:
 
@@ -130,100 +175,33 @@ def generate(
             advance(report.done, report.total)
             alternatives[:] = report.alternatives
 
-        if board == "generic":
-            given: dict[str, Any] = {"--baud": baud, "--link": link, "--ip": ip}
-            given |= {"--clock": clock} if fps is None else {}
-            _refuse(given, "needs a board: `bitmill boards` lists them")
-            mhz = _GENERIC_MHZ if clock is None else clock
-            budget = replace(
-                budget, family=family or budget.family, luts=luts, memory_kib=memory_kib
-            )
-            budget = budget.with_bus(bus_bits or budget.bus_bits)
-            if external_memory:
-                budget = replace(budget, backing=axi_memory(budget.bus_bits), needs_backing=True)
+        goal: dict[str, Any] = {"latency": latency, "older": older, "progress": progress}
+        if standalone:
+            ((path, model),) = loaded.items()
+            alone = bitmill_boards.generate_standalone(
+                output, budget if board == "generic" else board, model, array, model_in=model_in,
+                camera=camera, crop=crop, fps=fps, luts=luts, clock_mhz=clock, baud=baud, name=name,
+                force=force, **goal,
+            )  # fmt: skip
+            summary = generated.standalone(alone, path, model)
+        elif board == "generic":
             design = bitmill_hw.generate(
-                output, list(loaded.values()), array, budget, force, latency=latency, older=older,
-                cycles=None if fps is None else cycles_a_frame(mhz, fps), progress=progress,
-                name=name,
+                output, list(loaded.values()), array, budget, force, name=name,
+                cycles=None if fps is None else cycles_a_frame(mhz, fps), **goal,
             )  # fmt: skip
             folder.remove_board_files(output)
-            used, limit, step = area.estimate(design), "", ""
-            frames = {
-                k: bitmill_hw.compile_model(m, design).frame_cycles for k, m in loaded.items()
-            }
+            summary = generated.core(output, design, loaded, mhz)
         else:
-            limits: dict[str, Any] = {"--family": family, "--memory-kib": memory_kib}
-            limits |= {"--bus-bits": bus_bits, "--name": name}
-            _refuse(
-                limits | {"--external-memory": external_memory or None}, "is for --board generic"
-            )
             made = bitmill_boards.generate(
-                output, board, list(loaded.values()), array, latency=latency, fps=fps, luts=luts,
-                older=older, clock_mhz=clock, baud=baud, link=link, ip=ip, force=force,
-                progress=progress,
+                output, board, list(loaded.values()), array, fps=fps, luts=luts, clock_mhz=clock,
+                baud=baud, link=link, ip=ip, force=force, **goal,
             )  # fmt: skip
-            design, chosen = made.design, made.board
-            used, mhz, board = plan.modelled_area(chosen, design), chosen.clock_mhz, chosen.name
-            limit, step = f" of {chosen.luts:,}", f"bitmill build {shlex.quote(str(output))}"
-            if chosen.family == "xc7":
-                step = f"cd {shlex.quote(str(output))} && vivado -mode batch -source vivado.tcl"
-            rates = {path: plan.rates(chosen, design, model) for path, model in loaded.items()}
-            frames = {path: rate.cycles_per_frame for path, rate in rates.items()}
-            speeds = {
-                "modelled_frames_per_second": {k: r.frames_per_second for k, r in rates.items()},
-                "link_frames_per_second": {k: r.link_frames_per_second for k, r in rates.items()},
-            }
-    # The search counts the core alone, and --luts counts the link too.
-    around = used.luts - area.estimate(design).luts
-    alternatives = [x._replace(luts=x.luts + around) for x in alternatives]
-    if as_json:
-        print_json(
-            {
-                "design": output,
-                "verilog": output / design.verilog_file,
-                "hash": f"{design.hash:08x}",
-                "board": board,
-                "array": str(design.array),
-                "units": list(design.units),
-                "modelled_area": asdict(used),
-                "modelled_cycles_per_frame": frames,
-                "alternatives": [x._asdict() for x in alternatives],
-                **({"clock_mhz": mhz} | speeds if speeds else {}),
-            }
-        )
-        return
-    print(f"Wrote {output / design.verilog_file}: {_description(design)}.")
-    print(
-        f"Modelled on {design.family}: {used.luts:,}{limit} LUTs, {used.memory_kib:,.0f} KiB of "
-        f"block RAM, {used.multipliers} multipliers."
-    )
-    for path, cycles in frames.items():
-        print(
-            f"{path}: {cycles:,.0f} cycles a frame, or {mhz * 1e6 / cycles:,.0f} frames/s at "
-            f"{mhz:g} MHz (modelled)."
-        )
-        if speeds:
-            print(f"  The host link allows {speeds['link_frames_per_second'][path]:,.0f} frames/s.")
-    if alternatives:
-        print("Smaller designs, roughly, which --luts or --fps can ask for:")
-    for x in alternatives:
-        rate = mhz * 1e6 / x.cycles_per_frame
-        print(f"  {x.luts:,} LUTs, {x.multipliers} multipliers: {rate:,.0f} frames/s")
+            summary = generated.hosted(made, loaded)
     if older and not loaded:
-        print(f"It is sized after '{older}' alone. With --for, a model is sure to fit.")
-    if step:
-        print(f"Next: {step}")
-
-
-def _description(design: "Design") -> str:
-    cores = []
-    if design.bit_core:
-        cores.append(f"a {design.array} bit array (rows × columns × lanes)")
-    if byte := design.byte_core:
-        cores.append(f"a {design.rows}x{byte.columns}x{byte.lanes} byte array")
-    if design.vector_core:
-        cores.append(f"a {design.rows}x{design.channels} vector unit")
-    return " and ".join(filter(None, [", ".join(cores[:-1]), cores[-1]]))
+        summary.notes.append(
+            f"It is sized after '{older}' alone. With --for, a model is sure to fit."
+        )
+    summary.show(alternatives, as_json)
 
 
 def _refuse(options: dict[str, object], why: str) -> None:

@@ -1,7 +1,8 @@
 """`bitmill simulate`."""
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +14,7 @@ from bitmill_cli.progress import progress_bar
 
 if TYPE_CHECKING:
     from bitmill_sim import Report
+    from bitmill_sim.standalone.module import StandaloneReport
 
 
 def simulate(
@@ -51,29 +53,53 @@ def simulate(
 ) -> None:
     """Run a model on the Verilog, and check every layer.
 
-    JSON: bit_exact, cycles_per_frame, latency_cycles, samples, array, layers.
+    A stand-alone design runs with no host, and its answers are checked. --layer and --report look
+    inside its core instead.
+
+    JSON: bit_exact, cycles_per_frame, latency_cycles, samples, array, layers. A stand-alone design
+    adds load_cycles, classes, mismatch.
     """
     import bitmill
     import bitmill_sim
+    from bitmill_boards.standalone.edges import Edges
+    from bitmill_boards.standalone.stored import holds_one
 
     files.refuse_overwrite(*filter(None, (waves, page)), force=force)
     if waves and page and waves.resolve() == page.resolve():
         raise BitmillError("--waves and --report name the same file. Give each its own.")
     model = bitmill.load(model_path)
     batch = bitmill.inputs.read(model, inputs, limit=samples) if inputs else None
-    with progress_bar("Simulating") as progress:
-        report = bitmill_sim.simulate(
-            model, design, batch, samples,
-            layer=layer, waves=waves, stalls=stalls, seed=seed, progress=progress,
-        )  # fmt: skip
-    if page:
-        bitmill_sim.page.write_page(report, model_path, page)
+    options: dict[str, Any] = {"waves": waves, "stalls": stalls, "seed": seed}
+    report: Report | StandaloneReport
+    with progress_bar("Simulating") as options["progress"]:
+        if design and holds_one(design) and not (layer or page):
+            report = bitmill_sim.simulate_standalone(model, design, batch, samples, **options)
+            show = partial(_print_standalone, report)
+        else:
+            model = Edges(model).core_model if holds_one(design) else model
+            report = bitmill_sim.simulate(model, design, batch, samples, layer=layer, **options)
+            show = partial(print_report, report)
+            if page:
+                bitmill_sim.page.write_page(report, model_path, page)
     if as_json:
         print_json(report.summary())
     else:
-        print_report(report)
+        show()
     if report.mismatch:
         raise MismatchError(str(report.mismatch))
+
+
+def _print_standalone(report: "StandaloneReport") -> None:
+    print(f"With no host, the design loaded its model in {report.load_cycles:,} cycles.")
+    if report.bit_exact:
+        print(f"Its answers are bit-exact on {report.samples} samples.")
+        print("It dropped the frames of the wrong length, and was right again after each.")
+    else:
+        print("Its answers are NOT bit-exact. Add --report page.html to check each layer.")
+    print(
+        f"Array {report.array}, simulated: {report.cycles_per_frame:,.0f} cycles a frame, "
+        f"{report.latency_cycles:,} cycles of latency."
+    )
 
 
 def print_report(report: "Report") -> None:

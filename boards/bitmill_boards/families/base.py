@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from amaranth import Instance, Value
+
 from bitmill_boards.board import Board
 from bitmill_boards.pins import Pin, Port
 
@@ -48,6 +50,14 @@ class Family(ABC):
     loads_through_flash: ClassVar[bool] = False
     """Whether openFPGALoader can configure it only by overwriting its flash."""
 
+    def longest_bitstream(self, board: Board) -> int:
+        """In bytes, or a little more."""
+        return 1 << 20
+
+    def configuration_clock(self, level: Value) -> Instance:
+        """The cell that drives the flash's clock, where that is on no ordinary pin."""
+        raise NotImplementedError
+
     @abstractmethod
     def pll_settings(self, board: Board) -> Iterator[PllSetting]:
         """Every setting within the PLL's ranges. Of two for one frequency, the better is first."""
@@ -66,8 +76,8 @@ class Family(ABC):
         """The pins that the top level must name. Most tools infer a pair's other half."""
         return (oscillator,)
 
-    def files(self, board: Board, ports: Mapping[str, Port]) -> dict[str, str]:
-        """What the tools need beside the Verilog, by name."""
+    def files(self, board: Board, ports: Mapping[str, Port], verilog: list[str]) -> dict[str, str]:
+        """What the tools need beside these Verilog files, by name."""
         lines = [
             line
             for name, port in ports.items()

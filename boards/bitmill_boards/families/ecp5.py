@@ -57,6 +57,12 @@ class Ecp5(Family):
             blocks={"DP16KD": board.block_rams, "MULT18X18D": board.multipliers},
         )
 
+    def longest_bitstream(self, board: Board) -> int:
+        return 30 * board.luts + (1 << 19) * (board.device == "12k")  # it has the 25k's die
+
+    def configuration_clock(self, level: Value) -> Instance:
+        return Instance("USRMCLK", i_USRMCLKI=level, i_USRMCLKTS=Const(0), a_keep=1)
+
     def place_pin(self, port: str, pin: Pin) -> list[str]:
         settings = [f'IOBUF PORT "{port}" {settings_of(pin)};'] if pin.attributes else []
         return [f'LOCATE COMP "{port}" SITE "{pin.site}";', *settings]

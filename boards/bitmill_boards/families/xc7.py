@@ -6,6 +6,8 @@ from itertools import product
 from string import Template
 from typing import ClassVar
 
+from amaranth import Const, Instance, Value
+
 from bitmill_boards.board import Board
 from bitmill_boards.families.base import Family, Flow, PllSetting
 from bitmill_boards.pins import Pin, Port
@@ -65,6 +67,15 @@ class Xc7(Family):
         # Flat, as Vivado has it: only then are a RAM's unused bits left out.
         return Flow("synth_xilinx -flatten -abc9 -nowidelut")
 
+    def longest_bitstream(self, board: Board) -> int:
+        return max(3 << 20, 75 * board.luts)  # small parts have the die of a larger one
+
+    def configuration_clock(self, level: Value) -> Instance:
+        low = dict.fromkeys(("CLK", "GSR", "GTS", "PACK", "USRCCLKTS"), 0)
+        high = dict.fromkeys(("KEYCLEARB", "USRDONEO", "USRDONETS"), 1)
+        tied = {f"i_{name}": Const(bit, 1) for name, bit in (low | high).items()}
+        return Instance("STARTUPE2", i_USRCCLKO=level, **tied)
+
     def oscillator_pins(self, oscillator: Pin) -> tuple[Pin, ...]:
         if not oscillator.negative:
             return (oscillator,)
@@ -83,11 +94,17 @@ class Xc7(Family):
         pins, mhz = ports["oscillator"]
         assert mhz is not None
         source = "oscillator[0]" if pins[1:] else "oscillator"
-        return [
-            f"create_clock -period {1000 / mhz:.3f} [get_ports {{{source}}}]",
-            "set_false_path -from [get_ports rx]",
-            "set_false_path -to [get_ports tx]",
-        ]
+        lines = [f"create_clock -period {1000 / mhz:.3f} [get_ports {{{source}}}]"]
+        for name, port in ports.items():
+            if port.clock_mhz and name != "oscillator":
+                lines += [
+                    f"create_clock -period {1000 / port.clock_mhz:.3f} [get_ports {name}]",
+                    f"set_clock_groups -asynchronous -group [get_clocks {name}]",
+                    f"set_property CLOCK_DEDICATED_ROUTE FALSE [get_nets -of [get_ports {name}]]",
+                ]
+        lines += ["set_false_path -from [get_ports rx]"] * ("rx" in ports)
+        return [*lines, "set_false_path -to [get_ports tx]"]
 
-    def files(self, board: Board, ports: Mapping[str, Port]) -> dict[str, str]:
-        return super().files(board, ports) | {SCRIPT_FILE: vivado_script("uart", part=board.device)}
+    def files(self, board: Board, ports: Mapping[str, Port], verilog: list[str]) -> dict[str, str]:
+        script = vivado_script("uart", part=board.device, verilog=" ".join(verilog))
+        return super().files(board, ports, verilog) | {SCRIPT_FILE: script}

@@ -1,6 +1,6 @@
 """What every link offers, and what the links that carry packets share."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -9,8 +9,7 @@ from amaranth import Module, ResetInserter, Value
 from amaranth.lib import wiring
 
 from bitmill.model import Model
-from bitmill_boards import families, identity, pll, sources, top
-from bitmill_boards.board import Board
+from bitmill_boards import pll, top
 from bitmill_boards.links import packets
 from bitmill_boards.links.gateware.bridge import Bridge
 from bitmill_boards.links.gateware.framing import Framing
@@ -37,7 +36,7 @@ class Connection(Transport, Protocol):
     def close(self) -> None: ...
 
 
-class Link(ABC):
+class Link(top.Shell):
     """A way for a host to reach a board: its files, its cost and its speed, and the host's end."""
 
     loads_the_bitstream: ClassVar[bool] = False
@@ -45,30 +44,12 @@ class Link(ABC):
     start_seconds: ClassVar[float] = 0
     """How long after programming the board may stay silent."""
 
-    def __init__(self, board: Board) -> None:
-        self.board = board
-
     @abstractmethod
     def __str__(self) -> str: ...
 
     @abstractmethod
     def check(self) -> None:
         """Refuse a board whose clock cannot be made, or cannot serve this link."""
-
-    @abstractmethod
-    def sources(self) -> tuple[str, ...]:
-        """The names of the files that go into the bitstream, beside the core's."""
-
-    @abstractmethod
-    def files(self, design: Design) -> dict[str, str]:
-        """The contents of the files that the tools need beside the core's, by name."""
-
-    @abstractmethod
-    def area(self) -> Area: ...
-
-    @abstractmethod
-    def seconds_to_move(self, sent: float, received: float) -> float:
-        """The modelled time for so many bytes each way, within a long run."""
 
     @abstractmethod
     def connect(self, port: str | None, folder: Path, design: Design) -> Connection: ...
@@ -110,15 +91,11 @@ class PacketLink(Link):
         pll.pll_verilog(self.board)
 
     def sources(self) -> tuple[str, ...]:
-        return sources.PLL_FILE, sources.TOP_FILE, families.of(self.board).constraints_file
+        return top.source_names(self.board)
 
     def files(self, design: Design) -> dict[str, str]:
-        level = top.Top(design, self.board, self.ports(), self._build)
-        return {
-            sources.TOP_FILE: level.verilog() + identity.VERILOG,
-            sources.PLL_FILE: pll.pll_verilog(self.board),
-            **families.of(self.board).files(self.board, level.ports),
-        }
+        core = top.instantiated_core(design)
+        return top.Top(design, self.board, self.ports(), self._build, core).files(self.sources())
 
     def area(self) -> Area:
         fabric, sizes = FABRICS[self.board.family], self.sizes()

@@ -9,6 +9,7 @@ from amaranth import Module
 
 from bitmill.errors import BitmillError
 from bitmill_boards import top
+from bitmill_boards.board import Board
 from bitmill_boards.links import slip
 from bitmill_boards.links.base import PacketLink
 from bitmill_boards.links.gateware.uart import SerialWire
@@ -22,6 +23,11 @@ _LONGEST_REPLY = 256
 _LONGEST_LINE = 4096
 _TIMER_STEPS = 16
 """A bit's length is kept to this fraction of a cycle."""
+
+
+def bit_cycles(board: Board) -> Fraction:
+    """The length of a bit on the board's UART."""
+    return Fraction(board.clock_mhz * 1e6 / board.baud).limit_denominator(_TIMER_STEPS)
 
 
 class SerialPort:
@@ -82,8 +88,7 @@ class Uart(PacketLink):
         return {"rx": Port((pins.rx,)), "tx": Port((pins.tx,))}
 
     def build_wire(self, m: Module, pads: top.Pads) -> Any:
-        cycles = Fraction(self.board.clock_mhz * 1e6 / self.board.baud)
-        m.submodules.uart = uart = SerialWire(cycles.limit_denominator(_TIMER_STEPS))
+        m.submodules.uart = uart = SerialWire(bit_cycles(self.board))
         m.d.comb += uart.rx.eq(top.sense(m, pads["rx"]))
         top.drive(m, pads["tx"], uart.tx)
         return uart.wire

@@ -2,7 +2,7 @@
 cd [file dirname [file normalize [info script]]]
 file delete bitmill.bit
 
-read_verilog {bitmill_accelerator.v bitmill_pll.v bitmill_top.v}
+read_verilog {@verilog}
 read_xdc bitmill.xdc
 synth_design -top bitmill_top -part @part
 opt_design

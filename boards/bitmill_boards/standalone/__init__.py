@@ -1,0 +1,1 @@
+"""Designs that hold their one model and need no host: pixels in, and answers out."""

@@ -1,0 +1,1 @@
+"""The gateware around a core that has no host."""
