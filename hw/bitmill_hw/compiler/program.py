@@ -11,6 +11,7 @@ from bitmill.support.arguments import checked
 from bitmill_hw import isa
 from bitmill_hw.compiler import limits, schedule
 from bitmill_hw.compiler.choices import lowerings
+from bitmill_hw.compiler.collector import collecting_rarely
 from bitmill_hw.compiler.emission import Emission
 from bitmill_hw.compiler.excerpts import excerpts
 from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer, encode
@@ -171,6 +172,7 @@ class Program:
                 )
 
 
+@collecting_rarely()
 def compile_job(job: Job, design: Design) -> Program:
     tasks = {step: Task(step, design) for step in job.steps}
     limits.check(list(tasks.values()), design)

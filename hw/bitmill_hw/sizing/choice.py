@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bitmill.model import Conv, Model
 from bitmill.support.arguments import checked
 from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget, TooSlow
+from bitmill_hw.compiler.collector import collecting_rarely
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Array
 from bitmill_hw.sizing import search
@@ -84,6 +85,7 @@ def size_design(
     return chosen.fitted.design
 
 
+@collecting_rarely()
 def _choose(
     models: Sequence[Model],
     array: Array | None,

@@ -39,6 +39,8 @@ class When(Enum):
     BEHIND = 2
     """In all but the first time."""
 
+    __hash__ = object.__hash__
+
 
 HEADER = data.StructLayout({"engine": Engine, "when": When, "wait": len(Engine) - 1})
 """An instruction's first beat. It waits for its own engine to be idle, and for those in `wait`."""
