@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
-from bitmill_hw.fabric import Area, Fabric, Ram, ram_area
+from bitmill_hw.fabric import LUT_RAM_WORDS, Area, Fabric, Ram, ram_area
 from bitmill_hw.frame import TENSOR_MEMORIES, Memory
 
 _SMALL_SHARE = 0.1
@@ -88,6 +88,9 @@ def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None
     if blocks is not None and room() < 0:
         depths |= {x: min(y.least, y.wish) for x, y in demands.items() if x not in in_luts}
         move_to_luts(max(depths.values()))
+        for memory in in_luts:
+            # The LUTs have these words anyway.
+            depths[memory] += -depths[memory] % (LUT_RAM_WORDS * (1 + fabric.paired))
         tables = [memory for memory in demands if memory not in TENSOR_MEMORIES]
         for memory in tables:
             # Room for a second tile lets it load while the first is in use.
@@ -105,4 +108,8 @@ def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None
         for memory in tables:
             grow(memory, demands[memory].wish, room())
         spread(tables)
+    for memory, depth in depths.items():
+        # One deep bank needs no multiplexer, and often no more blocks than a few shallow ones.
+        if area(memory, whole := 1 << (depth - 1).bit_length()).luts < area(memory).luts:
+            grow(memory, whole, 0)
     return Allotment(depths, frozenset(in_luts), {memory: area(memory) for memory in depths})

@@ -1,5 +1,6 @@
 """A quick estimate of a shape's cycles and area, from a model's steps, with no planning."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import cache, reduce
@@ -31,10 +32,13 @@ _BEATS_A_STEP = 14
 _RING_LUTS = 30
 _EXPOSED = 0.15
 """The share of transfers, or of computing, that the other fails to hide."""
-_UNHIDDEN = 0.7
+_UNHIDDEN = 0.45
 _SPILLED = 0.35
 """The share of large tensors that shared bands fail to keep on chip."""
 _CROWDED = 0.4
+_BANDS = 2
+"""For a tensor as large as its memory."""
+_CHUNK_CYCLES = 100
 _BANDS_COST = 0.1
 """The share of its cycles that a model loses when all its tensors are cut into bands."""
 
@@ -135,6 +139,8 @@ class _OnCore(NamedTuple):
     tables: Words
     least: Words
     """The words in which those tables could take turns."""
+    each: list[Words]
+    """Those of each task's tables."""
 
 
 class _Tensors(NamedTuple):
@@ -196,21 +202,22 @@ class _Workload:
     def _work_on_core(self, job: Job, memory: Memory, shape: Shape) -> _OnCore:
         design, tables = draft(shape, self._budget), Words()
         tasks = [(Task(x, design), times) for x, times in self._kinds(job) if x.memory == memory]
-        for task, times in tasks:
-            words = table_words(task)[0]
-            shared = () if task.kernel.own_taps else (task.taps,)
-            tables += Words(
-                {x: count * (1 if x in shared else times) for x, count in words.items()}
-            )
+        each = [table_words(task)[0] for task, _ in tasks]
+        for (task, times), words in zip(tasks, each, strict=True):
+            for table, count in words.items():
+                shared = table == task.taps and not task.kernel.own_taps
+                tables[table] += count * (1 if shared else times)
         alone = [task for task, _ in tasks]
         least = least_words(alone, ahead=alone[:1] if memory == job.steps[0].memory else [])
-        return _OnCore(tasks, task_needs(alone), tables, least)
+        return _OnCore(tasks, task_needs(alone), tables, least, each)
 
     def _measure_tensors(self, job: Job, shape: Shape) -> _Tensors:
         design, live, most = draft(shape, self._budget), Words(), Words()
         last = {held: work for work in job.work for held in (*work.writes, *work.reads)}
         sizes = {held: Banked(design, held).line * held.tensor.height for held in last}
-        made: set[Held] = set()
+        # What the first layer hands over has a buffer for good.
+        handed = {held for work in job.work[:2] for held in work.writes}
+        made = set(handed)
         for work in job.work:
             for held in set(work.writes) - made:
                 live[held.memory] += sizes[held]
@@ -218,9 +225,10 @@ class _Workload:
             dying = {held for held in (*work.reads, *work.writes) if last[held] is work}
             in_place = isinstance(work, Step) and work.add and work.reads[1] in dying
             most |= live - Words({Memory.VALUES: sizes[work.reads[1]]} if in_place else {})
-            for held in dying:
+            for held in dying - handed:
                 live[held.memory] -= sizes[held]
-        handed = Words({held.memory: sizes[held] for work in job.work[:2] for held in work.writes})
+        for held in handed:
+            most[held.memory] += sizes[held]
         passages = (work for work in job.work if isinstance(work, Passage))
         kinds = {x: stream_formats(design, x.held, x.outward)[0] for x in passages}
         formats = Transfers.model_construct(
@@ -229,7 +237,7 @@ class _Workload:
         )
         chunks = (x.result.type.size * x.result.halves // kind.count for x, kind in kinds.items())
         streaming = sum(chunks) + len(kinds) * choices.INSTRUCTION_CYCLES
-        return _Tensors(most + handed, ring_words(job, design), sizes, formats, streaming)
+        return _Tensors(most, ring_words(job, design), sizes, formats, streaming)
 
 
 class _Load(NamedTuple):
@@ -251,6 +259,22 @@ class _Load(NamedTuple):
         # Some tensor must be whole wherever the bands end.
         between = Words({memory: words // 4 for memory, words in self.tensors.whole.items()})
         return self.tables + (self.tensors.least | between)
+
+
+def _cut_up(load: _Load, machine: isa.Machine, depths: dict[Memory, int]) -> tuple[int, int]:
+    """A table that is larger than its memory is loaded in chunks, and again for each band. This
+    gives the beats and the instructions that it adds."""
+    beats = instructions = 0
+    for core in load.cores:
+        for (task, times), words in zip(core.tasks, core.each, strict=True):
+            if large := [(x, count) for x, count in words.items() if count > depths[x]]:
+                step, sizes = task.step, load.tensors.sizes
+                share = max(sizes[x] / depths[x.memory] for x in (*step.reads, *step.writes))
+                bands = 1 if share < 0.5 else min(step.result.height, math.ceil(_BANDS * share))
+                chunks = min(task.kernel.tiles, max(2 * count // depths[x] for x, count in large))
+                beats += times * (bands - 1) * sum(y * machine.word_beats[x] for x, y in large)
+                instructions += times * bands * chunks
+    return beats, instructions
 
 
 class Estimator:
@@ -299,6 +323,8 @@ class Estimator:
                     # A chunk is at most a slot. Codes seldom leave, as they are made from values.
                     each = each if memory == Memory.CODES else min(each, machine.design.channels)
                     beats += round(_SPILLED * tensor.type.size / each)
+            again, instructions = _cut_up(load, machine, depths)
+            beats, computing = beats + again, computing + instructions * _CHUNK_CYCLES
             moving += beats * max(1, budget.backing.cycles_per_beat)
         if self._latency:
             return computing + moving

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _DOUBT, _DOUBT_ON_CHIP = 0.12, 0.04
 """How much better than its estimate a shape may turn out, unless its like has been planned."""
 _MOST_ERROR = 1.15
 """A shape that is slower still has just missed some memory's limit."""
+_NEARLY = 1.01
+"""A whole design is often a little smaller than its estimate."""
 _SUSPICION = 1.03
 """How much slower a shape is taken to be for each like it that has been refused."""
 _MOST_REFUSALS = 12
@@ -45,7 +48,11 @@ class Finalists:
         self, estimates: Sequence[Estimate], goal: Goal, fit: Callable[[Estimate], Fitted]
     ) -> None:
         self._goal, self._fit = goal, fit
-        allowed = [x for x in estimates if goal.budget.overshoot(x.area) <= 1]
+        allowed = [
+            x
+            for x in estimates
+            if goal.budget.overshoot(replace(x.area, luts=round(x.area.luts / _NEARLY))) <= 1
+        ]
         # If nothing is thought to fit, the nearest misses are tried for real all the same.
         self._queue = allowed or sorted(estimates, key=lambda x: goal.budget.overshoot(x.area))[:3]
         self._found: list[Finalist] = []
