@@ -161,9 +161,9 @@ class _Inside:
         starts = Cat(port.start for port in ports)
         with m.If(starts.any()):
             m.d.sync += forwards.eq(starts[1])
+            m.d.sync += backing.write.beats.eq(Mux(starts[1], ports[1].beats, ports[0].beats))
         m.d.comb += [
             backing.write.start.eq(delay(m, starts.any(), name="write_start")),
-            backing.write.beats.eq(Mux(forwards, ports[1].beats, ports[0].beats)),
             backing.write.data.payload.eq(
                 Mux(forwards, ports[1].data.payload, ports[0].data.payload)
             ),

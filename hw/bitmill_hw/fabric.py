@@ -107,14 +107,17 @@ class Fabric:
         luts = sum(count * price for count, price in zip(logic, self.prices, strict=True))
         return Area(round(luts), logic.multipliers)
 
-    def banks(self, depth: int, in_luts: bool) -> list[Bank]:
-        """Falling powers of two, so that a block is as deep as it can be and few need choosing."""
-        if in_luts:
-            return [Bank(range(depth), True)]
-        start, banks = 0, []
+    def banks(self, depth: int, bits: int, in_luts: bool) -> list[Bank]:
+        """Falling powers of two, so that a block is as deep as it can be and few need choosing.
+
+        With `in_luts`, LUTs hold the last words, which would fill only a part of their blocks.
+        """
+        fitting = (words for words, width in self.block_shapes if width >= max(bits, _BYTE_BITS))
+        least, start, banks = max(fitting, default=self.block_words), 0, []
         while start < depth:
-            size = max(self.block_words, 1 << (depth - start).bit_length() - 1)
-            banks.append(Bank(range(start, start := min(start + size, depth)), False))
+            size = max(least, 1 << (depth - start).bit_length() - 1)
+            words = range(start, start := min(start + size, depth))
+            banks.append(Bank(words, in_luts and len(words) < least))
         return banks
 
     def blocks(self, ram: Ram) -> tuple[int, int]:
@@ -164,7 +167,7 @@ FABRICS: dict[Family, Fabric] = {
 
 @cache
 def ram_area(fabric: Fabric, ram: Ram) -> Area:
-    banks = fabric.banks(ram.depth, ram.in_luts)
+    banks = fabric.banks(ram.depth, ram.bits, ram.in_luts)
     blocks, luts = 0, fabric.choosing_luts(ram, len(banks))
     for bank in banks:
         part = ram._replace(depth=len(bank.words))

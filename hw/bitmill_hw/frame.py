@@ -108,7 +108,7 @@ class Frame(Record):
     depths: dict[str, int]
     """The words of each memory that the design's units have."""
     in_luts: tuple[str, ...] = ()
-    """The memories that LUTs hold. The rest are block RAM."""
+    """The memories for which LUTs take the place of blocks that they would only partly fill."""
     backing: Backing | None = None
 
     @property

@@ -14,6 +14,7 @@ from bitmill_hw.frame import Memory
 from bitmill_hw.units import reader
 from bitmill_hw.units.core import Core, Storage
 from bitmill_hw.units.finisher import Finisher
+from bitmill_hw.units.memory import table_part_bits
 from bitmill_hw.units.sequencer import Engine
 from bitmill_hw.units.slots import Places
 from bitmill_hw.units.transfer import Extents, transfer_layout
@@ -138,7 +139,7 @@ class Machine:
         for memory, sections in self.tables.items():
             depth, in_luts = design.depth(memory), memory.key in design.in_luts
             rams[memory] = [
-                Ram(depth, bits, design.bus_bits, in_luts) for bits in sections
+                Ram(depth, bits, table_part_bits(design, bits), in_luts) for bits in sections
             ] * copies.get(memory, 1)
         return rams
 

@@ -114,7 +114,7 @@ class PacketLink(Link):
         return max(
             requests * max(request, (self.round_trip_seconds + request) / requests_in_flight),
             replies * max(reply, (self.round_trip_seconds + reply) / replies_in_flight),
-            2 * max(sent, received) / sizes.beat / (1e6 * self.board.clock_mhz),
+            3 * max(sent, received) / sizes.beat / (1e6 * self.board.clock_mhz),
         )
 
     def connect(self, port: str | None, folder: Path, design: Design) -> Connection:

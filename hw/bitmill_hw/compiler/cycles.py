@@ -9,6 +9,7 @@ from bitmill_hw import isa
 from bitmill_hw.compiler.instructions import Compute, Instruction, TensorTransfer, Transfer
 from bitmill_hw.frame import Memory
 from bitmill_hw.units import reader, storer
+from bitmill_hw.units.backing import READ_LATENCY
 from bitmill_hw.units.loader import LOAD_LATENCY
 from bitmill_hw.units.sequencer import Engine, program_lag
 
@@ -83,7 +84,7 @@ def _transfer_cycles(machine: isa.Machine, transfer: Transfer) -> tuple[int, int
     external = MEMORY_LATENCY if backed and design.has_axi_master else 0
     chunks = max(transfer.chunks, round(transfer.beats * _pace(machine, transfer)))
     if not transfer.outward:
-        waits = external + 1 if external else 0
+        waits = external + 1 + READ_LATENCY if external else 0
         return chunks, _DONE + waits + LOAD_LATENCY * isinstance(transfer, TensorTransfer)
     trip = storer.store_latency(design, machine.notice(transfer.memory))
     if storer.is_paced(design, backed):

@@ -58,12 +58,14 @@ def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None
         return (blocks or 0) - sum(area(memory).blocks for memory in depths)
 
     def move_to_luts(deepest: int) -> None:
-        shallow = [
-            x
+        saved = {
+            x: area(x).blocks - area(x, lut=True).blocks
             for x, depth in depths.items()
-            if depth <= deepest and fabric.lut_ram_bits and x not in in_luts
-        ]
-        for memory in sorted(shallow, key=lambda x: area(x, lut=True).luts / area(x).blocks):
+            if depth <= deepest and fabric.lut_ram_bits
+        }
+        for memory in sorted(
+            filter(saved.get, saved), key=lambda x: area(x, lut=True).luts / saved[x]
+        ):
             if room() < 0:
                 in_luts.add(memory)
 

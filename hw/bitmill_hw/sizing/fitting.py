@@ -117,10 +117,9 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
         for x in tasks
         if x.step.result.height > _TALL
     )
-    layer, program_words = reduce(or_, tall, Words()), roomy.fabric.block_words
+    layer, block = reduce(or_, tall, Words()), roomy.fabric.block_words
+    least[Memory.PROGRAM], wish[Memory.PROGRAM] = 2 * LEAST_PROGRAM_WORDS, block
     for attempt in range(_ATTEMPTS):
-        wish[Memory.PROGRAM] = program_words
-        least[Memory.PROGRAM] = 2 * LEAST_PROGRAM_WORDS if budget.backing else program_words
         deepest = {memory.key: max(2, words) for memory, words in wish.items()}
         machine = isa.Machine(equipped(shape, budget, needs, depths=deepest))
         memories = allot(roomy.fabric, demands(machine, least, wish, layer), budget.blocks)
@@ -148,9 +147,7 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
                     error.reason(f"array {shape.array} in this budget")[:-1],
                 ) from None
             if error.memory == Memory.PROGRAM:
-                program_words = (
-                    -(-error.words // roomy.fabric.block_words) * roomy.fabric.block_words
-                )
+                wish[Memory.PROGRAM] = -(-error.words // block) * block
             least[error.memory] = max(error.words, least[error.memory] + 1)
             wish[error.memory] = max(wish[error.memory], least[error.memory])
 

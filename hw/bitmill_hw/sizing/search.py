@@ -110,7 +110,7 @@ class Space:
 
     def neighbours(self, shape: Shape) -> Iterator[Shape]:
         slot = shape.channels
-        steps = [slot * count for count in (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256)]
+        steps = [slot * count for count in (*range(1, 10), 12, 16, 24, 32, 64, 128, 256)]
         options: dict[str, list[Any]] = {
             "rows": [shape.rows - 1, shape.rows + 1, *_doubled(shape.rows), 7],
             "columns": _beside(shape.columns, steps) + _doubled(shape.columns),

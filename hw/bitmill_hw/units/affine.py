@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from amaranth import Cat, Module, Mux, Value, signed
+from amaranth import Cat, Mux, Value, signed
 from amaranth.lib import data
 
 from bitmill.model.ops import MAX_SHIFT
@@ -10,7 +10,7 @@ from bitmill_hw.fabric import Logic, ceil_div
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.memory import table_ram
 from bitmill_hw.units.part import Lanes, Part, Surroundings, each
-from bitmill_hw.units.pipeline import choose, delay, register
+from bitmill_hw.units.pipeline import below, choose, delay, register
 from bitmill_hw.units.vector import VALUE_BITS
 
 VALUE = signed(VALUE_BITS)
@@ -19,13 +19,16 @@ _BIAS_BITS = 33
 _LIMITS = data.StructLayout({"low": VALUE, "high": VALUE})
 
 
-def _clip(m: Module, x: Value, beyond: Value, negative: Value, limits: Any, then: Any) -> Value:
+def _clip(
+    around: Surroundings, x: Value, beyond: Value, negative: Value, limits: Any, then: Any
+) -> Value:
     """`x` within limits, two cycles later. If it is `beyond` 16 bits, only its sign counts.
 
     `then` is the same limits a cycle later.
     """
-    x = x[:VALUE_BITS].as_signed()
-    under, over = delay(m, x < limits.low, name="under"), delay(m, x > limits.high, name="over")
+    m, fabric, x = around.m, around.frame.fabric, x[:VALUE_BITS].as_signed()
+    under = delay(m, below(fabric, x, limits.low), name="under")
+    over = delay(m, below(fabric, limits.high, x), name="over")
     beyond, negative = delay(m, beyond, name="beyond"), delay(m, negative, name="negative")
     limit = Mux(Mux(beyond, negative, under), then.low, then.high)
     return register(
@@ -115,7 +118,7 @@ class AffineUnit(Part):
                 y = delay(m, choose(shift[2:], coarse), name="coarse")
                 y = choose(fine[:2], [y[step * k :][:VALUE_BITS] for k in range(4)])
             beyond, sign = (delay(m, x, end - time - 5, name="overflow") for x in (beyond, sign))
-            return _clip(m, delay(m, y, name="shifted"), beyond, sign, limits, then)
+            return _clip(around, delay(m, y, name="shifted"), beyond, sign, limits, then)
 
         return each(lanes, apply)
 
@@ -148,7 +151,7 @@ class Shortcut(Part):
         def add(x: Value, row: int, channel: int) -> Value:
             other = register(m, VALUE, Mux(adds, others[row][channel], 0), "other")
             total = delay(m, x + other, name="total")
-            return _clip(m, total, total[-1] ^ total[-2], total[-1], limits, then)
+            return _clip(around, total, total[-1] ^ total[-2], total[-1], limits, then)
 
         return each(lanes, add)
 

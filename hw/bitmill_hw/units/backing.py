@@ -13,6 +13,8 @@ from bitmill_hw.units.memory import instantiate
 from bitmill_hw.units.pipeline import wire
 from bitmill_hw.units.transfer import backing_range
 
+READ_LATENCY = 1
+"""From a beat on the AXI4 port to the transfer that asked for it."""
 _BURST_BITS = 4
 """Bursts stay within aligned runs of 16 beats: legal on AXI3 too, and never across 4 KiB."""
 _INCREMENTING = 1
@@ -62,6 +64,20 @@ def _follow(m: Module, port: Any, moves: Any) -> tuple[Signal, Signal]:
     return address, active
 
 
+def _relay(m: Module, bus: Any, sink: Any) -> None:
+    """Pass the beats that are read to a stream, at full rate, with a register on every wire."""
+    spare = Signal.like(bus.rdata, reset_less=True)
+    moves = wire(m, ~sink.valid | sink.ready, name="moves")
+    spared = Signal()
+    m.d.sync += spared.eq(~moves & (spared | bus.rvalid))
+    m.d.comb += bus.rready.eq(~spared)
+    with m.If(bus.rready):
+        m.d.sync += spare.eq(bus.rdata)
+    with m.If(moves):
+        m.d.sync += sink.payload.eq(Mux(spared, spare, bus.rdata))
+        m.d.sync += sink.valid.eq(bus.rvalid | spared)
+
+
 class AxiBacking(wiring.Component):
     """Reads and writes proceed at once, each with as many bursts outstanding as the slave takes.
 
@@ -89,15 +105,13 @@ class AxiBacking(wiring.Component):
         sent = wire(m, bus.wvalid & bus.wready, name="sent")
         address, sending = _follow(m, write, sent)
         _, receiving = _follow(m, read, bus.rvalid & bus.rready)
+        _relay(m, bus, read.data)
         unanswered = Signal(len(address) - _BURST_BITS + 1)
         m.d.sync += [
             unanswered.eq(unanswered + (bus.awvalid & bus.awready) - bus.bvalid),
             self.error.eq(bus.rvalid & bus.rresp.any() | bus.bvalid & bus.bresp.any()),
         ]
         m.d.comb += [
-            read.data.payload.eq(bus.rdata),
-            read.data.valid.eq(bus.rvalid),
-            bus.rready.eq(read.data.ready),
             bus.wdata.eq(write.data.payload),
             bus.wstrb.eq(-1),
             bus.wlast.eq(address[:_BURST_BITS].all() | (address == write.beats.last)),

@@ -1,5 +1,6 @@
 """The bit core: a systolic array whose weights move down the rows, and activations along them."""
 
+from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from pydantic import Field
 
 from bitmill_hw.fabric import Logic
 from bitmill_hw.frame import Frame, Memory
-from bitmill_hw.units.core import Core, Storage, column_groups
+from bitmill_hw.units.core import Core, Storage, column_groups, running_total
 from bitmill_hw.units.memory import table_ram
 from bitmill_hw.units.pipeline import add_to, choose, delay, delay_wide, gate, wire
 from bitmill_hw.units.popcount import counter_tree, paired_products, popcount
@@ -120,22 +121,6 @@ def _sum_by_horner(m: Module, counts: Counts, control: Any, width: int) -> list[
     return held
 
 
-def _sum_directly(m: Module, counts: Counts, control: Any, width: int) -> list[Signal]:
-    """The same, a cycle sooner. A total's upper bits need no gates, since they never shift."""
-    sums = [Signal(width, reset_less=True, name="sum") for _ in counts]
-    held = [Signal(width, reset_less=True, name="held") for _ in counts]
-    totals = [
-        wire(m, add_to(total, *count), name="total")
-        for total, count in zip(sums, counts, strict=True)
-    ]
-    with m.If(control.valid):
-        m.d.sync += [x.eq(total) for x, total in zip(sums, totals, strict=True)]
-    with m.If(control.last):
-        m.d.sync += [x.eq(0) for x in sums]
-        m.d.sync += [x.eq(total) for x, total in zip(held, totals, strict=True)]
-    return held
-
-
 def _doubled(counts: Counts, wanted: Value) -> Counts:
     return [(Mux(wanted, Cat(carry, count), count), carry) for count, carry in counts]
 
@@ -215,4 +200,5 @@ class SystolicArray(wiring.Component):
         if self._core.by_horner:
             return _sum_by_horner(m, counts, control, width)
         counts = _doubled(counts, control.heavy) if self._core.exponents > 1 else counts
-        return _sum_directly(m, counts, control, width)
+        adders = (partial(add_to, late=count, carry=carry) for count, carry in counts)
+        return [running_total(m, width, control, add) for add in adders]

@@ -10,10 +10,10 @@ from pydantic import Field, model_validator
 from bitmill.support.record import require
 from bitmill_hw.fabric import Logic, ceil_div
 from bitmill_hw.frame import Frame, Memory
-from bitmill_hw.units.core import Core, Storage
+from bitmill_hw.units.core import Core, Storage, running_total
 from bitmill_hw.units.memory import table_ram
 from bitmill_hw.units.multiplier import multiply
-from bitmill_hw.units.pipeline import choose, delay, delay_wide, register, wire
+from bitmill_hw.units.pipeline import choose, delay, delay_wide, register
 
 BYTE = 8
 _LOW_BITS = 16
@@ -77,13 +77,7 @@ class ByteCore(Core):
         return 1 + (self.lanes - 1).bit_length() * (self.weight_bits > 1)
 
     def ready(self, frame: Frame) -> int:
-        return (
-            frame.read_latency
-            + (not frame.frugal)
-            + self.product_latency()
-            + 1
-            + (self.weight_bits > 1)
-        )
+        return frame.read_latency + (not frame.frugal) + self.product_latency() + 1 + self.paired
 
     def drained(self, frame: Frame) -> int:
         return len(self.channel_groups(frame)) + self.paired
@@ -104,10 +98,7 @@ class ByteCore(Core):
             return drain.plus(
                 Logic(adders, cells * width * 0.75 * options * (options > 1), inverts)
             )
-        # A hard multiplier has its own accumulator on these parts.
-        inside = self.lanes == 1 and frame.family == "xc7"
-        sums = 0 if inside else cells * bits
-        return drain.plus(tree).plus(Logic(sums, gates=sums, multipliers=cells * self.lanes))
+        return drain.plus(tree).plus(Logic(cells * bits, multipliers=cells * self.lanes))
 
     def array(self, frame: Frame) -> "ByteArray":
         return ByteArray(self, frame)
@@ -164,12 +155,10 @@ class ByteArray(wiring.Component):
                             m, delay_wide(m, choose(slot, held), late, name="drained"), row, channel
                         )
                     continue
-                factors = [delay(m, cell, own, name="weight") for cell in weights[channel]]
+                factors = [delay(m, x, own, name="weight") for x in weights[channel]]
                 for row, codes in enumerate(operands):
-                    if core.weight_bits == 1:
-                        held = [self._adder_cell(m, codes, x, control) for x in factors]
-                    else:
-                        held = [self._cell(m, codes, x, control.valid, keep, hold) for x in factors]
+                    cell = self._adder_cell if core.weight_bits == 1 else self._cell
+                    held = [cell(m, codes, x, control) for x in factors]
                     drained = delay_wide(m, choose(slot, held), late, name="drained")
                     m.d.comb += self.sums[row][channel].eq(drained)
         return m
@@ -197,17 +186,9 @@ class ByteArray(wiring.Component):
         chosen = delay(m, choose(signs[1:], list(sums)), name="chosen")
         term = chosen ^ delay(m, signs[0], name="inverts").replicate(len(chosen)).as_signed()
         # In a subtraction, synthesis keeps the operands' order, and folds that XOR into the adder.
-        total = Signal(self._core.sum_shape(), reset_less=True, name="sum")
-        held, following = Signal.like(total, name="held"), wire(m, total - term, name="following")
-        with m.If(control.valid):
-            m.d.sync += total.eq(following)
-        with m.If(control.last):
-            m.d.sync += [total.eq(0), held.eq(following)]
-        return held
+        return running_total(m, self._core.sum_shape(), control, lambda total: total - term)
 
-    def _cell(
-        self, m: Module, codes: Value, weights: Value, valid: Value, keep: Value, hold: Value
-    ) -> Signal:
+    def _cell(self, m: Module, codes: Value, weights: Value, control: Any) -> Signal:
         core = self._core
         factors = (
             (codes.word_select(k, BYTE), weights.word_select(k, core.weight_bits))
@@ -217,13 +198,7 @@ class ByteArray(wiring.Component):
         while terms[1:]:
             sums = (sum(terms[k + 1 : k + 2], terms[k]) for k in range(0, len(terms), 2))
             terms = [delay(m, value, name="partial") for value in sums]
-        total = Signal(core.sum_shape(), reset_less=True, name="sum")
-        held = Signal.like(total, name="held")
-        with m.If(valid):
-            m.d.sync += total.eq(Mux(keep, total, 0) + terms[0])
-        with m.If(hold):
-            m.d.sync += held.eq(total)
-        return held
+        return running_total(m, core.sum_shape(), control, lambda total: total + terms[0])
 
     def _paired_weight(self, m: Module, low: Value, high: Value) -> tuple[Value, Value]:
         """``high · 2^16 + low``, and whether `low` is negative when its product has been added."""

@@ -1,9 +1,10 @@
 """What the three cores share. A core sums products of a tensor's windows and a table of weights."""
 
+from collections.abc import Callable
 from enum import Enum
 from typing import Any, ClassVar, NamedTuple
 
-from amaranth import Shape
+from amaranth import Module, Shape, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -92,6 +93,21 @@ class Core(Unit):
             "sums": Out(lane_layout(frame, self.sum_shape())),
             **(weighted or {}),
         }
+
+
+def running_total(m: Module, shape: Any, control: Any, add: Callable[[Signal], Value]) -> Signal:
+    """Each tile's total, from the cycle after its last term. `add` gives a sum with the next term.
+
+    The sum is cleared through its flip-flops' own reset, so no gates lie before the adder.
+    """
+    total, following = Signal(shape, reset_less=True, name="sum"), Signal(shape, name="following")
+    held = Signal.like(total, name="held")
+    m.d.comb += following.eq(add(total))
+    with m.If(control.valid):
+        m.d.sync += total.eq(following)
+    with m.If(control.last):
+        m.d.sync += [total.eq(0), held.eq(following)]
+    return held
 
 
 def lane_layout(frame: Frame, shape: Any) -> data.ArrayLayout:

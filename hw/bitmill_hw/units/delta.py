@@ -8,7 +8,7 @@ from pydantic import Field
 from bitmill_hw.fabric import Logic
 from bitmill_hw.frame import Frame
 from bitmill_hw.units.part import Lanes, Part, Surroundings, each
-from bitmill_hw.units.pipeline import delay, delay_strobe, gate, register_or_zero
+from bitmill_hw.units.pipeline import below, delay, delay_strobe, gate, register_or_zero
 from bitmill_hw.units.threshold import QUANTIZER_LATENCY
 from bitmill_hw.units.vector import VALUE_BITS
 
@@ -59,7 +59,7 @@ class Delta(Part):
             return register_or_zero(m, both, live[row][channel], "magnitude")
 
         def code(x: Value, *_: int) -> Value:
-            outside = x > Cat(0, delta)
+            outside = below(around.frame.fabric, Cat(0, delta), x)
             return delay(m, Cat(~outside, outside & ~x[0]), name="ternary")
 
         magnitudes = each(lanes, magnitude)

@@ -89,6 +89,8 @@ class Loader:
     ) -> None:  # fmt: skip
         if not formats:
             return
+        # What is written while no chunk is taken is never offered, so these need not wait for one.
+        free = ~insert.valid | insert.ready
         chunks = {x: self._chunk(m, x, source, position) for x in formats}
         bits = max(x.bits for x in formats)
         slot = [Signal(bits, reset_less=True, name="element") for _ in range(frame.channels)]
@@ -98,7 +100,7 @@ class Loader:
                 gate(chunks[x].word_select(channel % x.count, x.bits), on)
                 for x, on in formats.items()
             )
-            with m.If(self.advance & (ours | (raster.part == 0))):
+            with m.If(free & (ours | (raster.part == 0))):
                 m.d.sync += element.eq(Mux(ours, value, 0))
         payload = insert.payload
         for name in sorted({x.memory for x in formats}):
@@ -112,7 +114,7 @@ class Loader:
             m.d.sync += insert.valid.eq(raster.slot_ends & Cat(formats.values()).any())
         address = Signal.like(payload.address, reset_less=True)
         rows = Signal(frame.rows, reset_less=True)
-        with m.If(self.advance):
+        with m.If(free):
             m.d.sync += [address.eq(raster.address), rows.eq(1 << raster.bank)]
         m.d.comb += [payload.address.eq(address), payload.rows.eq(rows)]
 

@@ -13,6 +13,8 @@ from bitmill_hw.units.pipeline import any_of, delay, gate
 _NEARBY_BLOCKS = 4
 """More blocks than this lie too far apart to be chosen and written in one cycle."""
 
+_MOST_GATHERED_BITS = 160
+
 FILL_LATENCY = 1
 """The most cycles that `table_ram` adds to a write."""
 
@@ -67,7 +69,7 @@ def frame_ram(
     registered: bool | None = None,
 ) -> RamPorts:  # fmt: skip
     """A RAM of one of the design's memories. By default it has the frame's `read_latency`."""
-    banks = frame.fabric.banks(frame.depth(memory), memory.key in frame.in_luts)
+    banks = frame.fabric.banks(frame.depth(memory), bits, memory.key in frame.in_luts)
     registered = frame.read_latency > 1 if registered is None else registered
     return RamPorts(m, name, banks, bits, part_bits, registered)
 
@@ -84,6 +86,17 @@ def fill_layout(frame: Frame, memory: Memory, sections: Sequence[int]) -> data.S
     )
 
 
+def table_part_bits(frame: Frame, bits: int) -> int:
+    """How much of a table's word is written at once: a beat, or else all of it.
+
+    A beat leaves a block's parity bits unused. Where that would cost a block, a narrow word is
+    first gathered in flip-flops.
+    """
+    words, widest = frame.fabric.block_shapes[0]
+    saves = ceil_div(bits, widest) < ceil_div(bits, frame.fabric.block_bits // words)
+    return bits if saves and frame.bus_bits < bits <= _MOST_GATHERED_BITS else frame.bus_bits
+
+
 def table_ram(
     m: Module, frame: Frame, name: str, memory: Memory, fill: Any, address: Value,
     sections: Sequence[int], section: int = 0, registered: bool | None = None,
@@ -95,10 +108,17 @@ def table_ram(
     if len(enable) > _NEARBY_BLOCKS and not frame.frugal:
         enable = delay(m, enable, FILL_LATENCY, name=f"{name}_enable")
         fill = delay(m, fill, FILL_LATENCY, name=f"{name}_fill")
-    ram = frame_ram(m, frame, name, memory, bits, frame.bus_bits, registered)
+    word, part_bits = fill.data.replicate(len(enable)), table_part_bits(frame, bits)
+    if part_bits > frame.bus_bits:
+        earlier = Signal(len(word) - frame.bus_bits, reset_less=True, name=f"{name}_beats")
+        word = Cat(earlier, fill.data)
+        with m.If(enable.any()):
+            m.d.sync += earlier.eq(word[frame.bus_bits :])
+        enable = enable[-1]
+    ram = frame_ram(m, frame, name, memory, bits, part_bits, registered)
     m.d.comb += [
         ram.write_address.eq(fill.address),
-        ram.write_data.eq(fill.data.replicate(len(enable))),
+        ram.write_data.eq(word),
         ram.write_enable.eq(enable),
         ram.read_address.eq(address),
     ]

@@ -7,6 +7,8 @@ from typing import Any
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
 
+from bitmill_hw.fabric import Fabric
+
 
 def _name(value: Any) -> str:
     return str(getattr(Value.cast(value), "name", "stage"))
@@ -78,6 +80,11 @@ def add_to(steady: Value, late: Value, carry: Any = 0) -> Value:
         for x in (steady, late)
     )
     return (Cat(0, steady) - ~Cat(carry, late))[1:][:width]
+
+
+def below(fabric: Fabric, a: Value, b: Value) -> Value:
+    """``a < b``. Unless synthesis packs a comparison, it may add a needless test for equality."""
+    return a < b if fabric.gates_in_adders else (a - b)[-1]
 
 
 def any_of(values: Iterable[Value]) -> Value:

@@ -4,6 +4,7 @@ Pixel x of a line lies in bank ``x // span % rows``. With the right `span`, the 
 lie in different banks, and a rotation brings each to its row.
 """
 
+from functools import partial
 from typing import Any
 
 from amaranth import Cat, Const, Module, Mux, Signal, Value
@@ -14,7 +15,7 @@ from bitmill_hw.fabric import Logic, Ram, index_bits
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.core import Storage, lane_layout
 from bitmill_hw.units.memory import frame_ram
-from bitmill_hw.units.pipeline import choose, delay, gate, register, register_or_zero
+from bitmill_hw.units.pipeline import below, choose, delay, gate, register, register_or_zero
 
 
 def slot_address_bits(frame: Frame, storage: Storage) -> int:
@@ -207,12 +208,14 @@ class Reader(wiring.Component):
         address = register(m, bits, window.address + tap.offset, "address")
         y = register(m, frame.extent_bits, window.y + tap.y, "y")
         xs = [register(m, frame.extent_bits, x + tap.x, "x") for x in window.x]
-        inside = delay(m, Cat((x < source.width) & (y < source.height) for x in xs), name="inside")
+        less = partial(below, frame.fabric)
+        inside = gate(Cat(less(x, source.width) for x in xs), less(y, source.height))
+        inside = delay(m, inside, name="inside")
         if rows == 1 and not frame.rings:
             return [delay(m, address, self._late)], Const(0, 0), inside
         address = delay(m, address)
         if frame.rings:
-            wraps = delay(m, y >= source.wrap, name="wraps")
+            wraps = delay(m, ~less(y, source.wrap), name="wraps")
             address = register(m, bits, address - gate(source.ring, wraps), "address")
         if rows == 1:
             return [delay(m, address, self._late)], Const(0, 0), inside

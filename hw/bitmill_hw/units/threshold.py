@@ -9,9 +9,10 @@ from pydantic import Field
 
 from bitmill_hw.fabric import Logic
 from bitmill_hw.frame import Frame, Memory
+from bitmill_hw.units.core import lane_layout
 from bitmill_hw.units.memory import table_ram
 from bitmill_hw.units.part import Lanes, Part, Surroundings, each
-from bitmill_hw.units.pipeline import delay
+from bitmill_hw.units.pipeline import below, delay
 from bitmill_hw.units.slots import Move
 
 QUANTIZER_LATENCY = 2
@@ -71,7 +72,7 @@ class Thresholds(Part):
         fill, sections = around.fills[Memory.THRESHOLDS], self.tables(frame)[Memory.THRESHOLDS]
         word = table_ram(m, frame, "thresholds", Memory.THRESHOLDS, fill, address, sections)
         entries = data.ArrayLayout(self.entry(), frame.channels)(word)
-        m.submodules.threshold_units = units = ThresholdUnits(self, frame.rows, frame.channels)
+        m.submodules.threshold_units = units = ThresholdUnits(self, frame)
         tag, resumes = timeline.tag(time), Signal()
         m.d.sync += resumes.eq(tag.valid & ~tag.slot_ends)
         m.d.comb += [units.entries.eq(entries), units.resumes.eq(resumes)]
@@ -87,16 +88,14 @@ class Thresholds(Part):
 class ThresholdUnits(wiring.Component):
     """Gives `codes` two cycles after `values`. A round that `resumes` adds to the last code."""
 
-    def __init__(self, thresholds: Thresholds, rows: int, channels: int) -> None:
-        def lanes(shape: Any) -> data.ArrayLayout:
-            return data.ArrayLayout(data.ArrayLayout(shape, channels), rows)
-
+    def __init__(self, thresholds: Thresholds, frame: Frame) -> None:
+        self._fabric = frame.fabric
         super().__init__(
             {
-                "entries": In(data.ArrayLayout(thresholds.entry(), channels)),
-                "values": In(lanes(signed(thresholds.bits))),
+                "entries": In(data.ArrayLayout(thresholds.entry(), frame.channels)),
+                "values": In(lane_layout(frame, signed(thresholds.bits))),
                 "resumes": In(1),
-                "codes": Out(lanes(thresholds.code_bits)),
+                "codes": Out(lane_layout(frame, thresholds.code_bits)),
             }
         )
 
@@ -106,7 +105,10 @@ class ThresholdUnits(wiring.Component):
         for channel, entry in enumerate(self.entries):
             base = delay(m, entry.base, name="base")
             for values, codes in zip(self.values, self.codes, strict=True):
-                fires = ((values[channel] >= x.level) ^ x.falling for x in entry.comparators)
+                fires = (
+                    below(self._fabric, values[channel], x.level) == x.falling
+                    for x in entry.comparators
+                )
                 fired = delay(m, Cat(fires), name="fired")
                 code = Signal(len(base), reset_less=True)
                 m.d.sync += code.eq(Mux(resumes, code, base) + sum(fired))

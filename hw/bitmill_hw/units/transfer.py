@@ -29,7 +29,7 @@ class Format(NamedTuple):
 
 
 class Flush(Enum):
-    """After what the rest of a beat is left empty, besides the transfer's end."""
+    """After what the rest of a beat is left empty, besides the transfer's end. Each has a bit."""
 
     NEVER = 0
     LINE = 1
@@ -136,8 +136,8 @@ class Raster:
         last_y = countdown(m, "y", counts.y, enable=enable, load=start, steps=line_ends)
         self.slot_ends = wire(m, last_part | pixel_ends, name="slot_ends")
         self.last = wire(m, line_ends & last_y, name="last")
-        early = (order.flush == Flush.PIXEL) | (order.flush == Flush.LINE) & last_x
-        self.flushes = wire(m, self.last | pixel_ends & early, name="flushes")
+        lines, pixels = Value.cast(order.flush)
+        self.flushes = wire(m, pixel_ends & (pixels | last_x & (lines | last_y)), name="flushes")
         m.d.sync += self.running.eq(start | self.running & ~(advance & self.last))
 
         jump = jumps.pixel

@@ -12,7 +12,7 @@ from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.core import Combine, Core, Storage
 from bitmill_hw.units.memory import table_ram
 from bitmill_hw.units.multiplier import multiplier_latency, multiply
-from bitmill_hw.units.pipeline import choose, delay
+from bitmill_hw.units.pipeline import below, choose, delay
 
 VALUE_BITS = 16
 
@@ -135,7 +135,9 @@ class VectorUnit(wiring.Component):
                 if multiplying:
                     term = multiply(m, frame, term, factors[channel])
                 if core.maximum:
-                    larger = term[:VALUE_BITS].as_signed() > total[:VALUE_BITS].as_signed()
+                    larger = below(
+                        frame.fabric, *(x[:VALUE_BITS].as_signed() for x in (total, term))
+                    )
                     better = empty | (larger ^ minima[channel])
                     takes &= ~mode[Combine.MAXIMUM] | inside & better
                 if core.picks:

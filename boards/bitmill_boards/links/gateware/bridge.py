@@ -53,6 +53,9 @@ class Bridge(wiring.Component):
             bus.rready.eq(~reading | taken),
         ]
 
+        # A job that has ended early takes no more, so the rest of its input is dropped.
+        offers, waits = Signal(), inputs.tvalid & ~inputs.tready & ~self.interrupt
+        m.d.sync += inputs.tvalid.eq(offers | waits)
         with m.FSM():
             with m.State("decode"):
                 m.d.comb += self.idle.eq(~filled & ~self.answers.valid)
@@ -80,13 +83,9 @@ class Bridge(wiring.Component):
                 with m.If(bus.bvalid):
                     m.next = "decode"
             with m.State(Operation.STREAM.name):
-                m.d.comb += forwarding.eq(1)
-                with m.If(fills):
-                    m.d.sync += inputs.tvalid.eq(1)
-                # A job that has ended early takes no more, so the rest of its input is dropped.
-                with m.If(filled & (inputs.tready | self.interrupt)):
-                    m.d.sync += [filled.eq(0), inputs.tvalid.eq(0)]
-                    m.d.sync += command.more.eq(command.more - 1)
+                m.d.comb += [forwarding.eq(1), offers.eq(fills)]
+                with m.If(filled & ~inputs.tvalid):
+                    m.d.sync += [filled.eq(0), command.more.eq(command.more - 1)]
                     with m.If(command.more == 0):
                         m.next = "decode"
             with m.State(Operation.FINISH.name):
