@@ -36,6 +36,7 @@ ModelPlace = Literal["flash", "bitstream"]
 
 GENERIC_MHZ = 100.0
 _GENERIC_ADDRESS = 1 << 20
+_QUEUE_BLOCKS = 2
 _CAMERA_MODULE = "bitmill_camera"
 
 
@@ -171,11 +172,16 @@ def generate_standalone(
         place = _OnBoard(board, luts, clock_mhz=clock_mhz, baud=baud)
     edges, output = Edges(model), Path(output)
     in_flash = asked.get("model_in", place.usual_place) == "flash"
+    # An iCE40 has no cell to spare, and its core is too slow to gain from faster edges.
+    frugal, frame_bits = place.family == "ice40", edges.format.samples * edges.format.code_bits
     standalone = Standalone(
         format=edges.format,
         store=FlashStore(address=place.address) if in_flash else BitstreamStore(),
         clock_mhz=place.clock_mhz,
-        digit_bits=1 if place.family == "ice40" else 4,
+        digit_bits=1 if frugal else 4,
+        queue_bits=0
+        if frugal
+        else min(frame_bits, _QUEUE_BLOCKS * FABRICS[place.family].block_bits),
         camera=_camera(asked, edges),
         image_bytes=edges.weight_bytes,
     )

@@ -10,13 +10,13 @@ from amaranth.lib.wiring import In, Out
 from bitmill_boards import top
 from bitmill_boards.standalone.gateware.control import Controller
 from bitmill_boards.standalone.gateware.frames import Framer
-from bitmill_boards.standalone.gateware.inputs import Packer, Quantizer
+from bitmill_boards.standalone.gateware.inputs import Packer, Quantizer, Queue
 from bitmill_boards.standalone.gateware.outputs import Ranker, Unpacker, score_digits
 from bitmill_boards.standalone.gateware.verifier import Verifier
 from bitmill_boards.standalone.image import seed
 from bitmill_boards.standalone.parameters import Standalone
 from bitmill_hw.design import Design
-from bitmill_hw.fabric import Area, Fabric, Ram, index_bits, ram_area
+from bitmill_hw.fabric import Area, Fabric, Ram, ceil_div, index_bits, ram_area
 from bitmill_hw.units.backing import axi_master
 
 NAME = "bitmill_standalone"
@@ -49,8 +49,15 @@ def area(standalone: Standalone, fabric: Fabric, bus_bits: int) -> Area:
         bits = standalone.digit_bits
         luts += 70 + 3 * (1 + bits) * (held.value_bits + bits) + 5 * held.classes.bit_length()
         rams.append(Ram(held.classes * score_digits(held.value_bits, bits), 2 * bits, 2 * bits))
+    if depth := _queue_depth(standalone, bus_bits):
+        luts += 30 + 2 * bus_bits + 5 * depth.bit_length()
+        rams.append(Ram(depth, bus_bits, bus_bits))
     logic = Area(round(luts * fabric.logic_share))
     return with_rams(logic, fabric, rams) + standalone.store.area(fabric, standalone.image_bytes)
+
+
+def _queue_depth(standalone: Standalone, bus_bits: int) -> int:
+    return max(4, ceil_div(standalone.queue_bits, bus_bits)) if standalone.queue_bits else 0
 
 
 def with_rams(logic: Area, fabric: Fabric, rams: Iterable[Ram]) -> Area:
@@ -71,8 +78,14 @@ class StandaloneModule(wiring.Component):
         m.submodules.control = control = Controller(design.bus_bits)
         m.submodules.framer = framer = Framer(held.samples, pace.patience, pace.startup)
         m.submodules.quantizer = quantizer = Quantizer(held.tables, held.code_bits)
-        packer = Packer(design.bus_bits, held.code_bits)
+        depth = _queue_depth(self._standalone, design.bus_bits)
+        packer = Packer(design.bus_bits, held.code_bits, eager=bool(depth))
+        beats: Packer | Queue = packer
         m.submodules.packer = ResetInserter(control.clear)(packer)
+        if depth:
+            beats = Queue(design.bus_bits, depth)
+            m.submodules.queue = ResetInserter(control.clear)(beats)
+            wiring.connect(m, packer.o, beats.i)
         m.submodules.unpacker = unpacker = Unpacker(design.bus_bits, held.outputs, held.value_bits)
         wiring.connect(m, control.bus, core.s_axi)
         wiring.connect(m, framer.o, quantizer.i)
@@ -82,11 +95,11 @@ class StandaloneModule(wiring.Component):
             framer.i.payload.first.eq(self.s_axis.tuser),
             framer.i.valid.eq(self.s_axis.tvalid),
             self.s_axis.tready.eq(framer.i.ready),
-            control.beats.payload.eq(packer.o.payload),
-            control.beats.valid.eq(packer.o.valid),
-            core.s_axis.tdata.eq(packer.o.payload),
-            core.s_axis.tvalid.eq(packer.o.valid & control.feeding),
-            packer.o.ready.eq(control.beats.ready | core.s_axis.tready & control.feeding),
+            control.beats.payload.eq(beats.o.payload),
+            control.beats.valid.eq(beats.o.valid),
+            core.s_axis.tdata.eq(beats.o.payload),
+            core.s_axis.tvalid.eq(beats.o.valid & control.feeding),
+            beats.o.ready.eq(control.beats.ready | core.s_axis.tready & control.feeding),
             unpacker.i.payload.eq(core.m_axis.tdata),
             unpacker.i.valid.eq(core.m_axis.tvalid),
             core.m_axis.tready.eq(unpacker.i.ready),
@@ -98,7 +111,8 @@ class StandaloneModule(wiring.Component):
             framer.clear.eq(control.clear),
             quantizer.clear.eq(control.clear),
             framer.abandon.eq(self.abandon),
-            framer.answer_begins.eq(unpacker.begins),
+            framer.drained.eq(~beats.o.valid),
+            framer.answer_began.eq(unpacker.began),
             framer.answering.eq(unpacker.busy),
             unpacker.owed.eq(framer.owed),
             self.loaded.eq(control.loaded),

@@ -64,7 +64,14 @@ class Standalone(Record):
     """The fastest clock at which the flash's timing holds."""
     digit_bits: Literal[1, 4]
     """Of a score, that the ranker works out in a cycle."""
+    queue_bits: NonNegativeInt
+    """How much input waits for the core. With none, the core gets a frame as it comes."""
     camera: Camera | None = None
     pace: Pace = Pace()
     image_bytes: NonNegativeInt = 0
     """Of the model that it was generated for."""
+
+    @property
+    def takes_steadily(self) -> bool:
+        """Whether a frame that begins while it is idle is taken without a long pause."""
+        return self.pace.steady or self.queue_bits >= self.format.samples * self.format.code_bits

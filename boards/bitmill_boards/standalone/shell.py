@@ -35,7 +35,7 @@ def camera_queue(standalone: Standalone, camera: Camera) -> int:
     rows, columns, colours = standalone.format.shape
     down, across = camera.axes(standalone.format.shape)
     needed = _CYCLES_A_SAMPLE * colours / camera.pixel_bytes
-    if not standalone.pace.steady or needed * columns > camera.width * down.pitch:
+    if not standalone.takes_steadily or needed * columns > camera.width * down.pitch:
         return max(SHORTEST_QUEUE, rows * columns)
     return SHORTEST_QUEUE if needed <= across.pitch else max(SHORTEST_QUEUE, columns)
 
@@ -122,7 +122,7 @@ class SerialSource(Source):
 
     @property
     def _depth(self) -> int:
-        samples = 0 if self.standalone.pace.steady else self.standalone.format.samples
+        samples = 0 if self.standalone.takes_steadily else self.standalone.format.samples
         return max(SHORTEST_QUEUE, samples)
 
     def ports(self) -> dict[str, Port]:

@@ -12,7 +12,7 @@ from amaranth.lib import wiring
 from bitmill.model import Output
 from bitmill_boards.standalone.edges import Format, factors
 from bitmill_boards.standalone.gateware.frames import Framer
-from bitmill_boards.standalone.gateware.inputs import Packer, Quantizer
+from bitmill_boards.standalone.gateware.inputs import Packer, Quantizer, Queue
 from bitmill_boards.standalone.gateware.outputs import Ranker, Unpacker
 from support.gateware import packed, pulse, receive, send, simulate, until
 
@@ -33,6 +33,7 @@ class Framing:
         unit = self.unit
         ctx.set(unit.o.ready, 1)
         ctx.set(unit.running, 1)
+        ctx.set(unit.drained, 1)
         async for _, _, valid, data, dropped in ctx.tick().sample(
             unit.o.valid, unit.o.payload.data, unit.dropped
         ):
@@ -45,7 +46,7 @@ class Framing:
         await ctx.tick().repeat(30)
         while ctx.get(self.unit.owed):
             assert ctx.get(self.unit.o.valid) and not ctx.get(self.unit.restart)
-            await pulse(ctx, self.unit.answer_begins)
+            await pulse(ctx, self.unit.answer_began)
             answers += 1
         await until(ctx, self.unit.restart)
         self.passed.clear()
@@ -86,17 +87,40 @@ def test_the_frame_after_a_short_one_is_whole(abandoned):
         await send(ctx, unit.i, good[:1], RNG)
         assert await framing.answer_all(ctx) == 1
         await send(ctx, unit.i, good[1:], RNG)
-        await ctx.tick().repeat(2)
+        await ctx.tick().repeat(3)
         return framing.passed[-3:], ctx.get(unit.owed)
 
     assert (simulate(unit, bench, framing.watch), framing.drops) == (([7, 8, 9], 1), 1)
 
 
-@pytest.mark.parametrize(("bus_bits", "code_bits"), [(32, 1), (32, 8), (64, 2)])
-def test_samples_become_their_colours_codes_and_a_frame_ends_a_beat(bus_bits, code_bits):
+def test_a_queue_holds_its_depth_and_gives_a_beat_in_each_cycle():
+    unit = Queue(32, 6)
+
+    async def bench(ctx):
+        await send(ctx, unit.i, range(6), RNG)
+        ctx.set(unit.o.ready, 1)
+        ticks = [await ctx.tick().sample(unit.o.valid, unit.o.payload) for _ in range(7)]
+        assert [beat for *_, valid, beat in ticks[:6] if valid] == [*range(6)] and not ticks[6][2]
+        ctx.set(unit.o.ready, 0)
+
+    async def crowded(ctx):
+        await ctx.tick().repeat(40)
+        return await receive(ctx, unit.o, 50, RNG)
+
+    simulate(unit, bench)
+    unit = Queue(32, 6)
+    source = partial(send, stream=unit.i, payloads=range(50), rng=RNG)
+    assert simulate(unit, crowded, source) == [*range(50)]
+
+
+@pytest.mark.parametrize(
+    ("bus_bits", "code_bits", "eager"),
+    [(32, 1, False), (32, 8, False), (32, 8, True), (64, 2, True)],
+)
+def test_samples_become_their_colours_codes_and_a_frame_ends_a_beat(bus_bits, code_bits, eager):
     m, rng = Module(), np.random.default_rng(0)
     m.submodules.quantizer = quantizer = Quantizer(3, code_bits)
-    m.submodules.packer = packer = Packer(bus_bits, code_bits)
+    m.submodules.packer = packer = Packer(bus_bits, code_bits, eager)
     wiring.connect(m, quantizer.o, packer.codes)
     tables, frames = rng.integers(1 << code_bits, size=(3, 256)), rng.integers(256, size=(2, 33))
     beats = -(-33 * code_bits // bus_bits)

@@ -26,7 +26,7 @@ class Framer(wiring.Component):
     Parameters
     ----------
     patience
-        The cycles to wait for the next frame, while an answer is owed.
+        The cycles to wait for the next frame, once the core has drained and owes an answer.
     startup
         The cycles from the start of a run until the core is sure to take input.
 
@@ -36,8 +36,10 @@ class Framer(wiring.Component):
         The source has given up on the frame that it began.
     running : In
         The core is in a run.
-    answer_begins, answering : In
-        The core's first value for a frame is taken; some of that frame's have yet to leave.
+    drained : In
+        The core has taken all that was passed on.
+    answer_began, answering : In
+        A frame's first value was taken from the core a cycle ago; some have yet to leave.
     clear : In
         The core, and all that lies between here and it, is being emptied.
     owed : Out
@@ -53,7 +55,7 @@ class Framer(wiring.Component):
 
     def __init__(self, size: int, patience: int, startup: int) -> None:
         self._size, self._patience, self._startup = size, patience, startup
-        inputs = "abandon", "running", "answer_begins", "answering", "clear"
+        inputs = "abandon", "running", "drained", "answer_began", "answering", "clear"
         flags = dict.fromkeys(inputs, In(1))
         flags |= dict.fromkeys(("owed", "restart", "dropped", "idle"), Out(1))
         super().__init__({"i": In(SAMPLES), "o": Out(ending(8)), **flags})
@@ -64,24 +66,24 @@ class Framer(wiring.Component):
         held, holding = Signal(self.i.payload.shape(), reset_less=True), Signal()
         position, at_last = Signal(range(self._size)), Signal(init=self._size == 1)
         inside, just_ended, filling = Signal(), Signal(), Signal()
-        owed = Signal(3)
+        owed, ended, overran = Signal(3), Signal(), Signal()
 
         starts = wire(m, holding & held.first & ~inside & self.running & ~owed[-1], name="starts")
         goes_on = holding & ~held.first & inside
-        offered = wire(m, (starts | goes_on) & ~filling & ~self.abandon, name="offered")
+        offered = wire(m, (starts & ~overran | goes_on) & ~filling & ~self.abandon, name="offered")
         moves = wire(m, offered & out.ready, name="moves")
         stray = wire(m, holding & ~held.first & ~inside, name="stray")
         short = wire(m, inside & (holding & held.first | self.abandon), name="is_short")
         long = wire(m, stray & just_ended, name="is_long")
         ends = wire(m, moves & at_last, name="ends")
-        cancels = wire(m, long & (owed > self.answer_begins), name="cancels")
-        pending = wire(m, self.owed | self.answering, name="pending")
+        cancels = wire(m, overran & (owed > self.answer_began), name="cancels")
+        pending = wire(m, (owed != 0) | self.answering, name="pending")
         m.d.comb += [
             self.i.ready.eq(~holding | moves | stray),
             out.payload.data.eq(held.data),
             out.payload.last.eq(at_last),
             out.valid.eq(offered | filling),
-            self.owed.eq(owed != 0),
+            self.owed.eq((owed != 0) & ~overran),
             self.restart.eq(filling & ~pending),
         ]
         with m.If(self.i.ready):
@@ -96,11 +98,11 @@ class Framer(wiring.Component):
             m.d.sync += inside.eq(0)
         with m.If(self.abandon):
             m.d.sync += holding.eq(0)
-        m.d.sync += owed.eq(owed + ends - self.answer_begins - cancels)
-        m.d.sync += self.dropped.eq(short | long)
+        m.d.sync += [ended.eq(ends), overran.eq(long), self.dropped.eq(short | long)]
+        m.d.sync += owed.eq(owed + ended - self.answer_began - cancels)
 
         resting = wire(m, self.running & ~inside & ~(holding & held.first), name="resting")
-        impatient = self._lasted(m, resting & pending, self._patience, "waited")
+        impatient = self._lasted(m, resting & pending & self.drained, self._patience, "waited")
         with m.If(short | cancels | impatient & ~inside & ~offered):
             m.d.sync += filling.eq(1)
         with m.If(self.clear):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from amaranth import Cat, Const, Module, Mux, Signal
-from amaranth.lib import memory, stream, wiring
+from amaranth.lib import fifo, memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from bitmill_boards.standalone.gateware.frames import ending
@@ -54,9 +54,14 @@ class Quantizer(wiring.Component):
 
 
 class Packer(wiring.Component):
-    """Joins the model's bytes, and later each frame's codes, into beats. A frame ends a beat."""
+    """Joins the model's bytes, and later each frame's codes, into beats. A frame ends a beat.
 
-    def __init__(self, bus_bits: int, code_bits: int) -> None:
+    If it is `eager`, it takes the next code as a beat leaves, which suits a sink whose readiness
+    comes from a register. Otherwise it rests for a cycle.
+    """
+
+    def __init__(self, bus_bits: int, code_bits: int, eager: bool) -> None:
+        self._eager = eager
         inputs = {"octets": In(stream.Signature(8)), "codes": In(ending(code_bits))}
         super().__init__(inputs | {"o": Out(stream.Signature(bus_bits))})
 
@@ -65,17 +70,40 @@ class Packer(wiring.Component):
         octets, codes, out = self.octets, self.codes, self.o
         bits = len(codes.payload.data)
         beat = Signal.like(out.payload, reset_less=True)
-        count, padding = Signal(range(len(beat) // bits + 1)), Signal()
-        full = count[-1]
+        count, ended = Signal(range(len(beat) // bits + 1)), Signal()
+        full, used = count[-1], count[:-1]
+        room, padding = ~full | out.ready & self._eager, ended & ~full
         m.d.comb += [out.payload.eq(beat), out.valid.eq(full)]
-        m.d.comb += [octets.ready.eq(~full), codes.ready.eq(~full & ~padding)]
-        with m.If(full):
-            with m.If(out.ready):
-                m.d.sync += [count.eq(0), padding.eq(0)]
-        with m.Elif(octets.valid):
-            m.d.sync += [beat.eq(Cat(beat[8:], octets.payload)), count.eq(count + 8 // bits)]
-        with m.Elif(codes.valid | padding):
+        m.d.comb += [octets.ready.eq(room), codes.ready.eq(room & ~padding)]
+        with m.If(full & out.ready):
+            m.d.sync += [count.eq(0), ended.eq(0)]
+        with m.If(room & octets.valid):
+            m.d.sync += [beat.eq(Cat(beat[8:], octets.payload)), count.eq(used + 8 // bits)]
+        with m.Elif(room & (codes.valid | padding)):
             code = Mux(padding, Const(0, bits), codes.payload.data)
-            m.d.sync += [beat.eq(Cat(beat[bits:], code)), count.eq(count + 1)]
-            m.d.sync += padding.eq(padding | codes.payload.last)
+            m.d.sync += [beat.eq(Cat(beat[bits:], code)), count.eq(used + 1)]
+            m.d.sync += ended.eq(padding | codes.payload.last)
+        return m
+
+
+class Queue(wiring.Component):
+    """Gathers the next frame's beats while the core works, so that it can take them at full speed.
+
+    It holds at least `depth` of them. No handshake passes through it without a register.
+    """
+
+    def __init__(self, bus_bits: int, depth: int) -> None:
+        self._depth, beats = depth, stream.Signature(bus_bits)
+        super().__init__({"i": In(beats), "o": Out(beats)})
+
+    def elaborate(self, platform: Any) -> Module:
+        m = Module()
+        bits = len(self.i.payload)
+        m.submodules.ram = ram = fifo.SyncFIFOBuffered(width=bits, depth=self._depth)
+        # A block RAM's output is too slow to feed the core's own logic.
+        m.submodules.pair = pair = fifo.SyncFIFO(width=bits, depth=2)
+        m.d.sync += self.i.ready.eq(ram.level < self._depth - 1)
+        m.d.comb += [ram.w_data.eq(self.i.payload), ram.w_en.eq(self.i.valid & self.i.ready)]
+        wiring.connect(m, ram.r_stream, pair.w_stream)
+        wiring.connect(m, pair.r_stream, wiring.flipped(self.o))
         return m

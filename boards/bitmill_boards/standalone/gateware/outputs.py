@@ -30,13 +30,13 @@ class Unpacker(wiring.Component):
     -------
     owed : In
         Another frame's values are wanted.
-    begins, busy : Out
-        A frame's first value is taken; some of that frame's have yet to leave.
+    began, busy : Out
+        A frame's first value was taken a cycle ago; some of that frame's have yet to leave.
     """
 
     def __init__(self, bus_bits: int, outputs: Sequence[tuple[int, int]], value_bits: int) -> None:
         self._outputs = outputs
-        flags = {"owed": In(1), "begins": Out(1), "busy": Out(1)}
+        flags = {"owed": In(1), "began": Out(1), "busy": Out(1)}
         super().__init__(
             flags | {"i": In(stream.Signature(bus_bits)), "o": Out(_values(value_bits))}
         )
@@ -53,8 +53,8 @@ class Unpacker(wiring.Component):
         last = ends & (which == len(outputs) - 1)
         wanted = ~out.valid & (self.busy | self.owed)
         m.d.comb += self.i.ready.eq(wanted & (ends | (half | wide).all()))
+        m.d.sync += self.began.eq(wanted & self.i.valid & ~self.busy)
         with m.If(wanted & self.i.valid):
-            m.d.comb += self.begins.eq(~self.busy)
             narrow, whole = beat.word_select(half, 16), beat.word_select(half[1:], 32)
             m.d.sync += [
                 out.payload.value.eq(Mux(wide, whole.as_signed(), narrow.as_signed())),
@@ -122,12 +122,14 @@ class Ranker(wiring.Component):
 
         # Sums of gated copies, because the core may have every multiplier.
         entry = delay(m, read.data, name="entry")
-        terms = (Mux(entry[bit], value << bit, 0) for bit in range(bits))
-        shape = signed(len(value) + bits + 1)
-        product = register(m, shape, sum(terms, entry[bits:]), "product")
-        summing = delay_strobe(m, reading, 3, name="summing")
+        terms = [entry[bits:], *(Mux(entry[bit], value << bit, 0) for bit in range(bits))]
+        shape, summing = signed(len(value) + bits + 1), delay_strobe(m, reading, 2, name="summing")
+        while len(terms) > 1:
+            threes = (terms[k : k + 3] for k in range(0, len(terms), 3))
+            terms = [register(m, shape, sum(three), "product") for three in threes]
+            summing = delay_strobe(m, summing)
         total = Signal(shape, reset_less=True)
-        m.d.sync += total.eq(Mux(summing, (total >> bits) + product, 0))
+        m.d.sync += total.eq(Mux(summing, (total >> bits) + terms[0], 0))
 
         comparing = delay_strobe(m, summing, name="comparing")
         score, record = (
