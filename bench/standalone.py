@@ -47,12 +47,14 @@ def camera(arguments, folder):
     values = engine.trace(pixels)[model.outputs[0].layer].reshape(len(pixels), -1).tolist()
     expected = list(zip(map(tuple, values), engine(pixels).argmax(1).tolist(), strict=True))
 
-    said = bitmill_sim.power_up(folder, frames, pixel_mhz=arguments.pixel_mhz).answers
+    # The frame after one that is taken begins while the core is busy, so each digit stays for two.
+    options = {"free_running": True, "pixel_mhz": arguments.pixel_mhz}
+    said = bitmill_sim.power_up(folder, frames.repeat(2, axis=0), **options).answers
     answers = list(dict.fromkeys((x.answer.values, x.answer.best) for x in said))
     right = sum(best == label for (_, best), label in zip(answers, labels, strict=False))
     print(
         f"simulated: the first answer after {said[0].seconds:.3f} s; {len(answers)} of "
-        f"{len(digits)} frames answered, {sum(x in expected for x in answers)} as golden does, "
+        f"{len(digits)} digits answered, {sum(x in expected for x in answers)} as golden does, "
         f"{right} with their label",
         flush=True,
     )
@@ -91,7 +93,7 @@ if __name__ == "__main__":
     commands = parser.add_subparsers(required=True)
     for_camera, for_ulx3s = commands.add_parser("camera"), commands.add_parser("ulx3s")
     for_camera.add_argument("--camera", default="640x480:grey")
-    for_camera.add_argument("--pixel-mhz", type=float, default=12)
+    for_camera.add_argument("--pixel-mhz", type=float, default=24)
     for_camera.add_argument("--digits", type=int, default=20)
     for_camera.add_argument("--build", action="store_true")
     for_camera.set_defaults(run=camera)

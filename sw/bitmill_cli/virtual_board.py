@@ -69,28 +69,33 @@ def _show(design: Path, inputs: list[Path], seed: int, netlist: bool, as_json: b
     from bitmill_sim.standalone.board import frames_showing, power_up
 
     with steps() as progress:
-        frames = frames_showing(design, inputs)
+        names, frames = frames_showing(design, inputs)
         progress("Simulating the board from power-up")
         watched = power_up(design, frames, seed=seed, netlist=netlist)
-    if not watched.answers:
+    if len(watched.answers) != len(names):
         lit = " Its error LED is lit: it could not load its model." * any(watched.leds[:1])
-        raise MismatchError(f"the board gave no answer.{lit}")
+        raise MismatchError(
+            f"the board answered {len(watched.answers)} of {len(names)} images.{lit}"
+        )
+    said = list(zip(names, watched.answers, strict=True))
     if as_json:
         answers = [
-            {"seconds": x.seconds, **vars(x.answer), "leds": x.leds} for x in watched.answers
+            {"input": name, "seconds": x.seconds, **vars(x.answer), "leds": x.leds}
+            for name, x in said
         ]
         print_json({"answers": answers})
         return
     print_table(
-        (">ms, simulated", ">class", "LEDs", "values"),
+        ("input", ">ms, simulated", ">class", "LEDs", "values"),
         (
             (
+                name,
                 f"{1000 * seconds:.1f}",
                 "" if answer.best is None else answer.best,
                 "".join("●" if lit else "○" for lit in leds),
                 " ".join(map(str, answer.values[:_VALUES_SHOWN]))
                 + " …" * (len(answer.values) > _VALUES_SHOWN),
             )
-            for seconds, answer, leds in watched.answers
+            for name, (seconds, answer, leds) in said
         ),
     )

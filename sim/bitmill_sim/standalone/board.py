@@ -54,6 +54,7 @@ def power_up(
     frames: NDArray[np.uint8],
     *,
     flash: bytes | None = None,
+    free_running: bool = False,
     pixel_mhz: float | None = None,
     seed: int = 0,
     netlist: bool = False,
@@ -61,8 +62,8 @@ def power_up(
 ) -> Watched:
     """Simulate a stand-alone design's top level, with its flash and its source on its pins.
 
-    A camera runs freely from power-up. It shows the first frame until an answer begins, and each
-    other frame once. Without a camera, the frames are sent on the UART, each after an answer.
+    The frames come from its camera, or else on its UART. The first comes once the model has had
+    time to load, and each other after an answer.
 
     Parameters
     ----------
@@ -70,6 +71,9 @@ def power_up(
         NHWC, of the camera's size and grey or RGB as it is; without a camera, of the model's.
     flash
         What the flash holds at the model's address. By default, the folder's own model.
+    free_running
+        The camera waits for nothing. It repeats the first frame from power-up until an answer
+        begins, and then shows each other frame once.
     pixel_mhz
         The camera's clock. By default, 80% of the design's.
     seed, netlist, stuck_bits
@@ -114,7 +118,7 @@ def power_up(
         "mhz": board.clock_mhz, "pixel_mhz": pixel_mhz, "seed": seed % 2**30,
         "baud": board.bridge.nearest_baud(board.baud) if board.bridge else board.baud,
         "address": running.flash_address(standalone),
-        "frame_bytes": data[0].size, "line_bytes": line_bytes,
+        "frame_bytes": data[0].size, "line_bytes": line_bytes, "free_running": int(free_running),
     }  # fmt: skip
     contents = {"flash.bin": flash, "frames.bin": data.tobytes()}
     answers, line = [], b""
@@ -129,19 +133,19 @@ def power_up(
     return Watched(answers, lit)
 
 
-def frames_showing(design: str | Path, paths: Sequence[str | Path]) -> NDArray[np.uint8]:
-    """Frames for `power_up`, from image files and folders. Each fills the camera's window."""
+def frames_showing(
+    design: str | Path, paths: Sequence[Path]
+) -> tuple[list[str], NDArray[np.uint8]]:
+    """The images in some files and folders, and frames whose windows they fill, for `power_up`."""
     standalone = StandaloneDesign.load(design).standalone
-    names = [
-        x for path in paths for x in (images.find(Path(path)) if Path(path).is_dir() else [path])
-    ]
+    names = [x for path in paths for x in (images.find(path) if path.is_dir() else [str(path)])]
     height, width, colours = _shape(standalone)
     if not names or colours not in (1, 3):
         raise BitmillError("a virtual stand-alone board needs images, and a model that takes them.")
     across, down, left, top = standalone.camera.crop if standalone.camera else (width, height, 0, 0)
     frames = np.zeros((len(names), height, width, colours), np.uint8)
     frames[:, top : top + down, left : left + across] = images.read(names, (down, across, colours))
-    return frames
+    return list(map(images.readable, names)), frames
 
 
 def _shape(standalone: Standalone) -> tuple[int, int, int]:

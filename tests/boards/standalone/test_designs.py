@@ -84,18 +84,20 @@ def test_wrong_answers_are_found():
     assert "4 values" in expected.problem(0, Answer(right.values[:4], right.best))
 
 
-@pytest.mark.parametrize(("seed", "pixel_mhz", "skips"), [(0, 3, False), (1, 29, True)])
+@pytest.mark.parametrize(("seed", "free_running"), [(0, False), (1, True)])
 def test_a_board_classifies_a_camera_from_power_up_with_any_weights(
-    with_camera, seed, pixel_mhz, skips
+    with_camera, seed, free_running
 ):
     model, frames = classifier(seed), scenes(7)
     flash, expected = (
         with_camera.image_of(model),
         golden_answers(model, shrunk(with_camera, frames)),
     )
-    watched = bitmill_sim.power_up(with_camera.folder, frames, flash=flash, pixel_mhz=pixel_mhz)
+    watched = bitmill_sim.power_up(
+        with_camera.folder, frames, flash=flash, free_running=free_running, pixel_mhz=29
+    )
     seen = [expected.index(x) for x in dict.fromkeys(said.answer for said in watched.answers)]
-    assert seen == sorted(seen) and (3 <= len(seen) < 7 if skips else len(seen) == 7)
+    assert seen == sorted(seen) and (3 <= len(seen) < 7 if free_running else len(seen) == 7)
     for _, answer, leds in watched.answers:
         assert leds == (False, False, *(bool(answer.best >> k & 1) for k in range(5)))
 

@@ -9,20 +9,24 @@ extern "C" void configuration_clock(unsigned char level) { flash_clock = level; 
 
 // What both sources know: their frames, and how many answers have begun and ended on the UART.
 struct Show {
+  const size_t frame_bytes;
+  const double loaded;
+  size_t shown = 0, begun = 0, ended = 0;
   const Bytes frames = read_file("frames.bin");
-  size_t frame_bytes, shown = 0;
-  long begun = 0, ended = 0;
+
+  bool wanted(double time) const { return time >= loaded && ended == shown && !over(); }
   bool over() const { return shown * frame_bytes >= frames.size(); }
 };
 
 #ifdef CAMERA
-// It never waits. It shows the first frame until an answer begins, and then each other frame once.
+// It begins a frame when one is wanted or, running freely, repeats the first until an answer begins.
 class Source {
   static constexpr int LINE_GAP = 24, SYNC_LINES = 3, FRAME_GAP = 10;
   Vtop &top;
   Show &show;
   const int line_bytes, lines;
   const double half_period;
+  const bool freely;
   std::minstd_rand noise;
   double next_edge = 0;
   int x = 0, y = 0;
@@ -30,7 +34,7 @@ class Source {
  public:
   Source(Vtop &top, const Settings &settings, Show &show)
       : top(top), show(show), line_bytes(settings["line_bytes"]), lines(show.frame_bytes / line_bytes),
-        half_period(500 / settings["pixel_mhz"]) {
+        half_period(500 / settings["pixel_mhz"]), freely(settings["free_running"]) {
     top.camera_pclk = top.camera_href = top.camera_vsync = 0;
   }
 
@@ -41,30 +45,31 @@ class Source {
         top.camera_href = y >= FRAME_GAP && x < line_bytes && !show.over();
         const size_t place = show.shown * show.frame_bytes + (y - FRAME_GAP) * line_bytes + x;
         top.camera_data = top.camera_href ? show.frames[place] : noise();
-        if (++x == line_bytes + LINE_GAP) x = 0, y++;
-        if (y == FRAME_GAP + lines) y = 0, show.shown += show.begun && !show.over();
+        if (x || y || freely || show.wanted(time)) x++;
+        if (x == line_bytes + LINE_GAP) x = 0, y++;
+        if (y == FRAME_GAP + lines) y = 0, show.shown += (show.begun || !freely) && !show.over();
       }
       top.eval();
     }
   }
 };
 #else
-// It sends a frame once the model has had time to load, and another after each answer.
+// It sends a frame when one is wanted: once the model has had time to load, and after each answer.
 class Source {
   Vtop &top;
   Show &show;
-  const double bit, start;
+  const double bit;
   double began = -1;
 
  public:
   Source(Vtop &top, const Settings &settings, Show &show)
-      : top(top), show(show), bit(1e9 / settings["baud"]), start(settings["load"]) {
+      : top(top), show(show), bit(1e9 / settings["baud"]) {
     top.rx = 1;
   }
 
   void run_until(double time) {
     if (began < 0) {
-      if (time >= start && !show.over() && show.ended == long(show.shown)) began = time;
+      if (show.wanted(time)) began = time;
     } else if (const size_t bits = (time - began) / bit; bits < 10 * show.frame_bytes) {
       const uint8_t byte = show.frames[show.shown * show.frame_bytes + bits / 10];
       top.rx = (byte << 1 | 1 << 9) >> bits % 10 & 1;
@@ -83,8 +88,7 @@ int main(int count, char **arguments) {
   context.randReset(2);
   context.randSeed(int(settings["seed"]) + 1);
   Vtop top(&context);
-  Show show;
-  show.frame_bytes = settings["frame_bytes"];
+  Show show{size_t(settings["frame_bytes"]), settings["load"]};
   Source source(top, settings, show);
   Memory memory(top, settings);
   Flash flash(settings);
