@@ -8,6 +8,7 @@ Family = Literal["ecp5", "ice40", "gowin", "xc7"]
 
 LUT_RAM_WORDS = 16
 """The depth of a RAM that is made of one cell's LUTs."""
+_LUT_RAM_BITS = 4
 
 _BYTE_BITS = 9
 """Of a block RAM's write enables."""
@@ -69,6 +70,11 @@ class Ram(NamedTuple):
     part_bits: int
     in_luts: bool = False
 
+    def width(self, lane: int) -> int:
+        """The bits that a word takes, where so many share each write enable."""
+        parts, rest = divmod(self.bits, self.part_bits)
+        return lane * (parts * ceil_div(self.part_bits, lane) + ceil_div(rest, lane))
+
 
 class Bank(NamedTuple):
     """Some of a RAM's words."""
@@ -107,31 +113,27 @@ class Fabric:
         luts = sum(count * price for count, price in zip(logic, self.prices, strict=True))
         return Area(round(luts), logic.multipliers)
 
-    def banks(self, depth: int, bits: int, in_luts: bool) -> list[Bank]:
+    def banks(self, ram: Ram) -> list[Bank]:
         """Falling powers of two, so that a block is as deep as it can be and few need choosing.
 
-        With `in_luts`, LUTs hold the last words, which would fill only a part of their blocks.
+        LUTs may hold the last words, which would fill only a part of their blocks.
         """
-        fitting = (words for words, width in self.block_shapes if width >= max(bits, _BYTE_BITS))
+        fitting = (words for words, width in self.block_shapes if width >= ram.width(_BYTE_BITS))
         least, start, banks = max(fitting, default=self.block_words), 0, []
-        while start < depth:
-            size = max(least, 1 << (depth - start).bit_length() - 1)
-            words = range(start, start := min(start + size, depth))
-            banks.append(Bank(words, in_luts and len(words) < least))
+        while start < ram.depth:
+            size = max(least, 1 << (ram.depth - start).bit_length() - 1)
+            words = range(start, start := min(start + size, ram.depth))
+            banks.append(Bank(words, ram.in_luts and len(words) < least))
         return banks
 
     def blocks(self, ram: Ram) -> tuple[int, int]:
         """The fewest blocks for a RAM, and the LUTs that choose among them."""
-        parts, rest = divmod(ram.bits, ram.part_bits)
         options = []
         for depth, width in self.block_shapes:
             # An iCE40 block has an enable for each of its 16 bits, but in no other shape.
             lane = 1 if width == 16 else min(width, _BYTE_BITS)
-            lanes = parts * ceil_div(ram.part_bits, lane) + ceil_div(rest, lane)
-            if width in (2, 4, 8) and not self.lut_ram_bits:
-                lanes = parts * ceil_div(ram.part_bits, width) + ceil_div(rest, width)
             banks = ceil_div(ram.depth, depth)
-            options.append((banks * ceil_div(lanes * lane, width), banks))
+            options.append((banks * ceil_div(ram.width(lane), width), banks))
         blocks, banks = min(options)
         blocks += blocks % 2 if self.paired and blocks > 1 else 0
         return blocks, self.choosing_luts(ram, banks)
@@ -141,15 +143,18 @@ class Fabric:
 
     def ram_luts(self, ram: Ram) -> int:
         least = LUT_RAM_WORDS * (2 if self.paired else 1)
-        return round(ceil_div(ram.depth, least) * least * ram.bits / self.lut_ram_bits)
+        return round(
+            ceil_div(ram.depth, least) * least * ram.width(_LUT_RAM_BITS) / self.lut_ram_bits
+        )
 
 
 _BLOCK_18K = ((512, 36), (1024, 18), (2048, 9), (4096, 4), (8192, 2), (16384, 1))
 _BLOCK_4K = ((256, 16), (512, 8), (1024, 4), (2048, 2))
 FABRICS: dict[Family, Fabric] = {
     "ecp5": Fabric(Logic(1.2, 0.6, 1.0, 0), 1.15, 7, 16384, _BLOCK_18K, 18, bare_multipliers=True),
+    # A Gowin's LUT RAM takes a whole tile, flip-flops and all, and only one tile in four can.
     "gowin": Fabric(
-        Logic(1.2, 0.65, 1.05, 0), 1.2, 7, 16384, _BLOCK_18K, 18, bare_multipliers=True
+        Logic(1.2, 0.65, 1.05, 0), 1.2, 5.5, 16384, _BLOCK_18K, 18, bare_multipliers=True
     ),
     "ice40": Fabric(Logic(1.33, 0.67, 1.11, 1.11), 1.0, 0, 4096, _BLOCK_4K, 16),
     "xc7": Fabric(
@@ -167,7 +172,7 @@ FABRICS: dict[Family, Fabric] = {
 
 @cache
 def ram_area(fabric: Fabric, ram: Ram) -> Area:
-    banks = fabric.banks(ram.depth, ram.bits, ram.in_luts)
+    banks = fabric.banks(ram)
     blocks, luts = 0, fabric.choosing_luts(ram, len(banks))
     for bank in banks:
         part = ram._replace(depth=len(bank.words))

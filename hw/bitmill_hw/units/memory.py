@@ -6,7 +6,7 @@ from typing import Any
 from amaranth import Cat, ClockSignal, Instance, Module, Signal, Value
 from amaranth.lib import data
 
-from bitmill_hw.fabric import Bank, ceil_div, index_bits
+from bitmill_hw.fabric import Bank, Ram, ceil_div, index_bits
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.pipeline import any_of, delay, gate
 
@@ -69,7 +69,9 @@ def frame_ram(
     registered: bool | None = None,
 ) -> RamPorts:  # fmt: skip
     """A RAM of one of the design's memories. By default it has the frame's `read_latency`."""
-    banks = frame.fabric.banks(frame.depth(memory), bits, memory.key in frame.in_luts)
+    banks = frame.fabric.banks(
+        Ram(frame.depth(memory), bits, part_bits, memory.key in frame.in_luts)
+    )
     registered = frame.read_latency > 1 if registered is None else registered
     return RamPorts(m, name, banks, bits, part_bits, registered)
 
