@@ -7,6 +7,12 @@ from bitmill.support.record import Record
 ChipName = Literal["ft2232h", "ft231x", "ft232r", "bl702", "cp2102", "cp2103"]
 
 _FTDI_STEPS = 8
+_CP210X_BAUDS = (
+    300, 600, 1200, 1800, 2400, 4000, 4800, 7200, 9600, 14_400, 16_000, 19_200, 28_800, 38_400,
+    51_200, 56_000, 57_600, 64_000, 76_800, 115_200, 128_000, 153_600, 230_400, 250_000, 256_000,
+    460_800, 500_000, 576_000, 921_600,
+)  # fmt: skip
+"""From Silicon Labs' AN205, as Linux's driver has it. Any other rate becomes one of these."""
 
 
 class _Chip(NamedTuple):
@@ -14,6 +20,8 @@ class _Chip(NamedTuple):
     fastest_baud: int
     divides: bool
     """Whether it can only divide its fastest rate: by 1, 1.5, or from 2 up in steps of 1/8."""
+    bauds: tuple[int, ...] = ()
+    """Its only rates, if it has a table of them."""
 
 
 _CHIPS: dict[ChipName, _Chip] = {
@@ -21,8 +29,8 @@ _CHIPS: dict[ChipName, _Chip] = {
     "ft231x": _Chip(("0403:6015",), 3_000_000, True),
     "ft232r": _Chip(("0403:6001",), 3_000_000, True),
     "bl702": _Chip(("0403:6010",), 2_000_000, False),  # Sipeed's, which poses as an FT2232
-    "cp2102": _Chip(("10c4:ea60",), 921_600, False),
-    "cp2103": _Chip(("10c4:ea60",), 1_000_000, False),
+    "cp2102": _Chip(("10c4:ea60",), 921_600, False, _CP210X_BAUDS),
+    "cp2103": _Chip(("10c4:ea60",), 921_600, False, _CP210X_BAUDS),
 }
 
 
@@ -44,8 +52,10 @@ class Bridge(Record):
         return _CHIPS[self.chip].fastest_baud
 
     def nearest_baud(self, baud: int) -> float:
-        """The rate that the chip makes when it is asked for this one."""
+        """The nearest rate that the chip can make."""
         fastest = self.fastest_baud
+        if bauds := _CHIPS[self.chip].bauds:
+            return min(bauds, key=lambda rate: abs(rate - baud))
         if not _CHIPS[self.chip].divides:
             return min(baud, fastest)
         divisors = 1, 1.5, max(2, round(_FTDI_STEPS * fastest / baud) / _FTDI_STEPS)

@@ -18,8 +18,8 @@ from bitmill_boards.board import Board, fastest_baud
 from bitmill_boards.bridges import Bridge
 from bitmill_hw.folder import BOARD_FILE
 
-_ADAPTER_BAUD = 1_000_000
-"""The rate for a UART on a pin header. The common USB adapters can all make it."""
+_ADAPTER_BAUD = 921_600
+"""The rate for a UART on a pin header. The common USB adapters can all make it, even a CP2102."""
 _SINCE_VERSION_2 = "bridge", "held_high", "sdram", "flash", "camera", "leds"
 
 

@@ -88,6 +88,13 @@ def test_the_fastest_baud_rate_that_the_bridge_and_the_clock_allow():
     assert KNOWN["arty-a7-35"].replace(clock_mhz=50).baud == 3_000_000
 
 
+@pytest.mark.parametrize("baud", [1_000_000, 300_000])
+def test_a_cp2103_has_only_the_rates_of_its_table(baud):
+    assert KNOWN["kc705"].baud == 921_600
+    with pytest.raises(BitmillError, match="CP2103 cannot make"):
+        KNOWN["kc705"].replace(baud=baud)
+
+
 def test_a_file_extends_a_known_board(tmp_path):
     (path := tmp_path / "mine.toml").write_text(
         'extends = "ULX3S-85F"\ndevice = "45k"\nsdram = false\npins.rx.site = "B11"\n'
