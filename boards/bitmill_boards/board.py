@@ -101,6 +101,7 @@ class Board(Record):
             require(self.pins, "it needs the pin of its oscillator")
             ip = self.ip
             special = ip.is_multicast or ip.is_loopback or ip.is_reserved or not ip.packed[0]
+            special |= ip.is_link_local and ip.packed[2:] in (b"\0\0", b"\xff\xff")
             require(not special, f"{ip} cannot be one host's address on a network")
         else:
             require(self.pins and self.pins.rx and self.pins.tx, "it has no pins for a UART")

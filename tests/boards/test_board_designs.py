@@ -166,6 +166,7 @@ def test_train_refuses_before_it_trains(command, tmp_path):
         (["--clock", 30], "--clock needs a board"),
         (["--board", "icebreaker", "--clock", 24.1], "nearest clocks: 24.0, 24.375"),
         (["--board", "icebreaker", "--clock", "nan"], "clock_mhz"),
+        (["--board", "ecpix5-85f", "--ip", "169.254.255.255"], "cannot be one host's address"),
         (["--board", "ulx3s-85f", "--baud", 2_500_000], "FT231X cannot make 2,500,000 baud"),
         (["--board", "ulx3s-85f", "--baud", 12_000_000], "nearest rate is 3,000,000"),
         (["--board", "icebreaker", "--link", "ethernet"], "has no RGMII PHY"),
