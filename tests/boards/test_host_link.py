@@ -138,6 +138,18 @@ def test_several_requests_are_in_flight_and_the_model_knows_the_rate(icebreaker)
     assert size / seconds > 0.8 * icebreaker.board.baud / 10
 
 
+def test_a_call_is_one_transfer(icebreaker, monkeypatch):
+    (model, x), transfers, transfer = boards.two_layers(), [], Session.transfer
+    with (
+        boards.quick(icebreaker) as board,
+        bitmill_boards.Engine(model, icebreaker.folder, board.port) as engine,
+    ):
+        engine(x[:1])
+        monkeypatch.setattr(Session, "transfer", lambda *a: transfers.append(a) or transfer(*a))
+        np.testing.assert_array_equal(engine(x[1:2]), golden.Engine(model)(x[1:2]))
+    assert len(transfers) == 1
+
+
 def test_a_wide_bus_and_a_bit_of_no_whole_number_of_cycles(tmp_path):
     arty = bitmill_boards.find_board("arty-a7-35").replace(bus_bits=64, frame_bytes=64)
     target = boards.generate(tmp_path, arty, "2x2x16")

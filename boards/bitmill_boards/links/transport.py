@@ -8,8 +8,11 @@ from bitmill_hw.registers import Register
 
 _LINK_CYCLES = 100_000
 """What the link may add to the time that a job goes without progress."""
-_READ_AFTER_A_JOB = Register.STATUS, Register.CYCLES
-"""The driver always asks for these, and fetching them with the output saves two round trips."""
+_READ_AFTER_A_JOB = Register.STATUS, Register.CYCLES, Register.DESIGN, Register.MODEL
+"""The driver asks for these between jobs, and each would take two round trips by itself.
+
+A restart or another host could change them, but would end the session too.
+"""
 _REGISTER_SHIFT, _MORE_SHIFT = COMMAND["register"].offset, COMMAND["more"].offset
 _Commands = list[bytes | memoryview]
 
