@@ -12,8 +12,8 @@ from bitmill_hw.verilog import accelerator_verilog
 
 DesignSource = str | Path | Design | None
 
-_QUICK_ARRAY = Array(rows=1, columns=32, lanes=64)
-"""The default array is quick both to build and to simulate, and has no rows to leave idle."""
+_QUICK_ARRAY = Array(rows=2, columns=32, lanes=64)
+"""The default array is quick to build. Its two rows share the cost of simulating the control."""
 
 
 def prepare(model: Model, design: DesignSource, layer: str | None = None) -> tuple[Program, bytes]:
