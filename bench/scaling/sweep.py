@@ -58,6 +58,11 @@ COMMANDS = [
     ("generate, search", "20 layers", "generate --for deep.bml -o found --force"),
     ("generate, deep", "20 layers", f"generate --for deep.bml {ARRAY} -o deep --force"),
     ("generate, wide", "4 M weights", f"generate --for wide.bml {ARRAY} -o wide --force"),
+    (
+        "generate, standalone",
+        "20 layers",
+        f"generate --for deep.bml {ARRAY} --standalone -o alone --force",
+    ),
     ("compile, deep", "20 layers", "compile deep.bml --design deep -o streams --force"),
     ("compile, wide", "4 M weights", "compile wide.bml --design wide -o streams --force"),
     ("simulate, deep", "20 layers", "simulate deep.bml --design ../board --samples 1"),
@@ -97,7 +102,7 @@ def measure(command, folder):
 
 def virtual_board(home, stack):
     """The port of a board whose design holds the deepest model. Its simulator is built first."""
-    options = "--board", "ulx3s-85f", *ARRAY.split(), "--clock", "25", "--baud", "6250000"
+    options = "--board", "ulx3s-85f", *ARRAY.split(), "--clock", "25"
     measure([BITMILL, "generate", "--for", "10/deep.bml", *options, "-o", "board", "--force"], home)
     measure([BITMILL, "simulate", "0/deep.bml", "--design", "board", "--samples", "1"], home)
     command = [BITMILL, "virtual-board", "board", "--json"]
