@@ -35,7 +35,7 @@ _EXPOSED = 0.15
 _UNHIDDEN = 0.45
 _SPILLED = 0.35
 """The share of large tensors that shared bands fail to keep on chip."""
-_CROWDED = 0.4
+_CROWDED, _OVERFULL = 0.4, 10
 _BANDS = 2
 """For a tensor as large as its memory."""
 _CHUNK_CYCLES = 100
@@ -316,7 +316,8 @@ class Estimator:
             )
             beats = sum(words * machine.word_beats[memory] for memory, words in streamed)
             # Tables that crowd the store leave room only for a short program, which is slower.
-            computing *= 1 + max(0, beats / budget.backing.words - _CROWDED)
+            filled = beats / budget.backing.words
+            computing *= (1 + max(0, filled - _CROWDED)) * (1 if filled < 1 else _OVERFULL * filled)
             for (tensor, memory), words in load.tensors.sizes.items():
                 if depths[memory] < min(whole[memory], 2 * words):
                     each = budget.bus_bits // tensor.type.encoding.bits

@@ -111,7 +111,10 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
         "transfers": every_format(shape.channels, budget.bus_bits)
     }
     roomy = equipped(shape, budget, needs)
-    least, wish = _words(jobs, roomy)
+    try:
+        least, wish = _words(jobs, roomy)
+    except DoesNotFit as error:
+        raise OverBudget(error.reason(f"array {shape.array} in this budget")[:-1]) from None
     tall = (
         total_words(whole_tables([Task(x.step, roomy)]))
         for x in tasks
