@@ -1,0 +1,63 @@
+"""The plot in docs/accuracy.md: each pretrained model's accuracy against its frames a second.
+
+    python bench/accuracy_plot.py
+
+Each model gets the design that `generate --board BOARD --for MODEL` gives. Its rate is the cycle
+model's, at the core and at the board's clock. Accuracies are read from the page's table, which
+the tests hold to the models.
+"""
+
+import re
+from itertools import groupby
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+import bitmill
+import bitmill_boards
+from bitmill_boards import plan
+from bitmill_hw import compile_model
+
+BOARD = "pynq-z2"
+DOCS = Path(__file__).parents[1] / "docs"
+ROW = re.compile(r"^\| `([\w-]+)` \| `([\w-]+)` .*?\*\*([\d.]+)\*\*", re.MULTILINE)
+
+
+def frames_per_second(name, board):
+    model = bitmill.load(f"pretrained:{name}")
+    design = plan.size_for(board, [model])
+    rate = board.clock_mhz * 1e6 / compile_model(model, design).frame_cycles
+    print(f"{name}: array {design.array}, {rate:,.0f} frames/s", flush=True)
+    return rate
+
+
+def draw(points, clock_mhz, path):
+    """`points` are each a data set, a model's name, its rate and its accuracy."""
+    figure = Figure((7.5, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for marker, (data, group) in zip("os^D", groupby(sorted(points), lambda x: x[0]), strict=False):
+        _, names, rates, accuracies = zip(*group, strict=True)
+        axes.scatter(rates, accuracies, marker=marker, label=data)
+        for name, *place in zip(names, rates, accuracies, strict=True):
+            axes.annotate(name, place, (6, 0), textcoords="offset points", va="center", size=8)
+    axes.set(xscale="log", ylabel="top-1 accuracy of the integer model, %")
+    axes.set_xlabel(f"frames/s at the core of a {BOARD} at {clock_mhz:g} MHz, modelled")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.margins(x=0.18)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": BOARD}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+if __name__ == "__main__":
+    board = bitmill_boards.find_board(BOARD)
+    points = [
+        (data, name, frames_per_second(name, board), float(accuracy))
+        for name, data, accuracy in ROW.findall((DOCS / "accuracy.md").read_text("utf-8"))
+    ]
+    draw(points, board.clock_mhz, DOCS / "accuracy.svg")
