@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from bitmill.model import INPUT, Conv, Layer, Model
+from bitmill_hw.compiler import collisions
 from bitmill_hw.compiler.layout import lower
 from bitmill_hw.compiler.lowering import Choices, is_depthwise
 from bitmill_hw.compiler.steps import Job
@@ -43,20 +44,23 @@ def narrow_widths(model: Model, rows: int) -> list[int]:
 
 def rough_cycles(tasks: Sequence[tuple[Task, int]], overlap: bool = True) -> float:
     """For a batch, with everything on chip. Each task is given with the times that it is done."""
-    busy, slots = Counter[Engine](), 0
+    busy = Counter[Engine]()
     for task, times in tasks:
         busy[task.engine] += times * (task.work[2] + INSTRUCTION_CYCLES * len(task.pieces))
-        slots += times * task.work[1]
     first = tasks[0][0]
     if not overlap or first.engine != Engine.BYTES:
         return busy.total()
     # The first layer works a batch ahead. It holds the rest up at the finisher and the byte array.
-    ahead, taken = first.work[2] + 4 * INSTRUCTION_CYCLES, first.work[1]
+    ahead = first.work[2] + 4 * INSTRUCTION_CYCLES
     rest = max(1, busy.total() - first.work[2] - INSTRUCTION_CYCLES)
-    lost = taken * min(1, (slots - taken) / rest + taken / ahead / 2)
-    return max(rest + lost, 1.05 * busy[Engine.BYTES] + 3 * INSTRUCTION_CYCLES) + 0.02 * min(
-        rest, ahead
+    hindered = sum(
+        times * task.work[2] * (1 - collisions.speeds(task.pace, first.pace)[0])
+        for task, times in tasks
+        if task.engine != Engine.BYTES
     )
+    lost = min(first.work[1], hindered * ahead / rest)
+    longest = max(rest + lost, 1.05 * busy[Engine.BYTES] + 3 * INSTRUCTION_CYCLES)
+    return longest + 0.02 * min(rest, ahead)
 
 
 def lowerings(model: Model, design: Design) -> list[Job]:

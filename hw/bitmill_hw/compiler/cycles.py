@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from bitmill.model import Ternarize
 from bitmill_hw import isa
+from bitmill_hw.compiler import collisions
 from bitmill_hw.compiler.instructions import Compute, Instruction, TensorTransfer, Transfer
 from bitmill_hw.frame import Memory
 from bitmill_hw.units import reader, storer
@@ -108,7 +109,7 @@ class _Running:
 
     until: float
     """The end of its steady work."""
-    slots: float = 0
+    pace: collisions.Pace | None = None
     writes: float = 0
     reads: tuple[Memory, float] | None = None
     others: float = 0
@@ -130,9 +131,8 @@ def _demands(instruction: Instruction, channels: int, work: int, until: int) -> 
             task.step.memory,
             count * len(instruction.tiles) * task.products(instruction.piece) / work,
         )
-        return _Running(
-            until, min(1, slots), min(1, writes), reads, min(1, slots) * bool(task.step.other)
-        )
+        others = min(1, slots) * bool(task.step.other)
+        return _Running(until, task.pace, min(1, writes), reads, others)
     if not isinstance(instruction, TensorTransfer):
         return _Running(until)
     if instruction.outward:
@@ -146,13 +146,12 @@ def _speeds(first: _Running, second: _Running) -> tuple[float, float]:
     if first.backing and second.backing:
         speed = min(1, 1 / (first.backing + second.backing))
         return speed, speed
-    if first.slots and second.slots:
-        # Tiles take their slots in runs, so the two collide well before the finisher is full.
-        speed = 1 - second.slots * min(1, first.slots + second.slots / 2)
+    if first.pace and second.pace:
+        speed, other = collisions.speeds(first.pace, second.pace)
         if first.reads and first.reads[0] == Memory.VALUES:
             speed = min(speed, (1 - second.others) / max(first.reads[1], 1e-9))
-        return speed, 1
-    if first.slots and second.reads:
+        return speed, other
+    if first.pace and second.reads:
         memory, share = second.reads
         storing = min(1, (1 - first.others) / share) if memory == Memory.VALUES else 1
         if first.reads and first.reads[0] == memory:
@@ -161,7 +160,7 @@ def _speeds(first: _Running, second: _Running) -> tuple[float, float]:
                 return min(1, speed), 1
             return min(1, (1 - share) / first.reads[1]), 1
         return 1, storing
-    if first.slots and second.writes:
+    if first.pace and second.writes:
         return 1, min(1, (1 - first.writes) / second.writes)
     return 1, 1
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from bitmill_hw import isa
 from bitmill_hw.compiler import windows
+from bitmill_hw.compiler.collisions import Pace
 from bitmill_hw.compiler.finishing import Finish
 from bitmill_hw.compiler.kernels import KERNELS, Bits
 from bitmill_hw.compiler.packing import columns_to_bits, to_beats
@@ -92,6 +93,13 @@ class Task:
             products += full * self.shares_port
             both += count * ((tiles - 1) * max(products, full) + max(products, last))
         return core, finisher, both
+
+    @cached_property
+    def pace(self) -> Pace:
+        """Of its average tile."""
+        pixels = sum(piece.rows.count * piece.sweep.count for piece in self.pieces)
+        tiles = pixels * self.finish.pool * self.kernel.tiles
+        return Pace(round(self.work[2] / tiles), round(self.work[1] / tiles))
 
     def tile_words(self, piece: Piece) -> dict[Memory, int]:
         """The words that each tile has of its own, in each table memory."""

@@ -1,7 +1,7 @@
 """The finisher's time: each cycle is a slot, which takes some channels of every row's pixel.
 
-Nothing after an engine can stall. So an engine ends a tile only when the slots that will drain it
-are free, and a tag for each slot travels beside the data.
+Nothing after an engine can stall. So an engine ends a tile only when its tile before has had its
+slots, and a tag for each slot travels beside the data.
 """
 
 from collections.abc import Callable, Sequence
@@ -71,6 +71,9 @@ def drain_layout(slots: int, rounds: int) -> data.StructLayout:
 class SlotArbiter(wiring.Component):
     """Gives out slots, a whole tile's at a time. A later engine goes before an earlier one.
 
+    A core holds a finished tile while it sums the next. So that tile can wait for another engine's
+    slots to end, and its own engine need not.
+
     Members
     -------
     wants, last_tile : In
@@ -80,7 +83,7 @@ class SlotArbiter(wiring.Component):
     place, placed : In
         From each engine, `lag` cycles after a grant.
     tag : Out
-        The first of a tile's comes ``lag + 1`` cycles after its grant.
+        The first of a tile's comes at least ``lag + 1`` cycles after its grant.
     """
 
     def __init__(self, places: Places, drain: data.StructLayout, engines: int, lag: int) -> None:
@@ -102,13 +105,15 @@ class SlotArbiter(wiring.Component):
         engines, tag = len(self.wants), self.tag
         busy = Signal()
         free = Signal()
-        begins = Signal()
-        asking = self.wants[1:]
         owner = Signal(engines - 1, reset_less=True)
         last_tile = Signal(reset_less=True)
+        waiting = Signal(engines) if engines > 1 else Const(0, 1)
+        waiting_last = Signal(engines, reset_less=True)
+        requests = wire(m, waiting | self.wants, name="requests")
+        lasts = wire(m, waiting & waiting_last | ~waiting & self.last_tile, name="lasts")
+        asking = requests[1:]
         counts = [
-            Mux(last, x.last_slots, x.slots)
-            for last, x in zip(self.last_tile, self.drain, strict=True)
+            Mux(last, x.last_slots, x.slots) for last, x in zip(lasts, self.drain, strict=True)
         ]
         rounds = choose(Mux(free, asking, owner), [drain.rounds for drain in self.drain])
         slot_ends = countdown(m, "round", rounds, enable=Const(1), load=free)
@@ -117,20 +122,28 @@ class SlotArbiter(wiring.Component):
         )
         m.d.comb += [
             free.eq(~busy | slot_ends & last_slot),
-            begins.eq(free & self.wants.any()),
-            self.granted.eq(Cat(free & ~self.wants[k + 1 :].any() for k in range(engines))),
+            self.granted.eq(~waiting & Cat(free | (owner != k) for k in range(engines))),
         ]
-        m.d.sync += busy.eq(begins | ~free)
+        m.d.sync += busy.eq(requests.any() | ~free)
         with m.If(free):
-            m.d.sync += [owner.eq(asking), last_tile.eq(choose(asking, list(self.last_tile)))]
+            m.d.sync += [owner.eq(asking), last_tile.eq(choose(asking, list(lasts)))]
+        if engines > 1:
+            served = Cat(free & ~requests[k + 1 :].any() for k in range(engines))
+            m.d.sync += [
+                waiting.eq((waiting | self.wants & self.granted) & ~served),
+                waiting_last.eq(lasts),
+            ]
 
         flags = Cat(slot_ends, slot_ends & last_slot, last_tile & last_slot, owner)
         m.d.comb += tag.valid.eq(delay_strobe(m, busy, self._lag))
         m.d.comb += Cat(tag.slot_ends, tag.tile_ends, tag.ragged, tag.engine).eq(
             delay(m, flags, self._lag, name="flags")
         )
-        with m.If(self.placed.any()):
-            m.d.sync += tag.place.eq(choose(self.placed[1:], list(self.place)))
+        places = [Signal.like(tag.place, reset_less=True, name="place") for _ in self.place]
+        for kept, place, placed in zip(places, self.place, self.placed, strict=True):
+            with m.If(placed):
+                m.d.sync += kept.eq(place)
+        m.d.comb += tag.place.eq(choose(tag.engine, places))
         return m
 
 

@@ -19,25 +19,33 @@ def test_a_tile_gets_its_slots_in_a_row_as_soon_as_they_are_free(rng, engines):
     names = "slots", "last_slots", "rounds"
     drains = [{name: n - 1 for name, n in zip(names, x, strict=True)} for x in DRAINS[:engines]]
     script.set(0, arbiter.drain, drains)
+    held, drained_at, waited = {}, [0] * engines, False
     for now in range(CYCLES):
-        wants, last, rows = (int(rng.integers(1 << bits)) for bits in (engines, engines, 2))
-        wants *= now < CYCLES - 20
+        wants, last = (int(rng.integers(1 << engines)) for _ in range(2))
+        wants *= now < CYCLES - 30
         script.set(now, arbiter.wants, wants)
         script.set(now, arbiter.last_tile, last)
         script.get(now, arbiter.granted & arbiter.wants)
         script.get(now, arbiter.tag)
-        engine = wants.bit_length() - 1
-        grants.append(1 << engine if wants and now >= free_at else 0)
+        ending = [
+            k for k in range(engines) if wants >> k & 1 and k not in held and now >= drained_at[k]
+        ]
+        grants.append(sum(1 << k for k in ending))
         script.set(now + LAG, arbiter.placed, grants[-1])
-        if not grants[-1]:
-            continue
-        script.set(now + LAG, arbiter.place[engine].rows, rows)
-        is_last, rounds = last >> engine & 1, DRAINS[engine][2]
-        slots = DRAINS[engine][is_last]
-        for time, (slot, turn) in enumerate(product(range(slots), range(rounds)), now + LAG + 1):
-            ends, final = turn == rounds - 1, slot == slots - 1
-            tags[time] = engine, rows, ends, ends and final, is_last and final
-        free_at = now + slots * rounds
+        for engine in ending:
+            held[engine] = int(rng.integers(4)), last >> engine & 1
+            script.set(now + LAG, arbiter.place[engine].rows, held[engine][0])
+        if held and now >= free_at:
+            engine = max(held)
+            (rows, is_last), rounds = held.pop(engine), DRAINS[engine][2]
+            slots = DRAINS[engine][is_last]
+            steps = product(range(slots), range(rounds))
+            for time, (slot, turn) in enumerate(steps, now + LAG + 1):
+                ends, final = turn == rounds - 1, slot == slots - 1
+                tags[time] = engine, rows, ends, ends and final, is_last and final
+            free_at = drained_at[engine] = now + slots * rounds
+        waited |= bool(held)
+    assert waited == (engines > 1)
 
     values = gateware.simulate(arbiter, script.play)
     assert values[::2] == grants
