@@ -43,7 +43,7 @@ class Finish:
         self._centre = (self.value.low + self.value.high + 1) // 2 if raw else 0
         # Wider thresholds cost less than a shifter, where a channel has only one.
         unshifted = raw and self.threshold and self.threshold.encoding.count == 2
-        self._kept_scale = kernel.scale if unshifted else 0
+        self._kept_scale = kernel.shift if unshifted else 0
 
     @property
     def rounds(self) -> int:
@@ -90,7 +90,7 @@ class Finish:
         return words
 
     def needs(self) -> dict[str, Unit]:
-        step, scale, op = self.step, self.kernel.scale, self.step.quantize
+        step, scale, op = self.step, self.kernel.shift, self.step.quantize
         low, high, shift = step.sums.low, step.sums.high, 0
         if affine := step.affine:
             # Room for any offset that lies within the sums, and any shift that they could need.
@@ -213,7 +213,7 @@ class Finish:
         )
 
     def affines(self) -> list[Bits]:
-        step, scale, encoding = self.step, self.kernel.scale, self.value.encoding
+        step, scale, encoding = self.step, self.kernel.shift, self.value.encoding
         ones = np.ones(step.channels, np.int64)
         offset, shift, slopes, bias = -self._centre * ones, 0 * ones, [ones, ones], 0 * ones
         if op := step.affine:
@@ -230,7 +230,7 @@ class Finish:
             offset, shift = -encoding.low * ones, shift + encoding.step - 1
         values = {
             "scaler": {
-                "offset": self.kernel.constant() + (offset << scale),
+                "offset": self.kernel.offset() + (offset << scale),
                 "shift": shift + scale - self._kept_scale,
             },
             "slopes": {"positive": slopes[0], "negative": slopes[1]},
@@ -278,7 +278,7 @@ class Finish:
         outside = rows[:, :, None, None, :, None] | columns[None, None, :, :, None, :]
         taps = self.step.filters.values().sum(axis=1, dtype=np.int64)
         missing = np.einsum("fij,apbqij->fpqab", taps, outside) * self.kernel.missing
-        missing = missing.reshape(len(taps), self.pool, -1) << self.kernel.scale
+        missing = missing.reshape(len(taps), self.pool, -1) << self.kernel.shift
         words = self._by_slot(bits_of(missing, self.design.borders.bits))
         size = self.kernel.tile // self.design.channels
         tiles = (words[start : start + size].swapaxes(0, 1) for start in range(0, self.slots, size))

@@ -17,7 +17,7 @@ from bitmill_hw.fabric import ceil_div
 from bitmill_hw.frame import Memory
 from bitmill_hw.units.bit_array import BitCore
 from bitmill_hw.units.byte_array import ByteCore
-from bitmill_hw.units.core import Combine, Core
+from bitmill_hw.units.core import LOW_BITS, Combine, Core
 from bitmill_hw.units.vector import VALUE_BITS, VectorCore
 
 Bits = NDArray[np.uint8]
@@ -43,7 +43,7 @@ class Tap(NamedTuple):
 
 
 class Kernel:
-    """The finisher is given ``(sum << scale) − constant``, where `sum` is the model's."""
+    """Twice the core's sum is ``(sum << scale) − constant``, where `sum` is the model's."""
 
     unit: str
     """The core's field in a design."""
@@ -65,6 +65,20 @@ class Kernel:
     @property
     def tiles(self) -> int:
         return ceil_div(self.step.channels, self.tile)
+
+    @property
+    def low_bits(self) -> int:
+        """Those that the core must keep."""
+        return LOW_BITS - self.scale
+
+    @property
+    def shift(self) -> int:
+        """The finisher is given ``(sum << shift) − offset``."""
+        core = getattr(self.design, self.unit)
+        return max(0, core.low_bits - self.low_bits) if core else 0
+
+    def offset(self) -> NDArray[np.int64]:
+        return -(-self.constant() >> self.scale - self.shift)
 
     def terms(self, rows: Run, columns: Run) -> int:
         raise NotImplementedError
@@ -222,7 +236,7 @@ class BitKernel(_Dense):
         most = pairs * math.prod((1 << bits) - 1 for bits in self.planes)
         return BitCore.model_construct(
             groups=self.groups, activation_bits=self.planes[0], weight_bits=self.planes[1],
-            accumulator_bits=most.bit_length(),
+            accumulator_bits=most.bit_length(), low_bits=self.low_bits,
         )  # fmt: skip
 
 
@@ -283,6 +297,7 @@ class ByteKernel(_Dense):
             update={
                 "weight_bits": 1 if self._signs else _weight_bits(encoding),
                 "accumulator_bits": signed_bits(most * encoding.low, most * encoding.high),
+                "low_bits": self.low_bits,
             }
         )
 
@@ -345,6 +360,7 @@ class VectorKernel(Kernel):
             accumulator_bits=max(VALUE_BITS, signed_bits(step.sums.low, step.sums.high)),
             maximum=step.combine == Combine.MAXIMUM,
             picks=self.own_taps,
+            low_bits=self.low_bits,
         )
 
 

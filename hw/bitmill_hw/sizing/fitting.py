@@ -101,16 +101,13 @@ def _refusal(
 
 def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
     """Raises `OverBudget` if the models cannot be made to fit."""
-    tasks = [
-        Task(step, sketch)
-        for sketch in [draft(shape, budget)]
-        for job in jobs
-        for step in job.steps
-    ]
-    needs: dict[str, Any] = task_needs(tasks) | {
-        "transfers": every_format(shape.channels, budget.bus_bits)
-    }
-    roomy = equipped(shape, budget, needs)
+    needs: dict[str, Any] = {"transfers": every_format(shape.channels, budget.bus_bits)}
+    roomy = draft(shape, budget)
+    # A step's shifts depend on the low bits that other steps make its core keep.
+    for _ in range(2):
+        tasks = [Task(step, roomy) for job in jobs for step in job.steps]
+        needs |= task_needs(tasks)
+        roomy = equipped(shape, budget, needs)
     try:
         least, wish = _words(jobs, roomy)
     except DoesNotFit as error:

@@ -64,6 +64,7 @@ def draft(shape: Shape, budget: Budget, **fields: Any) -> Design:
         lanes=shape.byte_lanes,
         weight_bits=BYTE,
         accumulator_bits=1,
+        low_bits=0,
         paired=False,
         concurrent=shape.concurrent,
     )
@@ -80,7 +81,7 @@ def draft(shape: Shape, budget: Budget, **fields: Any) -> Design:
         "backing": budget.backing,
         "byte_core": byte,
         "bit_core": BitCore.model_construct(
-            groups=shape.groups, activation_bits=1, weight_bits=1, accumulator_bits=1
+            groups=shape.groups, activation_bits=1, weight_bits=1, accumulator_bits=1, low_bits=0
         ),
         "thresholds": Thresholds.model_construct(
             comparators=shape.comparators, bits=1, code_bits=1, levels=1, pool_bits=0

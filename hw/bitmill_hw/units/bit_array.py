@@ -22,6 +22,7 @@ class BitCore(Core):
     title: ClassVar = "bit array"
     weights: ClassVar = Memory.BIT_WEIGHTS
     wants: ClassVar = {
+        **Core.wants,
         "activation_bits": "{}-bit activations",
         "weight_bits": "{}-bit weights",
         "accumulator_bits": "{}-bit accumulators",

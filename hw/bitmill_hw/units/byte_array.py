@@ -16,7 +16,7 @@ from bitmill_hw.units.multiplier import multiply
 from bitmill_hw.units.pipeline import choose, delay, delay_wide, register
 
 BYTE = 8
-_LOW_BITS = 16
+_LOWER_SUM_BITS = 16
 """Of the lower of two sums that share a multiplier."""
 _CELLS_PER_REGISTER = 32
 
@@ -27,6 +27,7 @@ class ByteCore(Core):
     title: ClassVar = "byte array"
     weights: ClassVar = Memory.BYTE_WEIGHTS
     wants: ClassVar = {
+        **Core.wants,
         "weight_bits": "{}-bit weights",
         "accumulator_bits": "{}-bit accumulators",
     }
@@ -86,7 +87,7 @@ class ByteCore(Core):
         cells, bits = frame.rows * self.columns, self.accumulator_bits
         drain = Logic(choices=cells * bits * (self.slots(frame) > 1), delays=cells * bits)
         if self.paired:
-            counter = max(1, bits - _LOW_BITS)
+            counter = max(1, bits - _LOWER_SUM_BITS)
             adders = cells / 2 * (counter + 3) + frame.lanes / 2 * bits + 4 * self.columns
             return drain.plus(Logic(adders, gates=cells / 2 * counter, multipliers=cells // 2))
         product = BYTE + self.weight_bits
@@ -203,8 +204,10 @@ class ByteArray(wiring.Component):
     def _paired_weight(self, m: Module, low: Value, high: Value) -> tuple[Value, Value]:
         """``high · 2^16 + low``, and whether `low` is negative when its product has been added."""
         settle = int(not self._frame.frugal)
-        both = (high.as_signed() << _LOW_BITS) + low.as_signed()
-        factor = delay(m, both[: _LOW_BITS + len(high) + 1].as_signed(), settle, name="weight")
+        both = (high.as_signed() << _LOWER_SUM_BITS) + low.as_signed()
+        factor = delay(
+            m, both[: _LOWER_SUM_BITS + len(high) + 1].as_signed(), settle, name="weight"
+        )
         return factor, delay(m, low[-1], settle + 2, name="falling")
 
     def _pair(
@@ -222,14 +225,14 @@ class ByteArray(wiring.Component):
         A product is under half of the lower field's range, so its top bit shows every wrap.
         """
         bits = self._core.accumulator_bits
-        total = Signal(signed(_LOW_BITS + bits), reset_less=True, name="sums")
+        total = Signal(signed(_LOWER_SUM_BITS + bits), reset_less=True, name="sums")
         product = delay(m, code * factor, name="product")
         with m.If(valid):
             m.d.sync += total.eq(Mux(keep, total, 0) + product)
         kept = delay(m, keep | ~valid, name="kept")
-        now = total[_LOW_BITS - 1]
+        now = total[_LOWER_SUM_BITS - 1]
         before = delay(m, now & (keep | ~valid), name="before")
-        wraps = Signal(max(1, bits - _LOW_BITS), reset_less=True, name="wraps")
+        wraps = Signal(max(1, bits - _LOWER_SUM_BITS), reset_less=True, name="wraps")
         up, down = before & ~now & ~falling, now & ~before & falling
         counted = (Mux(kept, wraps, 0) + Cat(up | down, down).as_signed())[: len(wraps)]
         m.d.sync += wraps.eq(counted)
@@ -237,11 +240,11 @@ class ByteArray(wiring.Component):
         held_wraps = Signal.like(wraps, name="held_wraps")
         with m.If(hold):
             m.d.sync += [held.eq(total), held_wraps.eq(counted)]
-        return Cat(held[:_LOW_BITS], held_wraps, held[_LOW_BITS:])
+        return Cat(held[:_LOWER_SUM_BITS], held_wraps, held[_LOWER_SUM_BITS:])
 
     def _split(self, m: Module, both: Value, row: int, channel: int) -> None:
         shape = self._core.sum_shape()
         low, high = both[: -shape.width], both[-shape.width :]
-        high -= low[_LOW_BITS:].as_signed()
+        high -= low[_LOWER_SUM_BITS:].as_signed()
         m.d.comb += self.sums[row][channel].eq(register(m, shape, low.as_signed(), "low"))
         m.d.comb += self.sums[row][channel + 1].eq(register(m, shape, high, "high"))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from amaranth import Module, Shape, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
+from pydantic import Field
 
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.memory import fill_layout
@@ -18,6 +19,8 @@ CONTROL = data.StructLayout(
 """A valid term adds to the sum so far (`keep`), to twice that (`double`), or to zero. `last` ends a
 tile, and also comes alone before an instruction's first. Only the bit array doubles, and takes a
 `correction`; to the others, `double` means `keep`. A `heavy` term is not of the lowest planes."""
+
+LOW_BITS = 2
 
 
 class Combine(Enum):
@@ -50,6 +53,11 @@ class Storage(NamedTuple):
 
 class Core(Unit):
     weights: ClassVar[Memory]
+    wants: ClassVar[dict[str, str]] = {"low_bits": "sums that keep {} low bits"}
+
+    low_bits: int = Field(default=LOW_BITS, ge=0, le=LOW_BITS)
+    """The finisher takes twice each sum, with only so many of its two lowest bits. The others are
+    the same for every pixel, so dropping them here may save a shifter in each lane."""
 
     def storage(self, frame: Frame) -> Storage:
         raise NotImplementedError

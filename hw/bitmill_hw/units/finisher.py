@@ -15,7 +15,7 @@ from bitmill_hw.fabric import ceil_div
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units import reader
 from bitmill_hw.units.affine import AffineUnit, Lookups, Shortcut
-from bitmill_hw.units.core import Core, Storage, lane_layout
+from bitmill_hw.units.core import LOW_BITS, Core, Storage, lane_layout
 from bitmill_hw.units.delta import Delta
 from bitmill_hw.units.memory import fill_layout, table_ram
 from bitmill_hw.units.part import Lanes, Part, Surroundings, each, later
@@ -255,7 +255,7 @@ class FinisherPipeline(wiring.Component):
         return m
 
     def _sums(self, m: Module, timeline: Timeline) -> Lanes:
-        """Twice the sums of the slot's core."""
+        """Twice the sums of the slot's core, without the low bits that it drops."""
         finisher, frame = self._finisher, self._finisher.frame
         for index, core in enumerate(finisher.cores):
             tag, slot = (
@@ -268,9 +268,11 @@ class FinisherPipeline(wiring.Component):
         core, bits = timeline.field(finisher.lead, "core"), finisher.scaler.bits
 
         def chosen(row: int, channel: int) -> Value:
-            total = Signal(signed(bits - 1), name="sum")
-            m.d.comb += total.eq(choose(core, [x[row][channel] for x in sums]))
-            return Cat(0, delay(m, total, finisher.choosing)).as_signed()
+            total = Signal(signed(bits), name="sum")
+            pairs = zip(sums, finisher.cores, strict=True)
+            options = [x[row][channel].shift_left(y.low_bits - LOW_BITS + 1) for x, y in pairs]
+            m.d.comb += total.eq(choose(core, options))
+            return delay(m, total, finisher.choosing)
 
         return [
             [chosen(row, channel) for channel in range(frame.channels)] for row in range(frame.rows)

@@ -73,7 +73,7 @@ class Borders(Part):
 
 
 class Scaler(Part):
-    """``(twice the core's sum + offset) >> shift``, which may saturate to 16 bits.
+    """``(the core's sum + offset) >> shift``, which may saturate to 16 bits.
 
     A bare sum of more than 16 bits takes two rounds, and gives its upper half in the second.
     """

@@ -16,6 +16,8 @@ from bitmill_hw.units.pipeline import below, delay
 from bitmill_hw.units.slots import Move
 
 QUANTIZER_LATENCY = 2
+_PACKED_COMPARISON = 0.7
+"""The LUTs for each bit, where one can compare several."""
 
 
 class Thresholds(Part):
@@ -59,8 +61,9 @@ class Thresholds(Part):
 
     def logic(self, frame: Frame) -> Logic:
         address, pools = frame.address_bits(Memory.THRESHOLDS), self.pool_bits > 0
+        comparator = (self.bits + 2) * (_PACKED_COMPARISON if frame.fabric.gates_in_adders else 1)
         return Logic(
-            adders=frame.lanes * (self.comparators * (self.bits + 2) + self.code_bits) + address,
+            adders=frame.lanes * (self.comparators * comparator + self.code_bits) + address,
             choices=frame.lanes * self.code_bits * (2 + 12 * pools) + 6 * address,
             delays=frame.channels * (self.code_bits + 3) + frame.lanes * self.code_bits * 8 * pools,
         )

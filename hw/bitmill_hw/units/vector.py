@@ -28,6 +28,7 @@ class VectorCore(Core):
     title: ClassVar = "vector unit"
     weights: ClassVar = Memory.VECTOR_WEIGHTS
     wants: ClassVar = {
+        **Core.wants,
         "sums": "a vector unit that adds",
         "weight_bits": "{}-bit weights in the vector unit",
         "accumulator_bits": "{}-bit sums in the vector unit",
