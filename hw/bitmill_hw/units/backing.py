@@ -10,11 +10,11 @@ from amaranth.lib.wiring import In, Out
 from bitmill_hw import registers
 from bitmill_hw.frame import Frame
 from bitmill_hw.units.memory import instantiate
-from bitmill_hw.units.pipeline import wire
+from bitmill_hw.units.pipeline import delay_strobe, wire
 from bitmill_hw.units.transfer import backing_range
 
-READ_LATENCY = 1
-"""From a beat on the AXI4 port to the transfer that asked for it."""
+READ_LATENCY = 2
+"""What the registers on the way to and from the AXI4 port add to a read."""
 _BURST_BITS = 4
 """Bursts stay within aligned runs of 16 beats: legal on AXI3 too, and never across 4 KiB."""
 _INCREMENTING = 1
@@ -98,17 +98,19 @@ class AxiBacking(wiring.Component):
 
     def elaborate(self, platform: Any) -> Module:
         m = Module()
-        bus, read, write = self.bus, self.read, self.write
+        bus, write = self.bus, self.write
+        read = SimpleNamespace(start=delay_strobe(m, self.read.start), beats=self.read.beats)
         self._request(m, "ar", read)
         requesting = self._request(m, "aw", write)
 
         sent = wire(m, bus.wvalid & bus.wready, name="sent")
         address, sending = _follow(m, write, sent)
         _, receiving = _follow(m, read, bus.rvalid & bus.rready)
-        _relay(m, bus, read.data)
+        _relay(m, bus, self.read.data)
         unanswered = Signal(len(address) - _BURST_BITS + 1)
         m.d.sync += [
             unanswered.eq(unanswered + (bus.awvalid & bus.awready) - bus.bvalid),
+            write.busy.eq(write.start | requesting | (unanswered != 0)),
             self.error.eq(bus.rvalid & bus.rresp.any() | bus.bvalid & bus.bresp.any()),
         ]
         m.d.comb += [
@@ -118,8 +120,7 @@ class AxiBacking(wiring.Component):
             bus.wvalid.eq(write.data.valid),
             write.data.ready.eq(bus.wready),
             bus.bready.eq(1),
-            self.active.eq(receiving | sending | write.busy),
-            write.busy.eq(requesting | (unanswered != 0)),
+            self.active.eq(read.start | receiving | sending | write.busy),
         ]
         return m
 

@@ -6,7 +6,7 @@ from typing import Any
 from amaranth import Cat, Const, Module, Mux, Signal, Value
 
 from bitmill_hw.frame import Frame, Memory
-from bitmill_hw.units.pipeline import any_of, choose, delay, delay_strobe, gate, wire
+from bitmill_hw.units.pipeline import any_of, choose, delay, delay_strobe, gate, kept, wire
 from bitmill_hw.units.transfer import Format, Raster
 
 LOAD_LATENCY = 1
@@ -58,7 +58,7 @@ class Loader:
         with m.Elif(self.advance):
             m.d.sync += [position.eq(after), after.eq(after[:shift] + size)]
         pops = after[shift] | raster.flushes
-        m.d.comb += source.ready.eq(loading & room & pops)
+        m.d.comb += source.ready.eq(kept(m, loading & room, "takes") & kept(m, pops, "pops"))
         self._fill(m, order, raster, source.payload, fills)
         self._unpack(
             m,

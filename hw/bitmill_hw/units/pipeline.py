@@ -63,6 +63,13 @@ def wire(m: Module, value: Any, *, name: str = "wire") -> Any:
     return signal
 
 
+def kept(m: Module, value: Value, name: str) -> Signal:
+    """A wire that synthesis must end a LUT at, and so cannot make a link of a longer chain."""
+    signal = Signal(value.shape(), name=name, attrs={"keep": 1})
+    m.d.comb += signal.eq(value)
+    return signal
+
+
 def gate(value: Value, enable: Value) -> Value:
     """`value` or zero, as one word-wide AND."""
     return value & enable.replicate(len(value))

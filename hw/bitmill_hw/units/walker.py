@@ -218,22 +218,23 @@ class Walker(wiring.Component):
         )
         last, fresh = Signal(reset_less=True, name="step_last"), Signal(reset_less=True)
         with m.If(self.start | moves):
-            m.d.sync += [fresh.eq(1), last.eq(0)]
             with m.If(self.start | last):
                 top = Cat(counts.activation_plane, counts.weight_plane)
-                m.d.sync += [pair.eq(top), corner.eq(top), last.eq(top == 0)]
-            with m.Elif((pair.activation == counts.activation_plane) | (pair.weight == 0)):
-                lower = corner.activation != 0
-                for each in pair, corner:
-                    m.d.sync += each.activation.eq(corner.activation - lower)
-                    m.d.sync += each.weight.eq(corner.weight - ~lower)
-                m.d.sync += last.eq(corner.activation + corner.weight == 1)
+                m.d.sync += [pair.eq(top), corner.eq(top), last.eq(top == 0), fresh.eq(1)]
             with m.Else():
+                # The corner moves by arithmetic, so that its enable is no later than `moves`.
+                turns = (pair.activation == counts.activation_plane) | (pair.weight == 0)
+                lower = corner.activation != 0
+                activation = corner.activation - (turns & lower)
+                weight = corner.weight - (turns & ~lower)
                 m.d.sync += [
-                    pair.activation.eq(pair.activation + 1),
-                    pair.weight.eq(pair.weight - 1),
+                    corner.activation.eq(activation),
+                    corner.weight.eq(weight),
+                    pair.activation.eq(Mux(turns, activation, pair.activation + 1)),
+                    pair.weight.eq(Mux(turns, weight, pair.weight - 1)),
+                    last.eq(turns & (corner.activation + corner.weight == 1)),
+                    fresh.eq(turns),
                 ]
-                m.d.sync += fresh.eq(0)
         return pair, last, fresh
 
     def _pointer(
