@@ -268,9 +268,11 @@ def _cut_up(load: _Load, machine: isa.Machine, depths: dict[Memory, int]) -> tup
     for core in load.cores:
         for (task, times), words in zip(core.tasks, core.each, strict=True):
             if large := [(x, count) for x, count in words.items() if count > depths[x]]:
-                step, sizes = task.step, load.tensors.sizes
-                share = max(sizes[x] / depths[x.memory] for x in (*step.reads, *step.writes))
-                bands = 1 if share < 0.5 else min(step.result.height, math.ceil(_BANDS * share))
+                step, held = task.step, Words()
+                for x in (*step.reads, *step.writes):
+                    held[x.memory] += load.tensors.sizes[x]
+                share = max(count / depths[memory] for memory, count in held.items())
+                bands = 1 if share <= 1 else min(step.result.height, math.ceil(_BANDS * share))
                 chunks = min(task.kernel.tiles, max(2 * count // depths[x] for x, count in large))
                 beats += times * (bands - 1) * sum(y * machine.word_beats[x] for x, y in large)
                 instructions += times * bands * chunks

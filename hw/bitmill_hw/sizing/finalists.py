@@ -23,6 +23,8 @@ _MOST_ERROR = 1.15
 """A shape that is slower still has just missed some memory's limit."""
 _NEARLY = 1.01
 """A whole design is often a little smaller than its estimate."""
+_USUAL_SHORTFALL = 1.02
+"""A shape that is further over the budget has had to keep a memory of its own in LUTs."""
 _SUSPICION = 1.03
 """How much slower a shape is taken to be for each like it that has been refused."""
 _MOST_REFUSALS = 12
@@ -41,6 +43,11 @@ class Finalist(NamedTuple):
     def error(self) -> float:
         """Of its estimate, as far as that says anything of other shapes."""
         return min(_MOST_ERROR, geometric_mean(self.cycles) / geometric_mean(self.estimate.cycles))
+
+
+def _kind(shape: Shape) -> tuple[int, ...]:
+    """Shapes of one kind tend to miss their estimates alike, however their lanes are grouped."""
+    return shape.rows, shape.channels, shape.columns, shape.array.lanes
 
 
 class Finalists:
@@ -77,7 +84,12 @@ class Finalists:
         if math.isfinite(refusal.overshoot):
             # The estimates are short of area by that much.
             most = estimate.area.luts / refusal.overshoot
-            self._queue = [x for x in self._queue if x.area.luts <= most] or self._queue
+            self._queue = [
+                x
+                for x in self._queue
+                if x.area.luts <= most
+                or (refusal.overshoot > _USUAL_SHORTFALL and x.shape.frame != estimate.shape.frame)
+            ] or self._queue
         else:
             self._refused[estimate.shape.frame] += 1
 
@@ -101,7 +113,7 @@ class Finalists:
 
     def _hopes(self) -> dict[int, list[float]]:
         """The cycles that each shape in the queue might take, going by the finalists like it."""
-        alike = {x.estimate.shape.frame: x.error for x in reversed(self._found)}
+        alike = {_kind(x.estimate.shape): x.error for x in reversed(self._found)}
         usual = {}
         for whole, doubt in (True, _DOUBT_ON_CHIP), (False, _DOUBT):
             errors = [x.error for x in self._found if x.estimate.whole == whole]
@@ -109,8 +121,8 @@ class Finalists:
             usual[whole] = fmean(errors or [1]) * (1 - doubt * (not self._goal.cycles))
         hopes = {}
         for place, estimate in enumerate(self._queue):
-            frame = estimate.shape.frame
-            error = alike.get(frame, usual[estimate.whole]) * _SUSPICION ** self._refused[frame]
+            error = alike.get(_kind(estimate.shape), usual[estimate.whole])
+            error *= _SUSPICION ** self._refused[estimate.shape.frame]
             hopes[place] = [error * cycles for cycles in estimate.cycles]
         return hopes
 

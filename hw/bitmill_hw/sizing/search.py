@@ -135,7 +135,10 @@ class Space:
             changes.append(
                 wider | {"channels": channels, "byte_lanes": min(shape.byte_lanes, channels)}
             )
-        # Trades that keep the size about the same.
+        # Trades that keep the size about the same. The first pays for a slot of twice the width.
+        fewer = min(x for x in self._comparators if 2 * x >= shape.comparators)
+        columns = changes[-1]["columns"] - 2 * slot
+        changes.append(changes[-1] | {"comparators": fewer, "columns": columns})
         for more, less in (2, 0.5), (0.5, 2):
             changes += [
                 {
@@ -214,5 +217,10 @@ def explore(
             heapq.heappush(queue, (present, shape))
         elif shape not in expanded:
             visits[kind] += 1
+            expand(shape)
+    # Each number of rows may give a finalist, so its best shape must not be a step short.
+    leaders = {shape.rows: shape for shape in sorted(tried, key=rate, reverse=True)}
+    for shape in sorted(leaders.values(), key=rate)[:_DESCENTS]:
+        if shape not in expanded:
             expand(shape)
     return [estimate for _, estimate in sorted(tried.values(), key=lambda x: (x[0], x[1].shape))]
