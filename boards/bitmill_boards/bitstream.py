@@ -107,13 +107,13 @@ def build(design: str | Path, progress: Callable[[str], None] = lambda step: Non
 
 
 def _margin(board: Board, results: Mapping[str, Any]) -> float:
-    """What the slowest clock could reach, over what it must."""
+    """Return what the slowest clock could reach, over what it must."""
     link = results.get("link_fmax_mhz") or math.inf
     return float(min(results["fmax_mhz"] / board.clock_mhz, link / ethernet.CLOCK_MHZ))
 
 
 def _frequencies(board: Board, report: Mapping[str, Any]) -> dict[str, float | None]:
-    """What the core's clock could reach, and the PHY's if it has a constraint of its own."""
+    """Return what the core's clock could reach, and the PHY's if it has a constraint of its own."""
     core: list[float] = []
     link: list[float] = []
     for clock in report["fmax"].values():
@@ -160,7 +160,7 @@ def _implement(target: BoardDesign, work: Path, progress: Callable[[str], None])
 
 
 def _slower_clock(board: Board, fmax_mhz: float) -> str:
-    """An option for the fastest clock that has some margin, and still serves the link."""
+    """Return an option for the fastest clock that has some margin, and still serves the link."""
     for mhz in reversed(
         [mhz for mhz in pll.clocks(board) if mhz <= 0.97 * fmax_mhz and mhz == float(f"{mhz:g}")]
     ):

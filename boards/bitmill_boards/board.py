@@ -129,7 +129,10 @@ class Board(Record):
             raise BitmillError(f"board '{self.name}': {problem}.")
 
     def replace(self, **fields: Any) -> Self:
-        """A checked copy with some fields changed. A slower clock may lower the baud rate."""
+        """Return a checked copy with some fields changed.
+
+        A slower clock may lower the baud rate.
+        """
         mhz, cycles = fields.get("clock_mhz"), _USUAL_BAUDS.get(self.baud, _FEWEST_CYCLES_A_BIT)
         if isinstance(mhz, int | float) and mhz * 1e6 < cycles * self.baud:
             fields.setdefault("baud", fastest_baud(mhz, self.baud))
@@ -140,13 +143,13 @@ class Board(Record):
 
 
 def fastest_baud(clock_mhz: float, limit: int) -> int:
-    """The fastest of the usual rates that a clock allows, up to a limit."""
+    """Return the fastest of the usual rates that a clock allows, up to a limit."""
     allowed = (baud for baud, cycles in _USUAL_BAUDS.items() if cycles * baud <= clock_mhz * 1e6)
     return next((baud for baud in allowed if baud <= limit), limit)
 
 
 def pins_of(platform: Any) -> Pins:
-    """The default clock of an Amaranth platform, and its first UART if it has one."""
+    """Return the default clock of an Amaranth platform, and its first UART if it has one."""
 
     def pin(signal: Any, *inherited: Any) -> Pin:
         pads, attributes = signal.ios[0], attributes_of(platform, *inherited, signal)
@@ -160,6 +163,6 @@ def pins_of(platform: Any) -> Pins:
 
 
 def attributes_of(platform: Any, *resources: Any) -> dict[str, str]:
-    """The attributes of an Amaranth resource and its parts. Some depend on the platform."""
+    """Return the attributes of an Amaranth resource and its parts. Some depend on the platform."""
     pairs = (pair for resource in resources for pair in resource.attrs.items())
     return {name: str(value(platform) if callable(value) else value) for name, value in pairs}

@@ -29,23 +29,23 @@ def _entries() -> dict[str, dict[str, Any]]:
 
 
 def boards() -> dict[str, Board]:
-    """The built-in boards by name, family by family."""
+    """Return the built-in boards by name, family by family."""
     return {name: _built_in(name) for name in _entries()}
 
 
 def names() -> list[str]:
-    """The names of the built-in boards."""
+    """Return the names of the built-in boards."""
     return list(_entries())
 
 
 def marks() -> set[str]:
-    """The names by which built-in boards make themselves known on USB."""
+    """Return the names by which built-in boards make themselves known on USB."""
     return {mark for x in _entries().values() if (mark := x.get("bridge", {}).get("mark"))}
 
 
 @checked
 def find_board(board: str | Path | Board) -> Board:
-    """A built-in board by name, or a user's own from its TOML file or a design's ``board.json``."""
+    """Find a built-in board by name, or a user's own in its TOML file or a ``board.json``."""
     if isinstance(board, Board):
         return board
     if Path(board).suffix.lower() == ".toml":
@@ -80,7 +80,7 @@ def _entry(name: str) -> dict[str, Any]:
 def _merged(
     base: Mapping[str, Any], changes: Mapping[str, Any], removing: bool = True
 ) -> dict[str, Any]:
-    """Tables merge key by key. TOML has no null, so ``false`` takes a key's value away."""
+    """Merge tables key by key. TOML has no null, so ``false`` takes a key's value away."""
     merged = dict(base)
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(merged.get(key), dict):

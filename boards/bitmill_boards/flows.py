@@ -21,7 +21,7 @@ _LOG_LINES = 8
 
 
 def synthesis_script(board: Board, verilog: Sequence[str], top: str, options: str = "") -> str:
-    """A script for Yosys, which fails if synthesis has left a net undriven."""
+    """Return a script for Yosys, which fails if synthesis has left a net undriven."""
     synthesize = f"{families.of(board).flow(board).synthesize} {options}".strip()
     return f"read_verilog {' '.join(verilog)}\n{synthesize} -top {top}\ncheck -assert\n"
 

@@ -54,15 +54,15 @@ class BoardDesign:
 
     @property
     def bitstream(self) -> Path:
-        """Where a build leaves it."""
+        """The path at which a build leaves the bitstream."""
         return self.folder / families.of(self.board).bitstream_file
 
     def modelled_area(self) -> Area:
-        """Of the whole top level."""
+        """Return the modelled area of the whole top level."""
         return plan.modelled_area(self.board, self.design, lambda _: self.shell)
 
     def read(self, *names: str) -> dict[str, bytes]:
-        """The accelerator's Verilog and some of the board's files, stamped with their identity."""
+        """Read the core's Verilog and some of the board's files, stamped with their identity."""
         return identity.stamped(self._contents(names), self.identity)
 
     def _contents(self, names: Iterable[str]) -> dict[str, bytes]:
@@ -140,7 +140,7 @@ def generate(
 
 
 def configured(board: Board, **options: Any) -> Board:
-    """The board with the options that were given. It is checked before any search begins."""
+    """Return the board with the options that were given. It is checked before any search begins."""
     changes = {name: value for name, value in options.items() if value is not None}
     host = changes.get("host", board.host)
     for name, needed in ("baud", "uart"), ("ip", "ethernet"):
@@ -155,7 +155,7 @@ def configured(board: Board, **options: Any) -> Board:
 
 
 def option(board: str | Path | Board) -> str | None:
-    """What to give as ``--board`` to get this board again."""
+    """Return what to give as ``--board`` to get this board again."""
     if isinstance(board, Board):
         return board.name if board.name in names() and find_board(board.name) == board else None
     return None if Path(board).name == BOARD_FILE else str(board)
@@ -171,7 +171,10 @@ def check_writable(folder: Path, force: bool) -> None:
 
 
 def stale_paths(folder: Path) -> list[Path]:
-    """What surrounds the core that a folder holds. It must not pass for part of a new design."""
+    """Return what surrounds the core that a folder holds.
+
+    It must not pass for part of a new design.
+    """
     return _board_paths(folder) * (folder / BOARD_FILE).exists() + standalone_files.paths(folder)
 
 
@@ -205,7 +208,7 @@ def write_files(target: BoardDesign, asked_as: str | None, more: Mapping[str, st
 
 
 def host_files(model: Model, design: str | Path) -> Mapping[str, str | bytes]:
-    """By name, what runs a model without bitmill: a PYNQ's driver, or the image for a flash."""
+    """Return the files that run a model without bitmill: a PYNQ's driver, or a flash image."""
     if standalone_files.holds_one(design):
         alone = StandaloneDesign.load(design)
         return {alone.image_path.name: alone.image_of(model)}

@@ -21,7 +21,7 @@ _CONSTANT = re.compile(rb"(module %s [^=]*= 32'h)[0-9a-f]{8}" % MODULE.encode())
 
 
 def of(board: Board, design: Design, contents: Mapping[str, bytes]) -> int:
-    """The identity of a design with these source files. Their line endings do not count."""
+    """Return the identity of a design with these source files. Their line endings do not count."""
     blank = stamped(contents, 0)
     lines = [(name, blank[name].splitlines()) for name in sorted(blank)]
     described = design.hash, board.device, board.clock_mhz, board.host, lines

@@ -62,7 +62,7 @@ class PinGroup(Record):
         return (getattr(self, name) or "").split()
 
     def ports(self, prefix: str) -> dict[str, Port]:
-        """A port for each signal that is wired."""
+        """Return a port for each signal that is wired."""
         return {
             f"{prefix}_{name}": Port(tuple(self._pin(name, site) for site in self.sites(name)))
             for name in self.widths

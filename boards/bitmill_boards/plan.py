@@ -32,7 +32,10 @@ ShellOf = Callable[[Board], Shell]
 
 
 def budget(board: Board, luts: int | None = None, shell: ShellOf = links.of) -> Budget:
-    """What is left for the accelerator, with room to route. `luts` limits the whole top level."""
+    """Return what is left for the accelerator, with room to route.
+
+    `luts` limits the whole top level.
+    """
     memory = memories.of(board)
     taken = shell(board).area() + memory.area()
     usable = int(board.block_rams * (_XILINX_BLOCK_FILL if board.family == "xc7" else 1))
@@ -57,8 +60,11 @@ def size_for(
     shell: ShellOf = links.of,
     **goal: Any,
 ) -> Design:
-    """The fastest design that fits, or the smallest that reaches `fps`. The other keywords are
-    those of `size_design`. A refusal gives the numbers, and a board that would do."""
+    """Return the fastest design that fits, or the smallest that reaches `fps`.
+
+    The other keywords are those of `size_design`. A refusal gives the numbers, and a board that
+    would do.
+    """
 
     def sized(board: Board) -> Design:
         cycles = None if fps is None else cycles_a_frame(board.clock_mhz, fps)
@@ -90,7 +96,7 @@ def size_for(
 
 
 def _roomier(board: Board) -> list[Board]:
-    """The common boards that have clearly more logic or more memory. Each takes a search."""
+    """Return the common boards that have clearly more logic or more memory. Each takes a search."""
 
     def sizes(board: Board) -> tuple[float, float]:
         has = budget(board)
@@ -105,7 +111,7 @@ def _roomier(board: Board) -> list[Board]:
 
 @checked
 def fit_check(board: str | Path | Board) -> Callable[[Model], None]:
-    """A function that refuses a model which does not fit, for `bitmill.train.fit` to call."""
+    """Return a function for `bitmill.train.fit`, which refuses a model that does not fit."""
     found = find_board(board)
 
     def check(model: Model) -> None:
@@ -115,7 +121,7 @@ def fit_check(board: str | Path | Board) -> Callable[[Model], None]:
 
 
 def modelled_area(board: Board, design: Design, shell: ShellOf = links.of) -> Area:
-    """Of the whole top level."""
+    """Return the modelled area of the whole top level."""
     return area.estimate(design) + shell(board).area() + memories.used_by(board, design).area()
 
 

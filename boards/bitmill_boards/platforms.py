@@ -14,7 +14,8 @@ _UNUSED = "mdc", "mdio", "int"
 
 
 def describe(name: str) -> dict[str, Any]:
-    """The fields of a `Board` that follow from a platform, such as ``ulx3s:ULX3S_85F_Platform``.
+    """Return the fields of a `Board` that follow from a platform, such as
+    ``ulx3s:ULX3S_85F_Platform``.
 
     `rgmii` and `sdram` have only their pins.
     """
@@ -45,7 +46,7 @@ def describe(name: str) -> dict[str, Any]:
 
 
 def _leds(platform: Any) -> list[dict[str, Any]]:
-    """Its plain LEDs or, if it has none, each colour of the others."""
+    """Return a platform's plain LEDs or, if it has none, each colour of the others."""
     resources = platform.resources.values()
     plain = [(x, x) for x in resources if x.name == "led" and hasattr(x.ios[0], "names")]
     coloured = [(x, colour) for x in resources if x.name == "rgb_led" for colour in x.ios]
@@ -60,7 +61,7 @@ def _leds(platform: Any) -> list[dict[str, Any]]:
 
 
 def _part(platform: Any) -> dict[str, Any]:
-    """The part, as the place-and-route tool names it."""
+    """Return the part, as the place-and-route tool names it."""
     match platform.family:
         case "iCE40":
             device = platform.device.removeprefix("iCE40").lower()

@@ -23,13 +23,13 @@ NO_PLL = _module("  assign clock = oscillator;\n  assign locked = 1'b1;\n")
 
 
 def clocks(board: Board) -> list[float]:
-    """The frequencies in MHz that the board can make, in ascending order."""
+    """Return the frequencies in MHz that the board can make, in ascending order."""
     made = {round(setting.mhz, 3) for setting in families.of(board).pll_settings(board)}
     return sorted(made | {board.oscillator_mhz})
 
 
 def pll_verilog(board: Board) -> str:
-    """The module that makes the board's `clock_mhz` from its oscillator."""
+    """Return the module that makes the board's `clock_mhz` from its oscillator."""
     assert board.pins is not None
     family = families.of(board)
     for setting in family.pll_settings(board):

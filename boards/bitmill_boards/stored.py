@@ -24,7 +24,7 @@ class StoredBoard(NamedTuple):
     stated_hash: Any
 
     def belongs_to(self, design_hash: int) -> bool:
-        """Whether it is unedited, and was stored with the design that has this hash."""
+        """Return whether it is unedited, and was stored with the design that has this hash."""
         return bool(self.stated_hash == _hash(design_hash, self.fields))
 
 
@@ -33,7 +33,7 @@ def again(folder: str | Path) -> str:
 
 
 def board_json(board: Board, design_hash: int, asked_as: str | None) -> str:
-    """The file's text. `asked_as` is the user's ``--board``, for advice to repeat."""
+    """Return the file's text. `asked_as` is the user's ``--board``, for advice to repeat."""
     fields = board.model_dump(mode="json")
     head = {"version": FORMAT_VERSION, "hash": _hash(design_hash, fields), "asked_as": asked_as}
     return json.dumps(head | fields, indent=2) + "\n"

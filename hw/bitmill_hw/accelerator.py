@@ -199,7 +199,7 @@ class _Inside:
         ]
 
     def _core(self, core: Core, number: int, instruction: Any, walker: Walker, nest: Any) -> Any:
-        """Returns whether the core must not step in the next cycle."""
+        """Add a core, and return whether it must not step in the next cycle."""
         m, design = self._m, self._design
         storage, late = core.storage(design), self._machine.padding(core)
         source, wanted = self._reader(storage.memory, nest.source, nest.window, nest.tap, late)
@@ -235,7 +235,7 @@ class _Inside:
         return wanted
 
     def _reader(self, memory: Memory, *layouts: Any) -> tuple[reader.Reader, Any]:
-        """A tensor memory, and whether the finisher or a store has just asked to read it."""
+        """Return a tensor memory, and whether the finisher or a store has just asked to read it."""
         m, finisher = self._m, self._finisher
         part = self._add(
             memory.key, reader.Reader(self._design, self._machine.storages[memory], *layouts)

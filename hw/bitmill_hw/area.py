@@ -10,7 +10,7 @@ from bitmill_hw.units import reader
 
 
 def parts(machine: isa.Machine) -> dict[str, Logic]:
-    """The logic of each unit, tensor memory and engine, without any RAM."""
+    """Return the logic of each unit, tensor memory and engine, without any RAM."""
     design = machine.design
     parts = {name: unit.logic(design) for name, unit in design.units.items()}
     for core in design.cores:
@@ -21,7 +21,7 @@ def parts(machine: isa.Machine) -> dict[str, Logic]:
 
 
 def _control(machine: isa.Machine) -> Logic:
-    """The registers, the sequencer, the backing store's port, and what feeds the finisher."""
+    """Count the registers, the sequencer, the backing store's port and the finisher's feed."""
     design, engines = machine.design, len(machine.cores)
     address = design.program_limit.bit_length()
     # Only an iCE40 pays for the flip-flops that hold instructions.
@@ -37,7 +37,7 @@ def _control(machine: isa.Machine) -> Logic:
 
 
 def logic(machine: isa.Machine) -> Area:
-    """Without the memories."""
+    """Return the area without the memories."""
     return machine.design.fabric.area(reduce(Logic.plus, parts(machine).values()))
 
 

@@ -34,7 +34,7 @@ class Budget:
         return self.memory_kib and self.memory_kib * 8192 / FABRICS[self.family].block_bits
 
     def with_bus(self, bits: BusBits) -> Self:
-        """A copy for another bus width, whose backing store holds as many bytes."""
+        """Return a copy for another bus width, whose backing store holds as many bytes."""
         backing = self.backing and self.backing.model_copy(
             update={"words": self.backing.words * self.bus_bits // bits}
         )
@@ -53,11 +53,11 @@ class Budget:
         ]
 
     def overshoot(self, used: Area) -> float:
-        """The largest share of any limit that is used."""
+        """Return the largest share of any limit that is used."""
         return max((need[0] for need in self._needs(used)), default=0)
 
     def refusal(self, array: Array, used: Area) -> "OverBudget | None":
-        """The error, if there is too much of anything."""
+        """Return the error, if there is too much of anything."""
         if self.overshoot(used) <= 1:
             return None
         share, name, need, have = max(self._needs(used))

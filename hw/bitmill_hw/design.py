@@ -43,7 +43,7 @@ def carry_over_advice(folder: str | Path) -> str:
 
 
 def read_stored(folder: str | Path, kinds: Mapping[int, type[Record]]) -> tuple[Any, Any]:
-    """A folder's parameters, as the one of `kinds` for their version, and the hash beside them."""
+    """Read a folder's parameters, as the one of `kinds` for their version, and their hash."""
     path = Path(folder, DESIGN_FILE)
     if not path.is_file():
         raise BitmillError(
@@ -131,16 +131,16 @@ class Design(Frame):
 
     @property
     def hash(self) -> int:
-        """32 bits that the hardware reports, so that a driver knows what it talks to."""
+        """The 32 bits that the hardware reports, so that a driver knows what it talks to."""
         text = json.dumps([FORMAT_VERSION, self.model_dump()], sort_keys=True)
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4])
 
     def replace(self, **fields: Any) -> Self:
-        """A checked copy with some fields changed."""
+        """Return a checked copy with some fields changed."""
         return type(self)(**{name: getattr(self, name) for name in Design.model_fields} | fields)
 
     def to_json(self) -> str:
-        """The text of ``design.json``."""
+        """Return the text of ``design.json``."""
         stored = {"version": FORMAT_VERSION, "hash": f"{self.hash:08x}", **self.model_dump()}
         stored |= {"name": self.name} if self.name != DEFAULT_NAME else {}
         return json.dumps(stored, indent=2) + "\n"

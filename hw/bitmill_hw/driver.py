@@ -26,7 +26,7 @@ _CYCLES_A_BYTE = 3
 
 
 def cycle_limit(modelled: int) -> int:
-    """The cycles after which a job counts as hung, given those that it should take."""
+    """Return the cycles after which a job counts as hung, given those that it should take."""
     return 4 * modelled + 5_000
 
 
@@ -78,7 +78,10 @@ class Device:
         transport.write(Register.MODEL, program.tag)
 
     def run(self, program: Program, inputs: Mapping[str, NDArray[Any]]) -> Run:
-        """The outputs for any number of samples. Cycles run from first input to last output."""
+        """Return the outputs for any number of samples.
+
+        Cycles run from first input to last output.
+        """
         self.load(program)
         batch, samples = program.batch, len(next(iter(inputs.values())))
         sizes = [packed.size for packed in program.outputs.values()]
@@ -127,7 +130,7 @@ class Device:
     def time_layers(
         self, program: Program, layers: Iterable[str] = ()
     ) -> Iterator[tuple[str, int]]:
-        """The cycles of these layers, or of all, each run alone on whatever the memories hold."""
+        """Run these layers, or all, alone on whatever the memories hold, and yield their cycles."""
         self.load(program)
         for layer in layers or program.by_layer:
             issued = program.by_layer[layer]

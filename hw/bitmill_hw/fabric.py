@@ -19,7 +19,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def index_bits(count: int) -> int:
-    """The width of an index into `count` things."""
+    """Return the width of an index into `count` things."""
     return max(1, (count - 1).bit_length())
 
 
@@ -71,7 +71,7 @@ class Ram(NamedTuple):
     in_luts: bool = False
 
     def width(self, lane: int) -> int:
-        """The bits that a word takes, where so many share each write enable."""
+        """Return the bits that a word takes, where so many share each write enable."""
         parts, rest = divmod(self.bits, self.part_bits)
         return lane * (parts * ceil_div(self.part_bits, lane) + ceil_div(rest, lane))
 
@@ -127,7 +127,7 @@ class Fabric:
         return banks
 
     def blocks(self, ram: Ram) -> tuple[int, int]:
-        """The fewest blocks for a RAM, and the LUTs that choose among them."""
+        """Return the fewest blocks for a RAM, and the LUTs that choose among them."""
         options = []
         for depth, width in self.block_shapes:
             # An iCE40 block has an enable for each of its 16 bits, but in no other shape.

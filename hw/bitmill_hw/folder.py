@@ -72,14 +72,14 @@ def choose_design(
     older: OlderDesign | None = None,
     **goal: Any,
 ) -> Design:
-    """`size_design`, or its like for an older design."""
+    """Call `size_design`, or its like for an older design."""
     if goal.get("cycles") is not None and not models:
         raise BitmillError("a frame rate needs a model to reach it with: give --for MODEL.")
     return (older.size_design if older else size_design)(models, array, budget, **goal)
 
 
 def cycles_a_frame(clock_mhz: float, fps: float) -> float:
-    """The most that a frame may take."""
+    """Return the most cycles that a frame may take."""
     for name, value in ("clock", clock_mhz), ("frame rate", fps):
         if not 0 < value < math.inf:
             raise BitmillError(f"the {name} must be a number above 0, not {value:g}.")
@@ -91,7 +91,7 @@ def check_writable(folder: Path, force: bool, name: str = DEFAULT_NAME) -> None:
 
 
 def design_files(design: Design) -> dict[str, str | bytes]:
-    """The contents of the core's files, by name."""
+    """Return the contents of the core's files, by name."""
     return {design.verilog_file: accelerator_verilog(design), DESIGN_FILE: design.to_json()}
 
 
@@ -101,14 +101,14 @@ def write_design(design: Design, folder: Path) -> None:
 
 
 def verilog_paths(folder: Path) -> list[Path]:
-    """The Verilog of the design that a folder holds, which one of another name must not leave."""
+    """List a folder's Verilog files, which a design of another name must not leave behind."""
     with suppress(BitmillError):
         return [folder / Design.load(folder).verilog_file]
     return []
 
 
 def generate_command(folder: str | Path) -> str:
-    """The command that makes a design like the one in a folder, for use in advice."""
+    """Return the command that makes a design like the one in a folder, for use in advice."""
     path, options = Path(folder, BOARD_FILE), []
     with suppress(BitmillError):
         design = Design.load(folder)
@@ -136,7 +136,7 @@ def read_verilog(design: Design, folder: str | Path) -> bytes:
 def compile_for_folder(
     model: Model, design: Design, folder: str | Path, layer: str | None = None
 ) -> Program:
-    """`compile_model`, with a refusal that names the user's design folder."""
+    """Call `compile_model`, with a refusal that names the user's design folder."""
     path = Path(folder, design.verilog_file)
     verilog = path.read_bytes() if path.is_file() else b""
     stated = stated_hash(verilog, "instructions")

@@ -61,7 +61,7 @@ class Array(Record):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From ``ROWSxCOLUMNSxLANES``."""
+        """Parse ``ROWSxCOLUMNSxLANES``."""
         try:
             rows, columns, lanes = map(int, text.lower().replace("×", "x").split("x"))
             return cls(rows=rows, columns=columns, lanes=lanes)
@@ -131,7 +131,10 @@ class Frame(Record):
 
     @property
     def read_latency(self) -> int:
-        """From a RAM's address to its data. A block RAM's output is slow, and gets a register."""
+        """The cycles from a RAM's address to its data.
+
+        A block RAM's output is slow, and gets a register.
+        """
         return 1 if self.frugal else 2
 
     @property
@@ -152,5 +155,5 @@ class Frame(Record):
         return index_bits(self.depth(memory))
 
     def beats(self, bits: int) -> int:
-        """The bus words that carry `bits`."""
+        """Return the bus words that carry `bits`."""
         return ceil_div(bits, self.bus_bits)

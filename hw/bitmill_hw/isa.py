@@ -87,7 +87,7 @@ class Machine:
         return nests
 
     def notice(self, memory: Memory) -> int:
-        """From a step of a core's nest to its read of a tensor memory."""
+        """Return the cycles from a step of a core's nest to its read of a tensor memory."""
         design = self.design
         for core in design.cores:
             if core.storage(design).memory == memory:
@@ -109,7 +109,7 @@ class Machine:
 
     @cached_property
     def latency(self) -> int:
-        """From the last step of a tile to its first slot being written."""
+        """The cycles from the last step of a tile to its first slot being written."""
         return self.nests[Engine.COMPUTE].latency + TAG_LAG + self.finisher.code_time
 
     @cached_property
@@ -171,7 +171,7 @@ class Machine:
 
     @cached_property
     def instruction_beats(self) -> dict[Engine, int]:
-        """With the header."""
+        """The beats that one instruction takes, with its header."""
         return {x: 1 + self.design.beats(layout.size) for x, layout in self.instructions.items()}
 
 
@@ -181,5 +181,5 @@ def machine(design: Design) -> Machine:
 
 
 def operands(design: Design, engine: Engine) -> data.StructLayout:
-    """The fields of an engine's instructions, in the order in which they are packed."""
+    """Return the fields of an engine's instructions, in the order in which they are packed."""
     return machine(design).instructions[engine]

@@ -19,7 +19,7 @@ _BIT = r"(?:\\\S+ |\w+ ?)(?:\[\d+\])?"
 
 
 def clean_verilog(rtlil: str) -> str:
-    """Verilog for the RTLIL that Amaranth gives with ``emit_src=False``."""
+    """Return Verilog for the RTLIL that Amaranth gives with ``emit_src=False``."""
     text = verilog._convert_rtlil_text(_CELL.sub(_with_matching_widths, rtlil))
     text = re.sub(r"(?m)^(?: *\(\*.*\*\)\n)* *wire (?:signed )?\[-1:0\] .*\n", "", text)
     text = re.sub(r"(?m)^( *assign .* = )! (.*);$", r"\1\2 == 0;", text)

@@ -20,6 +20,6 @@ def checked_name(name: str) -> str:
 
 
 def renamed(source: str, name: str) -> str:
-    """Verilog, C or a file's name, with `name` for the prefixes ``bitmill_`` and ``BITMILL_``."""
+    """Put `name` for the prefixes ``bitmill_`` and ``BITMILL_`` in Verilog, C or a file name."""
     prefixes = {f"{DEFAULT_NAME}_": f"{name}_", f"{DEFAULT_NAME.upper()}_": f"{name.upper()}_"}
     return re.sub(rf"\b({'|'.join(prefixes)})", lambda found: prefixes[found[0]], source)

@@ -36,13 +36,13 @@ class OlderDesign:
 
     @property
     def budget(self) -> Budget:
-        """For a core alone, with the same ports."""
+        """The budget for a core alone, with the same ports."""
         return Budget(self._old.family, bus_bits=self._old.bus_bits, backing=self._old.backing)
 
     def size_design(
         self, models: Sequence[Model], array: Array | None, budget: Budget, **goal: Any
     ) -> Design:
-        """`size_design`, but with the older array and memory where they fit."""
+        """Call `size_design`, but keep the older array and memory where they fit."""
         old = self._old
         budget = replace(budget, needs_backing=budget.needs_backing or bool(old.backing))
         if not models:
@@ -63,7 +63,7 @@ class OlderDesign:
         return design
 
     def _without_models(self, array: Array | None, budget: Budget) -> Design:
-        """The models that it ran are unknown, so units are worth more than the array's size."""
+        """Size a design for unknown models, to which units matter more than the array's size."""
         old = self._old
         if not budget.needs_backing:
             budget = replace(budget, backing=None)
@@ -88,7 +88,7 @@ class OlderDesign:
     def _deepened(
         self, design: Design, budget: Budget, floor: Callable[[Memory, int], int]
     ) -> Design:
-        """With memories that hold what the older ones did, as far as the budget allows."""
+        """Deepen the memories to hold what the older ones did, as far as the budget allows."""
         old, rams, widths = self._old, isa.machine(design).rams, _word_bits(design)
         if isinstance(old, Design):
             had = _word_bits(old)
@@ -114,7 +114,7 @@ def _whole_tables(memory: Memory, wish: int) -> int:
 
 
 def _word_bits(design: Design) -> dict[Memory, int]:
-    """Of one copy of each memory, across its banks."""
+    """Return the bits in a word of one copy of each memory, across its banks."""
     machine = isa.machine(design)
     tensors = {x: design.lanes * y.slots * y.bits for x, y in machine.storages.items()}
     return tensors | {memory: sum(sections) for memory, sections in machine.tables.items()}
@@ -127,7 +127,10 @@ def _within(budget: Budget, design: Design) -> Design:
 
 
 def _shrinking(array: Array) -> Iterator[Array]:
-    """An array, and then ever smaller ones. Rows go first, as they no longer hold whole images."""
+    """Yield an array, and then ever smaller ones.
+
+    Rows go first, as they no longer hold whole images.
+    """
     rows, columns, lanes = array.rows, array.columns, array.lanes
     while True:
         yield Array(rows=rows, columns=columns, lanes=lanes)

@@ -32,7 +32,7 @@ class LayerCost:
 
 
 def utilization(model: Model, program: Program, layer: str, cycle_count: int) -> float:
-    """The share of its core's products that a layer's convolution needed, or 0 if it has none."""
+    """Return the share of its core's products that a layer's convolution needed, or else 0."""
     design = program.design
     step = next((x for x in program.job.steps if x.layer == layer and x.filters), None)
     if step is None or step.filters is None:
@@ -65,7 +65,7 @@ def _bottleneck(program: Program, layer: str) -> str:
 
 
 def predict(model: Model, program: Program) -> list[LayerCost]:
-    """Modelled cycles for each layer run on its own, as `simulate` counts them."""
+    """Return the modelled cycles of each layer run on its own, as `simulate` counts them."""
     costs = []
     for name, tensor in program.job.layers.items():
         layer = model.layer(name)
@@ -81,7 +81,10 @@ def predict(model: Model, program: Program) -> list[LayerCost]:
 
 
 def latency(program: Program) -> int:
-    """Modelled for one batch. As in the hardware, the count starts with the first input word."""
+    """Return the modelled latency of one batch.
+
+    As in the hardware, the count starts with the first input word.
+    """
     clock, works_ahead = (
         cycles.Clock(program.machine, program.design.backing is not None),
         program.plan.head,
@@ -110,7 +113,7 @@ class Forecast:
 
 @checked
 def forecast(model: Model, folder: str | Path) -> Forecast:
-    """A model's cycles on the design in a folder from `generate`."""
+    """Return a model's cycles on the design in a folder from `generate`."""
     program = compile_for_folder(model, Design.load(folder), folder)
     array, layers = program.design.array, predict(model, program)
     return Forecast(str(array), program.batch, program.frame_cycles, latency(program), layers)
@@ -128,7 +131,7 @@ class MemoryUse:
 
 
 def memory_map(program: Program) -> list[MemoryUse]:
-    """The memories that layers work in. Of a backing store, the part that the model takes."""
+    """List the memories that layers work in, and the model's part of any backing store."""
 
     def touched(memory: Memory, access: str) -> dict[str, list[range]]:
         return {

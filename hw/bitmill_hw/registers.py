@@ -32,5 +32,5 @@ PAGE_BITS = 12
 
 
 def command(name: str) -> int:
-    """The word that gives one command."""
+    """Return the word that gives one command."""
     return int(COMMAND.const({name: 1}).as_bits())

@@ -33,7 +33,7 @@ _CPP_WORD = r"""  // Some C++ compilers reserve this name, so Verilator would re
 
 
 def convert(component: Any, name: str) -> str:
-    """Verilog for a component, with ports named as AXI tools expect: ``s_axi_awaddr``."""
+    """Return Verilog for a component, with ports named as AXI tools expect: ``s_axi_awaddr``."""
     ports = [
         ("_".join(map(str, path)), Value.cast(value), None)
         for path, _, value in component.signature.flatten(component)
@@ -51,7 +51,10 @@ def convert(component: Any, name: str) -> str:
 
 
 def accelerator_verilog(design: Design) -> bytes:
-    """The same bytes on every machine. They are kept in the user's cache."""
+    """Return a design's Verilog, which is the same on every machine.
+
+    It is kept in the user's cache.
+    """
     digest = hashlib.sha256(f"{design.model_dump_json()} {amaranth.__version__}".encode())
     for source in sorted(Path(__file__).parent.glob("**/*.*")):
         if source.parent.name == "units" or source.name in _SHAPING_FILES:
@@ -77,7 +80,7 @@ def _with_width_check(text: str, design: Design) -> str:
 
 
 def instruction_hash(design: Design) -> int:
-    """32 bits that follow the layout of a design's instructions and tables."""
+    """Return 32 bits that follow the layout of a design's instructions and tables."""
 
     def fields(layout: data.Layout) -> Iterator[object]:
         for name, field in layout:
@@ -92,6 +95,6 @@ def instruction_hash(design: Design) -> int:
 
 
 def stated_hash(text: bytes, of: Literal["design", "instructions"] = "design") -> int | None:
-    """What a Verilog file says of the design that it was made from, or of its instructions."""
+    """Return the hash that a Verilog file states for its design, or for its instructions."""
     found = re.search(rb"// bitmill %b ([0-9a-f]{8})" % of.encode(), text)
     return int(found[1], 16) if found else None

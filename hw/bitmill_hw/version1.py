@@ -42,7 +42,7 @@ class DesignVersion1(Record):
     program_words: int = Field(ge=64, le=MAX_WORDS)
 
     def depths(self, design: Design, word_bits: dict[Memory, int]) -> dict[Memory, float]:
-        """The words with which each memory of a design holds as much as this one could."""
+        """Return the words with which each memory of a design holds as much as this one could."""
         weights = self.weight_words * self.array.columns * self.array.lanes
         # One memory held every tensor. Where there are affines, wide values took most of it.
         tensors = self.activation_words * self.array.lanes * (self.array.rows if self.split else 1)
@@ -63,7 +63,7 @@ class DesignVersion1(Record):
         }
 
     def stand_ins(self, array: Array, budget: Budget) -> list[Design]:
-        """Designs with the units that did this one's work, then with ever fewer of them."""
+        """Return designs with the units that did this one's work, then with ever fewer of them."""
         channels = min(array.columns & -array.columns, array.lanes & -array.lanes, self.units)
         full = every_unit(array, 1 << min(channels, 64).bit_length() - 1, budget)
         extent = min(self.extent_bits + 1, _LONGEST_EXTENT)

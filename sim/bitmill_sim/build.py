@@ -14,7 +14,7 @@ from bitmill_sim.executable import verilate
 
 
 def build(top: str, sources: Mapping[str, bytes], options: Sequence[str] = ()) -> Path:
-    """The executable that simulates `top` under cocotb. Only its ports can be reached."""
+    """Return the executable that simulates `top` under cocotb. Only its ports can be reached."""
     main = cocotb_tools.config.share_dir / "lib" / "verilator" / "verilator.cpp"
     # Making everything public would multiply the build time, and slow the simulation.
     public = f'`verilator_config\npublic_flat_rw -module "{top}" -port "*"\n'
@@ -28,7 +28,7 @@ def build(top: str, sources: Mapping[str, bytes], options: Sequence[str] = ()) -
 
 
 def cocotb_environment(top: str, module: str) -> dict[str, str]:
-    """The environment in which a built simulator runs the cocotb tests of a module."""
+    """Return the environment in which a built simulator runs the cocotb tests of a module."""
     python = find_libpython.find_libpython()
     if python is None:
         raise BitmillError(

@@ -34,7 +34,7 @@ class Finding:
 
 
 def check_tools() -> list[Finding]:
-    """Each tool that bitmill can use, whether it is here, and how to get it."""
+    """List each tool that bitmill can use, whether it is here, and how to get it."""
     import find_libpython
 
     return [

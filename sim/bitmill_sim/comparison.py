@@ -104,7 +104,7 @@ class Report:
         return f"{found} on {self.samples:,} sample{'s' * (self.samples != 1)}"
 
     def summary(self) -> dict[str, Any]:
-        """The report as JSON values."""
+        """Return the report as JSON values."""
         layers = [
             vars(layer)
             | {"match": not layer.mismatch, "mismatch": layer.mismatch and str(layer.mismatch)}

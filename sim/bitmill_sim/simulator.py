@@ -26,7 +26,7 @@ _BURST = 1024
 
 
 def in_harness(design: Design, verilog: bytes) -> tuple[str, dict[str, bytes], list[str]]:
-    """The top module, sources and Verilator options of a design between its bus models."""
+    """Return the top module, sources and Verilator options of a design between its bus models."""
     harness = resources.files("bitmill_sim").joinpath("harness.sv").read_text()
     harness = renamed(harness, design.name)
     options = [f"-GBUS_BITS={design.bus_bits}"]
@@ -36,7 +36,10 @@ def in_harness(design: Design, verilog: bytes) -> tuple[str, dict[str, bytes], l
 
 
 def build_simulator(design: Design, verilog: bytes, waves: bool = False) -> Path:
-    """The executable for a design's Verilog. It is built once, and then comes from the cache."""
+    """Return the executable for a design's Verilog.
+
+    It is built once, and then comes from the cache.
+    """
     top, sources, options = in_harness(design, verilog)
     # A burst's edges all come at one instant, which Verilator would take for an endless loop.
     options += [f"-GBURST={_BURST}", "--converge-limit", str(4 * _BURST)]

@@ -17,7 +17,7 @@ _QUICK_ARRAY = Array(rows=2, columns=32, lanes=64)
 
 
 def prepare(model: Model, design: DesignSource, layer: str | None = None) -> tuple[Program, bytes]:
-    """The model's program, and the Verilog to run it on."""
+    """Return the model's program, and the Verilog to run it on."""
     if isinstance(design, str | Path):
         parameters = Design.load(design)
         return compile_for_folder(model, parameters, design, layer), read_verilog(

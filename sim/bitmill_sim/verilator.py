@@ -24,7 +24,7 @@ _REQUIREMENT = "verilator>={}.{:03}".format(*OLDEST)
 
 
 def on_path() -> str | None:
-    """The version of a Verilator on PATH, if that is new enough."""
+    """Return the version of a Verilator on PATH, if that is new enough."""
     if not shutil.which("verilator"):
         return None
     banner = subprocess.run(["verilator", "--version"], capture_output=True, text=True).stdout
@@ -33,7 +33,7 @@ def on_path() -> str | None:
 
 
 def _marker() -> Path:
-    """The file that an install writes last."""
+    """Return the file that an install writes last."""
     return files.cache_folder("tools") / "verilator" / "complete"
 
 
@@ -42,13 +42,16 @@ def in_cache() -> bool:
 
 
 def _compilers() -> list[str]:
-    """The compilers to install too. On Linux, Verilator's package brings one only for x86-64."""
+    """Return the compilers to install too.
+
+    On Linux, Verilator's package brings one only for x86-64.
+    """
     machine = platform.machine()
     return [f"gxx_impl_linux-{machine}"] if sys.platform == "linux" and machine != "x86_64" else []
 
 
 def installed() -> Path:
-    """The folder of conda-forge's Verilator, with a C++ compiler, make and perl."""
+    """Return the folder of conda-forge's Verilator, with a C++ compiler, make and perl."""
     prefix = _marker().parent
     with filelock.FileLock(prefix.with_suffix(".lock")):
         if not in_cache():
@@ -93,7 +96,10 @@ async def _install(prefix: Path) -> None:
 
 @cache
 def environment() -> dict[str, str]:
-    """The environment in which to run Verilator. This Python comes before conda's on PATH."""
+    """Return the environment in which to run Verilator.
+
+    This Python comes before conda's on PATH.
+    """
     folders, settings = [Path(sys.executable).parent], {}
     if not on_path():
         folders.append(installed() / "bin")

@@ -72,7 +72,7 @@ def open_engine(
 
 
 def measured_rate(engine: "Engine") -> dict[str, Any]:
-    """A board's frame rate, as keys of a report. Other back ends give none."""
+    """Return a board's frame rate, as keys of a report. Other back ends give none."""
     rate = getattr(engine, "rate", None)
     return (
         {"frames_per_second": rate.frames_per_second, "simulated": rate.simulated} if rate else {}

@@ -112,7 +112,10 @@ class FileSplit(Split):
         return images.read(list(self.paths[indices]), self.shape, self._crop, rng)
 
     def digest(self) -> bytes:
-        """Of a set that streams, it covers every file's size and some files' contents."""
+        """Return a hash of the data.
+
+        For a set that streams, it covers every file's size and some files' contents.
+        """
         state = hashlib.sha256(self.labels.tobytes())
         step = 1 + self.streams * (len(self) // _FILES_HASHED)
         for index, path in enumerate(map(Path, self.paths)):

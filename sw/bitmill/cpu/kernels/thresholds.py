@@ -53,7 +53,7 @@ class ThresholdStage(Stage):
 
     @cached_property
     def _even(self) -> tuple[EvenLevels, PerChannel] | None:
-        """Many levels on a line, and each channel's value before them and step at each."""
+        """The line on which many levels lie, with each channel's first value and its step."""
         if self.few_levels or self.falling is None:
             return None
         levels = [
@@ -106,7 +106,7 @@ class ThresholdStage(Stage):
 
     @cached_property
     def _toggles(self) -> list[tuple[PerChannel, Buffer | None]]:
-        """For each plane, the levels at which it toggles, and the channels that start at 1."""
+        """The levels at which each plane toggles, and the channels in which it starts at 1."""
         ternary = self._encoding == TERNARY
         toggles = []
         for plane in range(self._encoding.bits):
