@@ -10,14 +10,14 @@ import numpy as np
 from timing import in_turns
 
 import bitmill
-from bitmill.cpu import plan
+from bitmill.cpu import lowering
 from bitmill.cpu.runtime import native
 
 
 def profile(model, instruction_set=None, seconds=1.0):
     """Each kernel's name and microseconds."""
     isa = native.instruction_set(instruction_set)
-    program = plan.generate(model, isa, model.outputs, timed=True)
+    program = lowering.generate(model, isa, model.outputs, timed=True)
     executable = native.Executable(program)
     outputs = [np.empty(output.source_shape, np.float32) for output in model.outputs]
     ticks, runs = np.zeros(len(program.kernels), np.int64), []

@@ -16,7 +16,7 @@ from pathlib import Path
 import networks
 import numpy as np
 
-from bitmill.cpu import TARGETS, plan
+from bitmill.cpu import TARGETS, lowering
 from bitmill.cpu.runtime import native
 from bitmill.model import Conv
 
@@ -118,7 +118,7 @@ def part_of(model, kernel):
 
 def report(architecture, method, target, options):
     model, (triple, isa, _) = networks.zoo(architecture, method), TARGETS[target]
-    program = plan.generate(model, isa, model.outputs)
+    program = lowering.generate(model, isa, model.outputs)
     symbols = re.findall(r"call void @(\w+)\(", program.text)
     parts = {s: part_of(model, name) for s, name in zip(symbols, program.kernels, strict=False)}
     products = Counter()

@@ -17,7 +17,7 @@ from bitmill_hw.design import Design
 from bitmill_hw.driver import cycle_limit
 from bitmill_hw.naming import renamed
 from bitmill_hw.registers import Register
-from bitmill_sim.build import build, cocotb_environment
+from bitmill_sim.cocotb_build import build, cocotb_environment
 
 _TOP = "harness"
 _WAVES_FILE = "waves.vcd"

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from bitmill_hw.design import VERILOG_FILE
 from bitmill_hw.verilog import TOP, accelerator_verilog
-from bitmill_sim.build import build, cocotb_environment
+from bitmill_sim.cocotb_build import build, cocotb_environment
 from support.axi_bench import DESIGN
 
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 
 from bitmill import Model, golden
-from bitmill.cpu import plan
+from bitmill.cpu import lowering
 from bitmill.cpu.codegen import memory, program
 from bitmill.cpu.codegen.isa import INSTRUCTION_SETS
 from bitmill.cpu.kernels import choice, planes
@@ -163,7 +163,7 @@ def _generate(trial, isa):
         stack.enter_context(patch.object(choice, "choose", choose))
         stack.enter_context(patch.object(memory, "place", place_apart))
         stack.enter_context(patch.object(program, "_gather", gather_apart))
-        made = plan.generate(trial.model, isa, trial.model.outputs, samples=samples)
+        made = lowering.generate(trial.model, isa, trial.model.outputs, samples=samples)
     sizes = [array.nbytes for array in (trial.x, *trial.expected)]
     given = _Region(sizes, at_end, [trial.x])
     places = np.column_stack([given.offsets, sizes]).ravel()

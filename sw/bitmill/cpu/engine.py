@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from bitmill import engine
 from bitmill.batches import as_batch
-from bitmill.cpu import plan
+from bitmill.cpu import lowering
 from bitmill.cpu.codegen.memory import address
 from bitmill.cpu.runtime import native
 from bitmill.cpu.runtime.helpers import Helpers
@@ -117,7 +117,7 @@ class Engine(engine.Engine):
                 if key not in self._executables:
                     edge = _identity(self.model.input) if names else None
                     results = names or self.model.outputs
-                    program = plan.generate(
+                    program = lowering.generate(
                         self.model, self._isa, results, edge=edge, samples=samples
                     )
                     self._executables[key] = native.Executable(program, self._team)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from bitmill.cpu import plan
+from bitmill.cpu import lowering
 from bitmill.cpu.codegen.memory import ALIGNMENT
 from bitmill.cpu.codegen.program import ENTRY, TEAM_ENTRY, Program
 from bitmill.cpu.header import header
@@ -39,7 +39,7 @@ def export(model: Model, target: str, path: str | Path, force: bool = False) -> 
     files.refuse_overwrite(path, beside, force=force)
     name = re.sub(r"^(?![A-Za-z])", "model_", re.sub(r"\W", "_", path.stem, flags=re.ASCII))
     chosen = TARGETS[target]
-    program = plan.generate(model, chosen.instruction_set, model.outputs, endings=True)
+    program = lowering.generate(model, chosen.instruction_set, model.outputs, endings=True)
     code = native.compile_module(_module(program, name), program.isa, chosen.triple)
     files.write_all({path: code, beside: header(model, program, name, target)})
     return path, beside

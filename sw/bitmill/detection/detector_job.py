@@ -13,10 +13,10 @@ from bitmill import cpu, zoo
 from bitmill.data import Dataset, Framing, Source, load_framed
 from bitmill.data.splits import Rules
 from bitmill.detection import networks, scoring, voc
+from bitmill.detection.box_feed import BoxFeed, Detection
 from bitmill.detection.boxes import Detections
 from bitmill.detection.decoding import decode
 from bitmill.detection.networks import Detector
-from bitmill.detection.targets import BoxFeed, Detection
 from bitmill.errors import BitmillError
 from bitmill.model import Model, Preprocessing
 from bitmill.support.settings import unknown

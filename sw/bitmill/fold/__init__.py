@@ -6,7 +6,7 @@ exactly. `fold_calibrated` may round, and proves each layer against the source n
 
 from bitmill.fold.builder import Builder, build
 from bitmill.fold.calibrated import fold_calibrated
-from bitmill.fold.folder import Folded, fold
+from bitmill.fold.folding import Folded, fold
 from bitmill.fold.graph import Graph
 from bitmill.fold.observation import Observer, Run, Watch
 from bitmill.fold.refusals import NeedsCalibration, blame

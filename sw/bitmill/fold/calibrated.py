@@ -3,7 +3,7 @@
 import numpy as np
 
 from bitmill.errors import BitmillError
-from bitmill.fold.folder import Folded, fold
+from bitmill.fold.folding import Folded, fold
 from bitmill.fold.graph import Convolution, Graph
 from bitmill.fold.observation import Observer, Run
 from bitmill.fold.proof import prove

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bitmill import golden
 from bitmill.errors import MismatchError
 from bitmill.fold.claims import Claim
-from bitmill.fold.folder import Folded
+from bitmill.fold.folding import Folded
 from bitmill.fold.graph import Blend, Graph, Move, Node, Pick
 from bitmill.fold.moves import element_sources
 from bitmill.fold.observation import Run, run_by_node

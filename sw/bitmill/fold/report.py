@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitmill import golden
-from bitmill.fold.folder import Folded
+from bitmill.fold.folding import Folded
 from bitmill.fold.graph import Convolution, Graph
 from bitmill.fold.observation import Run, batches
 from bitmill.fold.steps import Floats

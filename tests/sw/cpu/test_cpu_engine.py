@@ -10,7 +10,7 @@ import pytest
 
 import bitmill
 from bitmill import BitmillError, cpu, golden
-from bitmill.cpu import plan
+from bitmill.cpu import lowering
 from bitmill.cpu.codegen import memory
 from bitmill.cpu.runtime import native
 from bitmill.model import Add, Input, Layer, Output, Select, signed
@@ -154,7 +154,7 @@ def test_it_runs_without_a_cache(network, tmp_path, monkeypatch):
 
 def test_elementwise_layers_are_fused(network):
     model = network[0]
-    kernels = plan.generate(model, native.instruction_set(None), model.outputs).kernels
+    kernels = lowering.generate(model, native.instruction_set(None), model.outputs).kernels
     gathering = [layer.name for layer in model.layers if layer.gather]
     assert [name for name in kernels[1:] if "(" not in name] == gathering
     assert len(gathering) < len(model.layers)
@@ -162,7 +162,7 @@ def test_elementwise_layers_are_fused(network):
 
 def test_aligned_concatenations_and_slices_are_not_copied():
     model, _ = kernel_cases.case("addressed")
-    kernels = plan.generate(model, native.instruction_set(None), model.outputs).kernels
+    kernels = lowering.generate(model, native.instruction_set(None), model.outputs).kernels
     moves = {layer.name for layer in model.layers if isinstance(layer.gather, Select)}
     assert len(moves) == 3
     assert not moves & set(kernels)

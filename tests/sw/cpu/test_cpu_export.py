@@ -11,7 +11,7 @@ from PIL import Image
 
 import bitmill
 from bitmill import BitmillError, cpu, golden
-from bitmill.cpu import plan
+from bitmill.cpu import lowering
 from bitmill.cpu.runtime import native
 from bitmill.model import Output, Rounding
 from support import classifiers, devices, kernel_cases, random_models
@@ -111,7 +111,7 @@ def test_an_object_defines_two_symbols_and_needs_none(target, tmp_path):
 def test_the_neon_cell_is_four_instructions_with_no_move_or_spill():
     triple, isa, _ = cpu.TARGETS["aarch64-linux"]
     model = kernel_cases.CASES["deep"]().model()
-    text = plan.generate(model, isa, model.outputs).text
+    text = lowering.generate(model, isa, model.outputs).text
     blocks = native.compile_module(text, isa, triple, assembly=True).decode().split("\n.LBB")
     loop = max(blocks, key=lambda block: block.count("bsl")).split("\tb.")[0]
     counts = Counter(re.findall(r"^\t(\w+)\t(?:v\d|.*\bsp\b)", loop, re.MULTILINE))

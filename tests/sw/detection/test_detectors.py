@@ -5,8 +5,8 @@ import torch
 
 import bitmill
 from bitmill import BitmillError, cpu, detection, golden, zoo
+from bitmill.detection.box_feed import Detection, moved
 from bitmill.detection.decoding import decode
-from bitmill.detection.targets import Detection, moved
 from bitmill.model.detector import Dense
 from bitmill.train import Recipe
 from bitmill.train.augment import warp

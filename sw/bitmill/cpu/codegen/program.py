@@ -13,7 +13,7 @@ from bitmill.cpu.codegen import memory, team
 from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Pointer
-from bitmill.cpu.codegen.parts import PART, WHOLE
+from bitmill.cpu.codegen.shared_loops import PART, WHOLE
 from bitmill.cpu.codegen.types import I32, Type
 
 ENTRY = "run"

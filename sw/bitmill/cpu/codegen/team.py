@@ -7,7 +7,7 @@ leaves more for the rest.
 """
 
 from bitmill.cpu.codegen.memory import ALIGNMENT
-from bitmill.cpu.codegen.parts import WHOLE
+from bitmill.cpu.codegen.shared_loops import WHOLE
 
 _PARTS_EACH = 4
 _SPINS_BEFORE_YIELDING = 50_000

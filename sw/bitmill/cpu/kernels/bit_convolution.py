@@ -22,10 +22,10 @@ from bitmill.cpu.codegen.offset_table import OffsetTable
 from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels import planes
 from bitmill.cpu.kernels.convolution import Cost
+from bitmill.cpu.kernels.epilogue import blocked
 from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
 from bitmill.cpu.kernels.pairs import PairedActivations, Pairing
 from bitmill.cpu.kernels.register_tile import Pass, RegisterTile, Sums, Trip
-from bitmill.cpu.kernels.stages import blocked
 from bitmill.cpu.kernels.sweep import Preparation, tile_runs
 from bitmill.model import Conv, TensorType, Weights
 

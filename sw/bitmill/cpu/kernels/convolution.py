@@ -16,8 +16,8 @@ from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Offset
 from bitmill.cpu.codegen.offset_table import OffsetTable
 from bitmill.cpu.codegen.types import Type
+from bitmill.cpu.kernels.epilogue import PerChannel
 from bitmill.cpu.kernels.layout import Layout, Pixel, Plain
-from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
 from bitmill.cpu.kernels.windows import origin, real_taps
 from bitmill.model import Conv, TensorType

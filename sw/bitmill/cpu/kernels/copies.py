@@ -4,10 +4,10 @@ import numpy as np
 
 from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
-from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.shared_loops import shared_loop
 from bitmill.cpu.codegen.types import I32, Type
+from bitmill.cpu.kernels.epilogue import PerChannel
 from bitmill.cpu.kernels.layout import Pixel, Plain
-from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.model import WIDE, Output, Ternarize
 
 

@@ -10,8 +10,8 @@ from bitmill.cpu.codegen.memory import Buffer, Offset
 from bitmill.cpu.codegen.offset_table import OffsetTable
 from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.convolution import Convolution, Cost
+from bitmill.cpu.kernels.epilogue import blocked
 from bitmill.cpu.kernels.layout import Pixel, Plain
-from bitmill.cpu.kernels.stages import blocked
 from bitmill.cpu.kernels.windows import origin
 from bitmill.model import Conv, TensorType
 

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset
-from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.shared_loops import shared_loop
 from bitmill.cpu.codegen.types import F32, I32, ROUNDER, ROUNDER_BITS, Type
+from bitmill.cpu.kernels.epilogue import PerChannel
 from bitmill.cpu.kernels.layout import Bits, Layout, Pixel, Plain, planes_of
-from bitmill.cpu.kernels.stages import PerChannel
 from bitmill.cpu.kernels.sweep import Source
 from bitmill.model import Input
 

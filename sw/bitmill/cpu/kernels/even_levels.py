@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen.ir import Value, Variable
 from bitmill.cpu.codegen.memory import Offset
 from bitmill.cpu.codegen.types import F32, ROUNDER, ROUNDER_BITS
-from bitmill.cpu.kernels.stages import PerChannel
+from bitmill.cpu.kernels.epilogue import PerChannel
 
 
 def _line(levels: NDArray[Any]) -> tuple[Any, ...] | None:

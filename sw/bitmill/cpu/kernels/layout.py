@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from bitmill.cpu.codegen.ir import Function, Value
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.shared_loops import shared_loop
 from bitmill.cpu.codegen.types import Type
 from bitmill.model import TERNARY, Encoding, TensorType
 from bitmill.model.ops import Padding

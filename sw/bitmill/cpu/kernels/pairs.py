@@ -10,7 +10,7 @@ from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
 from bitmill.cpu.codegen.offset_table import OffsetTable
-from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.shared_loops import shared_loop
 from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels.layout import Bits, exponents
 from bitmill.cpu.kernels.planes import Terms

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer
 from bitmill.cpu.codegen.offset_table import OffsetTable
-from bitmill.cpu.codegen.parts import shared_rows
 from bitmill.cpu.codegen.program import Linker
+from bitmill.cpu.codegen.shared_loops import shared_rows
 from bitmill.cpu.codegen.types import Type
+from bitmill.cpu.kernels.epilogue import PerChannel, Stage
 from bitmill.cpu.kernels.layout import Layout, Pixel, Values
-from bitmill.cpu.kernels.stages import PerChannel, Stage
 from bitmill.model import MaxPool
 
 _UNROLLED = 4

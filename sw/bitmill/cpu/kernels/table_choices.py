@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
-from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.shared_loops import shared_loop
 from bitmill.cpu.kernels.layout import Bits, exponents
 from bitmill.cpu.kernels.planes import Terms
 from bitmill.model import Conv, Encoding

@@ -22,8 +22,8 @@ from bitmill.cpu.codegen.offset_table import OffsetTable
 from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels import planes
 from bitmill.cpu.kernels.convolution import Convolution, Cost
+from bitmill.cpu.kernels.epilogue import blocked
 from bitmill.cpu.kernels.layout import Bits, Pixel, exponents
-from bitmill.cpu.kernels.stages import blocked
 from bitmill.cpu.kernels.sweep import Preparation
 from bitmill.cpu.kernels.table_choices import TableChoices, tables
 from bitmill.model import Conv, TensorType

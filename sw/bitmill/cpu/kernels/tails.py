@@ -8,7 +8,7 @@ from bitmill.cpu.codegen.ir import Function
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import ALIGNMENT, Buffer, Offset, Pointer
 from bitmill.cpu.codegen.offset_table import OffsetTable
-from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.shared_loops import shared_loop
 from bitmill.cpu.codegen.types import Type
 from bitmill.cpu.kernels.layout import Pixel, Plain
 from bitmill.cpu.kernels.windows import origin

@@ -10,9 +10,9 @@ from bitmill.cpu.codegen.ir import Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, round_up
 from bitmill.cpu.codegen.types import Type
+from bitmill.cpu.kernels.epilogue import PerChannel, Stage, blocked, falling_channels
 from bitmill.cpu.kernels.even_levels import EvenLevels
 from bitmill.cpu.kernels.layout import Pixel, Values, pack
-from bitmill.cpu.kernels.stages import PerChannel, Stage, blocked, falling_channels
 from bitmill.model import TERNARY, WIDE, Encoding, TensorType, Threshold
 
 _UNROLLED_LEVELS = 15

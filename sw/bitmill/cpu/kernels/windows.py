@@ -10,8 +10,8 @@ from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Offset
 from bitmill.cpu.codegen.offset_table import OffsetTable
 from bitmill.cpu.codegen.types import Type
+from bitmill.cpu.kernels.epilogue import clip
 from bitmill.cpu.kernels.layout import Pixel, Plain
-from bitmill.cpu.kernels.stages import clip
 from bitmill.cpu.kernels.sweep import Source
 from bitmill.model import WIDE, Conv, Multiply, Resample, SumPool, TensorType
 

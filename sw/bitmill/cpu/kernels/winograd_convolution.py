@@ -16,12 +16,12 @@ from bitmill.cpu.codegen.ir import Function, Value, Variable
 from bitmill.cpu.codegen.isa import InstructionSet
 from bitmill.cpu.codegen.memory import Buffer, Offset, Pointer, require_addressable, round_up
 from bitmill.cpu.codegen.offset_table import OffsetTable
-from bitmill.cpu.codegen.parts import shared_loop
+from bitmill.cpu.codegen.shared_loops import shared_loop
 from bitmill.cpu.codegen.types import I32, Type
 from bitmill.cpu.kernels import toom_cook
 from bitmill.cpu.kernels.convolution import Convolution, Cost
+from bitmill.cpu.kernels.epilogue import blocked
 from bitmill.cpu.kernels.layout import Pixel, Plain
-from bitmill.cpu.kernels.stages import blocked
 from bitmill.cpu.kernels.sweep import Preparation, tiles
 from bitmill.cpu.kernels.windows import origin
 from bitmill.model import WIDE, Conv, TensorType

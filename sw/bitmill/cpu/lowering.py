@@ -9,8 +9,8 @@ from bitmill.cpu.codegen.memory import Buffer
 from bitmill.cpu.codegen.program import Linker, Program
 from bitmill.cpu.kernels import copies, edges, moves
 from bitmill.cpu.kernels.endings import activate
+from bitmill.cpu.kernels.epilogue import Absorb, AddStage, AffineStage, LookupStage, Stage
 from bitmill.cpu.kernels.layout import NO_MARGINS
-from bitmill.cpu.kernels.stages import Absorb, AddStage, AffineStage, LookupStage, Stage
 from bitmill.cpu.kernels.sweep import Result, Source, sweep, write_layer
 from bitmill.cpu.kernels.thresholds import TernarizeStage, ThresholdStage
 from bitmill.cpu.kernels.windows import Product, Resampled, Stored, WindowSum
