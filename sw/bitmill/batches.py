@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bitmill.data import images
+from bitmill.data.array_sets import holds_pictures
 from bitmill.errors import BitmillError
 from bitmill.model import Input, Model
 from bitmill.scaling import ScaleCheck
@@ -112,12 +113,22 @@ def as_images(model: Model, x: ArrayLike) -> NDArray[Any]:
                 return np.moveaxis(x.reshape(-1, *first), 1, -1)
             if given == shape:
                 return x.reshape(-1, *layout.shape)
+    if x.ndim <= 3 and _is_swapped_signal(model, x.shape[-2:]):
+        return as_images(model, x.swapaxes(-1, -2))
     raise _wrong_shape(model, x.shape)
 
 
 def fits(model: Model, shape: tuple[int, ...]) -> bool:
     """Return whether `as_batch` takes samples of this shape."""
-    return any(shape == own for own, _ in _readings(model, pixels=False))
+    usual = any(shape == own for own, _ in _readings(model, pixels=False))
+    return usual or _is_swapped_signal(model, shape)
+
+
+def _is_swapped_signal(model: Model, shape: tuple[int, ...]) -> bool:
+    """Return whether a sample is the model's signal, with its channels on the other axis."""
+    source = model.input.source_shape
+    signal = len(source) == 2 and _takes_numbers(model) and not holds_pictures(source)
+    return signal and shape == source[::-1]
 
 
 def _readings(model: Model, pixels: bool) -> list[tuple[tuple[int, ...], bool]]:

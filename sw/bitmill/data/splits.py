@@ -123,6 +123,26 @@ class FileSplit(Split):
         return state.digest()
 
 
+class ChannelsFirstSplit(Split):
+    """Vectors as signals of one channel, or signals with their two axes swapped."""
+
+    def __init__(self, split: Split) -> None:
+        self._split = split
+        super().__init__(split.labels, (*split.shape, 1)[1::-1], split.dtype, pictures=False)
+
+    @property
+    def streams(self) -> bool:
+        return self._split.streams
+
+    def read(
+        self, indices: Indices = slice(None), rng: np.random.Generator | None = None
+    ) -> NDArray[Any]:
+        return np.ascontiguousarray(np.atleast_3d(self._split.read(indices, rng)).swapaxes(1, 2))
+
+    def digest(self) -> bytes:
+        return self._split.digest()
+
+
 @dataclass
 class Dataset:
     """Labelled samples. Each split is opened when it is first used."""
@@ -165,6 +185,13 @@ class Dataset:
     def arranged(self, pictures: bool) -> "Dataset":
         """Return the data with `Split.arranged` splits."""
         return replace(self, open=lambda part: getattr(self, part).arranged(pictures))
+
+    def layouts(self) -> Iterator["Dataset"]:
+        """Yield the data in each layout that its shape allows, the usual one first."""
+        yield self
+        yield self.arranged(not self.train.pictures)
+        if not self.train.pictures and len(self.train.shape) < 3:
+            yield replace(self, open=lambda part: ChannelsFirstSplit(getattr(self, part)))
 
     def _filled(self, part: Part) -> Split:
         if part not in self.parts:

@@ -77,12 +77,9 @@ def _running(path: Path) -> Iterator[None]:
 
 @torch.no_grad()
 def arranged_for(network: nn.Module, data: Dataset) -> Dataset:
-    """Return the data in the first layout that the network takes.
-
-    An array's shape may allow two.
-    """
+    """Return the data in the first layout that the network takes."""
     device = next(network.parameters(), torch.empty(0)).device
-    for candidate in data, data.arranged(not data.train.pictures):
+    for candidate in data.layouts():
         probe = torch.zeros(_PROBES, *candidate.train.source_shape, device=device)
         with contextlib.suppress(RuntimeError, ValueError, IndexError):
             outputs = network.eval()(probe)

@@ -135,6 +135,22 @@ def test_float_targets_in_any_unit_train_a_regression(tmp_path, command, own):
     assert "class" not in command("run", result.path, tmp_path / "x.npy").out
 
 
+@pytest.mark.parametrize("shape", [(16,), (16, 1), (32, 2)])
+def test_signals_get_the_channels_that_a_convolution_needs(shape, tmp_path, command):
+    x = np.random.default_rng(0).integers(-1, 2, (200, *shape), "i2")
+    first_channel = np.atleast_3d(x)[..., 0]
+    data, channels = (x, first_channel.sum(1) + 0.5), x[0].size // shape[0]
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv1d(channels, 1, shape[0]), nn.Flatten())
+    result = fit(network, data, tmp_path, epochs=8, learning_rate=0.02, progress=False)
+    assert result.model.input.source_shape == (channels, shape[0])
+    assert result.rmse < 0.2 * data[1].std()
+    assert evaluate(golden.Engine(result.model), data).rmse == pytest.approx(result.rmse)
+    np.save(tmp_path / "x.npy", x[:3])
+    report = json.loads(command("run", result.path, tmp_path / "x.npy", "--json").out)
+    np.testing.assert_allclose(np.ravel(report["values"]), data[1][:3], atol=0.5 * data[1].std())
+
+
 def test_the_loss_makes_a_regression_of_whole_numbers():
     counts = (X > 0).sum(1)
     options = {"method": "float", "recipe": {"loss": "squared-error"}, "progress": False}
