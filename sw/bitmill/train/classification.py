@@ -11,7 +11,7 @@ from bitmill.data import Dataset
 from bitmill.errors import BitmillError
 from bitmill.train import shortfall
 from bitmill.train.choices import Plan
-from bitmill.train.feed import Batch, Feed, sample
+from bitmill.train.feed import Batch, Feed
 from bitmill.train.job import Job
 from bitmill.train.loop import Task
 from bitmill.train.recipe import Recipe
@@ -98,10 +98,7 @@ class ClassificationJob(Job):
     ) -> Result:
         outputs, labels = both_outputs(trained, test, advance), torch.tensor(test.split.labels)
         ours, theirs = (ranks(torch.from_numpy(y), labels).numpy() for y in outputs)
-        notes = []
-        if shortfall.is_serious(ours == 0, theirs == 0):
-            cause = shortfall.explain(trained, test.images(sample(test.split, 32)))
-            notes.append(f"The integer model falls short of its network. {cause}")
+        notes = shortfall.notes(trained, test, ours == 0, theirs == 0)
         if np.mean(ours == 0) <= _chance(labels):
             notes += shortfall.unscaled_input(plan, test)
         return Result(

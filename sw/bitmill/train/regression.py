@@ -95,8 +95,11 @@ class RegressionJob(Job):
         targets = test.split.labels.reshape(ours.shape).astype(np.float64)
         rmse, torch_rmse = (float(np.sqrt(np.square(y - targets).mean())) for y in (ours, theirs))
         mae = float(np.abs(ours - targets).mean())
-        poor = rmse**2 > targets.var(0).mean() / 2
-        notes = shortfall.unscaled_input(plan, test) if poor else []
+        spread = self._spread.numpy()
+        explained = (1 - np.square((y - targets) / spread).mean(1) for y in (ours, theirs))
+        notes = shortfall.notes(trained, test, *explained)
+        if rmse**2 > targets.var(0).mean() / 2:
+            notes += shortfall.unscaled_input(plan, test)
         return RegressionResult(**trained.fields(*notes), rmse=rmse, mae=mae, torch_rmse=torch_rmse)
 
 

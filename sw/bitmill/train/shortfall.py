@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -19,13 +18,21 @@ _SATURATED = 1e-3
 _LARGEST_USUAL_INPUT = 30
 
 
-def is_serious(ours: NDArray[np.bool_], theirs: NDArray[np.bool_]) -> bool:
-    """Return whether the loss in right answers is above 0.3 points and two standard errors."""
+def notes(trained: Trained, test: Feed, ours: NDArray[Any], theirs: NDArray[Any]) -> list[str]:
+    """Return a note if the integer model's scores for the samples, up to 1, fall below torch's."""
+    if not is_serious(ours, theirs):
+        return []
+    cause = _explain(trained, test.images(sample(test.split, 32)))
+    return [f"The integer model falls short of its network. {cause}"]
+
+
+def is_serious(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
+    """Return whether the loss in the mean score is above 0.3 points and two standard errors."""
     losses = theirs.astype(float) - ours
     return bool(losses.mean() > max(_TOLERANCE, 2 * losses.std() / math.sqrt(len(losses))))
 
 
-def explain(trained: Trained, samples: Tensor) -> str:
+def _explain(trained: Trained, samples: Tensor) -> str:
     """Return the layer that most likely causes the loss, and what to do about it."""
     saturation, model = trained.report.saturation, trained.model
     modules = dict(trained.network.named_modules())

@@ -82,14 +82,20 @@ def test_a_loss_counts_from_two_standard_errors():
     assert not shortfall.is_serious(np.roll(np.arange(1000) < 490, 100), theirs)
 
 
-def test_a_model_that_falls_short_names_the_layer():
+@pytest.mark.parametrize("regression", [False, True])
+def test_a_model_that_falls_short_names_the_layer(regression):
     """Its second layer reads a small difference of large values, which 8 bits cannot hold."""
     y = np.arange(600) % 2
     x = np.stack([np.random.default_rng(0).normal(size=600), y - 0.5], 1)
-    network = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False), nn.Linear(2, 2))
+    last = nn.Linear(2, 1 if regression else 2)
+    network = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False), last)
     network[0].weight.data = torch.tensor([[1000.0, 1], [1000, -1]])
     network[1].weight.data = torch.tensor([[1.0, -1], [-1, 1]])
     network[:2].requires_grad_(False)
-    result = quick(network, (x, y), epochs=10, recipe={"precision": "float32"})
-    assert result.torch_accuracy > 0.95 > result.accuracy
+    recipe = {"precision": "float32"} | ({"learning_rate": 0.05} if regression else {})
+    result = quick(network, (x, y / 2 if regression else y), epochs=10, recipe=recipe)
+    if regression:
+        assert result.torch_rmse < 0.05 < result.rmse
+    else:
+        assert result.torch_accuracy > 0.95 > result.accuracy
     assert "Layer '1' was trained in float" in str(result)
