@@ -15,6 +15,20 @@ def reference_data():
     return Path(os.environ["BITMILL_DATA"])
 
 
+@pytest.fixture(scope="session")
+def photos(reference_data):
+    """A folder of photographs, given only where timm can get its pretrained ResNet-18."""
+    if not (reference_data / "photos").is_dir():
+        pytest.skip("BITMILL_DATA has no photographs")
+    pytest.importorskip("timm")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except OSError:
+        pytest.skip("the Hugging Face hub cannot be reached")
+    return reference_data / "photos"
+
+
 @pytest.fixture
 def command(monkeypatch, capfd):
     """Run `bitmill ARGUMENTS` in this process; returns its `code`, `out` and `err`."""

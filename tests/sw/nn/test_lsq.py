@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import bitmill
@@ -97,6 +98,17 @@ def test_a_quantized_network_starts_near_its_float_one(trained, method, bits, ca
     assert (scores.argmax(1) == source(held_out).argmax(1)).float().mean() >= least
     answers = golden.Engine(bitmill.convert(network, x))(held_out).argmax(1)
     assert (answers == scores.argmax(1).numpy()).mean() >= 0.99
+
+
+@torch.no_grad()
+def test_a_pretrained_resnet_keeps_its_answers_at_8_bits(photos):
+    import timm
+
+    source = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(source))
+    x = torch.stack([transform(Image.open(p).convert("RGB")) for p in sorted(photos.iterdir())])
+    network, held_out = quantize(source, "lsq", bits=(8, 8), calibration=x[:4]), x[4:]
+    assert (network(held_out).argmax(1) == source(held_out).argmax(1)).float().mean() >= 0.85
 
 
 @pytest.mark.parametrize("bits", [6, 8])

@@ -1,9 +1,7 @@
-import os
 import runpy
 import sys
 from pathlib import Path
 
-import pytest
 from PIL import Image
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -15,16 +13,8 @@ def test_the_unet_draws_its_masks(tmp_path, monkeypatch):
     assert Image.open(tmp_path / "masks.png").height > 64
 
 
-def test_the_pretrained_resnet_names_a_photograph(monkeypatch, capsys):
-    photo = Path(os.environ.get("BITMILL_DATA", ""), "photos", "n01882714_koala.JPEG")
-    if not photo.exists():
-        pytest.skip("BITMILL_DATA has no photographs")
-    pytest.importorskip("timm")
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except OSError:
-        pytest.skip("the Hugging Face hub cannot be reached")
+def test_the_pretrained_resnet_names_a_photograph(photos, monkeypatch, capsys):
+    photo = photos / "n01882714_koala.JPEG"
     monkeypatch.setattr(sys, "argv", ["name_a_photo.py", str(photo)])
     runpy.run_path(str(EXAMPLES / "name_a_photo.py"))
     assert "cpu:       koala" in capsys.readouterr().out
