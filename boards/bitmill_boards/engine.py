@@ -22,7 +22,7 @@ class OtherDesign(BitmillError):
 
 @dataclass(frozen=True)
 class Rate:
-    """The frames that an engine has run, and the time from taking inputs to giving outputs."""
+    """How fast an engine has run, timed from taking inputs to giving outputs."""
 
     frames_per_second: float
     simulated: bool
