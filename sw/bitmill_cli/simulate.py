@@ -122,7 +122,7 @@ def print_report(report: "Report") -> None:
     )
     print(f"\n{report.verdict}. Layer cycles are for a batch of {batch}.")
     if report.earlier_layers:
-        print("This design cannot load that layer's input, so the layers before it made that.")
+        print("This design cannot load that layer's input, so the earlier layers ran too.")
     print(
         f"Array {array}, simulated: {report.cycles_per_frame:,.0f} cycles a frame, "
         f"{report.latency_cycles:,} cycles of latency."
