@@ -10,6 +10,7 @@ import pytest
 
 from bitmill.model import BIPOLAR, INPUT, TERNARY, WIDE, SumPool, signed, unsigned
 from bitmill_hw import performance
+from bitmill_hw.compiler import collisions
 from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Backing
@@ -112,3 +113,8 @@ def test_the_verilog_is_the_same_everywhere_and_names_no_folder(tmp_path):
     for local in ".py", sys.prefix, Path(__file__).parents[2], tmp_path:
         assert f"{local}:".encode() not in text
         assert f"{local}/".encode() not in text
+
+
+def test_an_engine_whose_tiles_are_far_longer_costs_the_other_little():
+    quick, slow = collisions.Pace(period=1, slots=1), collisions.Pace(period=480, slots=5)
+    assert collisions.speeds(quick, slow) == pytest.approx((475 / 480, 1), abs=0.02)

@@ -19,7 +19,7 @@ def speeds(first: Pace, second: Pace) -> tuple[float, float]:
     """The share of its own speed that each keeps. `second` is served before `first`."""
     paces, starts = (first, second), (0, second.period // 2)
     ended, counts, free = list(starts), [0, 0], 0
-    for _ in range(_TILES):
+    while sum(counts) < _TILES or not counts[1]:
         turn = int(ended[1] <= max(free, ended[0]))
         free = max(free, ended[turn]) + paces[turn].slots
         ended[turn] = max(ended[turn] + paces[turn].period, free)
