@@ -162,6 +162,11 @@ class Arranger:
             if axes := _separate(_deepened(wanted, block), node.shape):
                 picked = self._pick(node, axes)
                 return self._node(DepthToSpace(block=block), (picked,), wanted.shape)
+            # Whole maps that lie side by side are interleaved, and then sorted out.
+            rows, columns = (numbers(n).T.ravel() for n in zip(block, node.shape[1:], strict=True))
+            if axes := _separate(_deepened(wanted[:, rows][:, :, columns], block), node.shape):
+                y = self._node(DepthToSpace(block=block), (self._pick(node, axes),), wanted.shape)
+                return self._pick(y, [np.arange(len(wanted)), rows.argsort(), columns.argsort()])
         if height % tall == width % wide == 0 and tall * wide > 1:
             block = height // tall, width // wide
             deep = _deepened(numbers(node.shape), block)

@@ -73,8 +73,8 @@ class Builder(Pooler):
         """
         x, *others = operands = tuple(map(self._whole, operands))
         require(
-            all(y.node.root is x.node.root and np.array_equal(y.index, x.index) for y in others),
-            "it combines two tensors, other than by adding, multiplying or joining them",
+            all(map(x.is_akin_to, others)),
+            "it combines two tensors, other than by a sum, a product, a maximum or a concatenation",
         )
         return View(self._add(Formula(function), operands, x.node.shape), x.index)
 
@@ -84,6 +84,19 @@ class Builder(Pooler):
 
     def multiply(self, a: View, b: View) -> View:
         return self._pairwise(Product(), a, b)
+
+    def extreme(self, a: View, b: View, largest: bool) -> View:
+        """The larger or the smaller of each pair of elements: a max pool, once they alternate."""
+        if self._whole(a).is_akin_to(self._whole(b)):
+            return self.formula(np.maximum if largest else np.minimum, a, b)
+        shape = _common_shape(a, b)
+        channels, height, _ = planar(shape)
+        parts = [self._planar(x.arranged(np.broadcast_to(x.index, shape))) for x in (a, b)]
+        pairs = self.concat([x.arranged(x.index[..., None]) for x in parts], -1)
+        y = self._planar(pairs.arranged(pairs.index.reshape(channels, height, -1)))
+        y = self.max_pool(y if largest else self.linear(y, -1), (1, 2), (1, 2), (0, 0, 0, 0))
+        y = y.arranged(y.index.reshape(shape))
+        return y if largest else self.linear(y, -1)
 
     def convolve(self, x: View, op: Convolution) -> View:
         """A convolution over ``(channels, y, x)``, or over ``(channels, x)`` as one row."""
@@ -133,23 +146,28 @@ class Builder(Pooler):
 
     def result(self, x: View) -> Result:
         shape, y = x.index.shape, View(x.node, x.index)
-        require(len(shape) <= 3, "an output has at most three axes besides the batch. Reshape it")
+        require(len(shape) <= 4, "an output has at most four axes besides the batch. Reshape it")
         if not (y.ordered() or y.ordered(channels_last=True)):
             y = self._whole(y)
         if not (y.ordered() or y.ordered(channels_last=True)):
-            y = View(self._arrange(y, y.index.reshape(planar(shape))), numbers(shape))
+            y = self._in_order(y)
         return Result(y.node, shape, not y.ordered(), x.activation, x.axis, x.rounding)
 
+    def _in_order(self, x: View) -> View:
+        """The same tensor, as a node that has its elements in order, or with the channel last."""
+        shape, width = x.index.shape, x.node.shape[2]
+        # A YOLO head's boxes: each anchor's map lies below the one before.
+        if x.index.size % (shape[-1] * width) == 0:
+            turned = np.moveaxis(x.index, -1, 0).reshape(shape[-1], -1, width)
+            if node := self._moved(x.node, turned):
+                return View(node, numbers(node.shape, channels_last=True).reshape(shape))
+        wanted = x.index.reshape(planar(shape) if len(shape) <= 3 else (-1, *shape[-2:]))
+        return View(self._arrange(x, wanted), numbers(shape))
+
     def _pairwise(self, op: Sum | Product, a: View, b: View) -> View:
-        shapes = a.index.shape, b.index.shape
-        require(
-            len(shapes[0]) == len(shapes[1])
-            and all(1 in pair or pair[0] == pair[1] for pair in zip(*shapes, strict=True)),
-            f"its tensors have the shapes {shapes[0]} and {shapes[1]}, which do not match",
-        )
+        shape = _common_shape(a, b)
         if a.whole and a.node.shape == b.node.shape and np.array_equal(a.index, b.index):
             return View(self._add(op, (a, b), a.node.shape), a.index)
-        shape = np.broadcast_shapes(*shapes)
         a, b = (
             x if x.index.shape == shape else x.arranged(np.broadcast_to(x.index, shape))
             for x in (a, b)
@@ -160,6 +178,16 @@ class Builder(Pooler):
         if isinstance(op, Product) and (wanted == wanted[:, :1, :1]).all():
             wanted = wanted[:, :1, :1]
         return View(self._node(op, (a.node, self._arrange(b, wanted)), a.node.shape), a.index)
+
+
+def _common_shape(a: View, b: View) -> tuple[int, ...]:
+    shapes = a.index.shape, b.index.shape
+    require(
+        len(shapes[0]) == len(shapes[1])
+        and all(1 in pair or pair[0] == pair[1] for pair in zip(*shapes, strict=True)),
+        f"its tensors have the shapes {shapes[0]} and {shapes[1]}, which do not match",
+    )
+    return np.broadcast_shapes(*shapes)
 
 
 def _require_finite(op: Convolution) -> None:

@@ -116,7 +116,8 @@ class Pooler(Arranger):
         shape = x.index.shape
         first, *others = sorted(axes)
         lined_up, window = np.moveaxis(x.index, first, -1), (1, shape[first])
-        row = x.arranged(lined_up.reshape(1, -1, math.prod(lined_up.shape[-2:])))
+        channels = len(lined_up) if lined_up.ndim > 3 else 1
+        row = x.arranged(lined_up.reshape(channels, -1, math.prod(lined_up.shape[-2:])))
         y = (self.max_pool if largest else self.average_pool)(row, window, window, _NO_PADDING)
         y = y.arranged(y.index.reshape(*shape[:first], 1, *shape[first + 1 :]))
         if others:

@@ -54,6 +54,10 @@ class View:
         require(not self.ended, AFTER_THE_END)
         return View(self.node, index)
 
+    def is_akin_to(self, other: "View") -> bool:
+        """Whether, at each place, both are functions of the same element of one tensor."""
+        return self.node.root is other.node.root and np.array_equal(self.index, other.index)
+
     def ordered(self, channels_last: bool = False) -> bool:
         """Whether the elements come in the node's order, or with the channel moving fastest."""
         if not channels_last:

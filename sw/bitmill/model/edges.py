@@ -100,7 +100,7 @@ class Output(Record):
     layer: str
     scale: FloatVector
     bias: FloatVector
-    source_shape: tuple[PositiveInt, ...] = Field(max_length=3)
+    source_shape: tuple[PositiveInt, ...] = Field(max_length=4)
     """One sample, as the source network gives it."""
     channels_last: bool = False
     """Whether the channel axis moves to the end before the sample is reshaped."""

@@ -1,7 +1,7 @@
 """The nodes that treat each element alone, and the arithmetic of two tensors."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -136,7 +136,9 @@ def _formula(context: Context, node: NodeProto, *operands: Any) -> View:
 def _bound(context: Context, node: NodeProto, *operands: Any) -> View:
     """A Max or a Min, which with one number is a clip."""
     x, *constants = sorted(operands, key=lambda operand: not isinstance(operand, View))
-    if len(constants) != 1 or isinstance(constants[0], View) or constants[0].size != 1:
+    if all(isinstance(operand, View) for operand in operands):
+        return reduce(partial(context.builder.extreme, largest=node.op_type == "Max"), operands)
+    if len(constants) != 1 or constants[0].size != 1:
         return _formula(context, node, *operands)
     bound = constants[0].item()
     step = Clip.of(bound) if node.op_type == "Max" else Clip.of(-np.inf, bound)

@@ -1,6 +1,5 @@
 """The nodes that only move elements. Each is followed by running it on the elements' numbers."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from bitmill.fold import View
-from bitmill.fold.view import AFTER_THE_END, Index
+from bitmill.fold.following import Scrambled, batch_numbers, follow
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
 from bitmill.support.record import require
@@ -22,21 +21,10 @@ _FLOAT_BITS = 24
 _NEGLIGIBLE = 1e-5
 
 
-@dataclass(frozen=True)
-class Scrambled:
-    """A tensor whose samples do not lie along its first axis. Only another move can read it."""
-
-    source: View
-    index: Index
-    """Of the whole batch: a sample's numbers follow those of the sample before."""
-
-
 def _move(
     context: Context, node: NodeProto, x: View | Scrambled, *_: Any
 ) -> list[View | Scrambled]:
-    source = x.source if isinstance(x, Scrambled) else x
-    starts = source.node.size * np.arange(context.file.batch)
-    index = x.index if isinstance(x, Scrambled) else np.add.outer(starts, x.index)
+    index = batch_numbers(x, context.file.batch)
     if node.op_type in _RESHAPES:
         results = [index.reshape(context.tensors[node.output[0]].shape)]
     else:
@@ -47,28 +35,7 @@ def _move(
             for shift in shifts[: 1 + (index.max() >= 2**_FLOAT_BITS)]
         ]
         results = [np.sum(parts, axis=0) for parts in zip(*digits, strict=True)]
-    return [
-        _arranged(source, y[0])
-        if y.shape[:1] == starts.shape and np.array_equal(y, np.add.outer(starts, y[0]))
-        else Scrambled(source, y)
-        for y in results
-    ]
-
-
-def _arranged(x: View, index: Index) -> View:
-    """`View.arranged`, also after a softmax: before opset 13, one stands between two transposes."""
-    if not x.ended:
-        return x.arranged(index)
-    y = replace(x, index=index, axis=None)
-    require(y.whole and x.whole, AFTER_THE_END)
-    if x.activation == "none":
-        return y
-    axis, groups = -1 if x.axis is None else x.axis, np.empty(x.node.size, np.int64)
-    groups[x.index] = x.index.min(axis=axis, keepdims=True)
-    for place, size in enumerate(index.shape):
-        if size == x.index.shape[axis] and not np.ptp(groups[index], axis=place).any():
-            return replace(y, axis=None if place == index.ndim - 1 else place)
-    raise ValueError(AFTER_THE_END)
+    return [follow(x, y, context.file.batch) for y in results]
 
 
 def _concat(context: Context, node: NodeProto, *operands: Any) -> View:

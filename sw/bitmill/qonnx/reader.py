@@ -11,6 +11,7 @@ from qonnx.core.datatype import DataType
 
 from bitmill.errors import BitmillError
 from bitmill.fold import Builder, NeedsCalibration, View, Watch
+from bitmill.fold.following import Scrambled
 from bitmill.fold.graph import Node
 from bitmill.fold.refusals import cause_of
 from bitmill.fold.steps import Floats, Quantizer
@@ -52,7 +53,7 @@ class Reader:
 
     def describe(self, builder: Builder, rounds: bool) -> list[View]:
         self.context = Context(self.executor, builder, rounds)
-        self.scrambled: dict[str, layout.Scrambled] = {}
+        self.scrambled: dict[str, Scrambled] = {}
         self.views = {self.file.input: self._annotated(builder.input)}
         self.dropped: dict[str, str] = {}
         """The outputs of a closing TopK or ArgMax, and the scores that stand in for each."""
@@ -154,7 +155,7 @@ class Reader:
             "only its first result can be used",
         )
         for name, y in zip(node.output, results, strict=False):
-            if isinstance(y, layout.Scrambled):
+            if isinstance(y, Scrambled):
                 require(name not in self.file.outputs, _SCRAMBLED)
                 self.scrambled[name] = y
                 continue

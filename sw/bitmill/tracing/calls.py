@@ -9,14 +9,14 @@ from torch.fx.node import map_aggregate
 from bitmill.fold import Builder, View
 from bitmill.support.record import require
 from bitmill.tracing import elementwise, layers, layout
-from bitmill.tracing.layout import BATCH, REARRANGING
+from bitmill.tracing.layout import BATCH, JOINS, MOVES
 from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import is_layer
 from bitmill.tracing.recording import ESCAPES, Call
 
-__all__ = ["BATCH", "KNOWN", "REARRANGING", "describe", "require_supported"]
+__all__ = ["BATCH", "KNOWN", "describe", "require_supported"]
 
-KNOWN = {"dropout", *layers.HANDLERS, *elementwise.KNOWN, *REARRANGING}
+KNOWN = {"dropout", *layers.HANDLERS, *elementwise.KNOWN, *JOINS, *MOVES}
 """The ops to record whole. Torch takes any other apart, if it can."""
 
 _NORMALIZE = "Train with a batch norm in its place"
@@ -58,9 +58,9 @@ def require_supported(call: Call) -> None:
 
 
 def describe(builder: Builder, call: Call, views: Mapping[int, View]) -> list[View]:
-    """The views of a call's results, or of the first few."""
-    if call.kind in REARRANGING:
-        return layout.describe(builder, call, views)
+    """The views of the results of a call that is no move, or of the first few."""
+    if call.kind in JOINS:
+        return [layout.join(builder, call, views)]
     if call.kind in layers.HANDLERS:
         arguments = map_aggregate(
             call.arguments, lambda x: views[x.number] if isinstance(x, Slot) else x

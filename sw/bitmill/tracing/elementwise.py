@@ -46,6 +46,8 @@ def describe(builder: Builder, call: Call, views: Mapping[int, View]) -> View:
         return builder.add(a, b)
     if call.kind == "mul" and len(operands) == 2:
         return builder.multiply(*operands)
+    if call.kind in ("maximum", "minimum") and len(operands) == 2:
+        return builder.extreme(x, operands[1], largest=call.kind == "maximum")
     given = [c for c in tensors_of(call.arguments) if isinstance(c, Tensor)]
     require(
         call.kind != "index_put" or all(c.numel() == 1 or c.dim() > 1 for c in given),

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from bitmill.fold import Builder, View
+from bitmill.fold.following import Scrambled, batch_numbers, follow
 from bitmill.support.record import require
 from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import tensors_of
@@ -14,41 +15,32 @@ from bitmill.tracing.recording import Call
 BATCH = 2
 """The samples in the recorded run: enough that no reshape can be mistaken about the batch axis."""
 
-REARRANGING = {
+JOINS = {"cat", "stack"}
+MOVES = {
     "view", "_unsafe_view", "reshape", "flatten", "unflatten", "permute", "transpose", "squeeze",
     "unsqueeze", "slice", "select", "split", "split_with_sizes", "unbind", "index", "index_select",
     "flip", "roll", "expand", "repeat", "repeat_interleave", "channel_shuffle", "pixel_shuffle",
-    "pixel_unshuffle", "_pad_circular", "cat", "stack",
+    "pixel_unshuffle", "_pad_circular", "gather", "rot90",
     *(f"{kind}{rank}d" for rank in (1, 2) for kind in (
         "upsample_nearest", "_upsample_nearest_exact", "reflection_pad", "replication_pad",
     )),
 }  # fmt: skip
 
 
-def describe(builder: Builder, call: Call, views: Mapping[int, View]) -> list[View]:
-    if call.kind in ("cat", "stack"):
-        return [_join(builder, call, views)]
+def move(call: Call, x: View | Scrambled) -> list[View | Scrambled]:
     require(
         call.operands == [call.arguments[0]],
         "it chooses elements by their values. Use torch.where, or move this out of the network",
     )
-    x = views[call.arguments[0].number]
-    size, dtype = x.node.size, np.float32 if BATCH * x.node.size < 2**24 else np.float64
+    index = batch_numbers(x, BATCH)
     # Floats, since not every op takes integers. Upsampling must see the type that it really does.
-    numbers = torch.from_numpy(np.stack([x.index, x.index + size]).astype(dtype))
+    dtype = np.float32 if index.max(initial=0) < 2**24 else np.float64
     op = getattr(torch.ops.aten, "reshape" if call.kind.endswith("view") else call.kind)
-    results = []
-    for result in tensors_of(op(numbers, *call.arguments[1:], **call.keywords)):
-        moved = result.numpy()
-        require(
-            moved.ndim and len(moved) == BATCH and np.array_equal(moved[1], moved[0] + size),
-            "it moves the batch axis. Keep that first, as in x.view(x.size(0), -1)",
-        )
-        results.append(x.arranged(moved[0].astype(np.int64)))
-    return results
+    results = op(torch.from_numpy(index.astype(dtype)), *call.arguments[1:], **call.keywords)
+    return [follow(x, y.numpy().astype(np.int64), BATCH) for y in tensors_of(results)]
 
 
-def _join(builder: Builder, call: Call, views: Mapping[int, View]) -> View:
+def join(builder: Builder, call: Call, views: Mapping[int, View]) -> View:
     given, axis = call.arguments
     axis %= len(call.results[0].shape)
     require(axis, "it joins tensors along the batch axis. Join them along another")

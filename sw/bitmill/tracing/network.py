@@ -29,6 +29,11 @@ def private_copy(net: nn.Module) -> nn.Module:
                 not (isinstance(module, QuantLayer) and module.relaxed),
                 "its quantizers are switched off. Set `relaxed` to False",
             )
+            require(
+                not getattr(module, "observer_enabled", False),
+                "its observer moves its scale at every call, in eval mode too. Call "
+                "net.apply(torch.ao.quantization.disable_observer) first",
+            )
     with torch.inference_mode(False), torch.no_grad():
         try:
             with _Detaching():

@@ -18,23 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bitmill.nn import InputQuantizer
 from bitmill.tracing.memory import Memory, Slot
 from bitmill.tracing.network import Scope, tensors_of
+from bitmill.tracing.spelling import SPELT_OUT
 
 ESCAPES = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose", "resolve_conj"}
 """Ops that hand values to Python. The last is the first thing that `numpy` and `tolist` call."""
 _COPIES = {"alias", "clone", "contiguous", "detach", "resolve_neg", "to", "_to_copy", "copy"}
 _OVERLOADED = {torch.ops.aten.max.other: "maximum", torch.ops.aten.min.other: "minimum"}
-
-
-def _glu(x: Tensor, dim: int = -1) -> Tensor:
-    values, gates = x.chunk(2, dim)
-    return values * gates.sigmoid()
-
-
-_SPELT_OUT: dict[str, Callable[..., Tensor]] = {
-    "glu": _glu,
-    "_convolution": lambda *arguments: torch.convolution(*arguments[:9]),  # From torch.jit.trace.
-}
-"""Ops that torch does not take apart, in terms of others."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +84,10 @@ class Recorder(TorchDispatchMode):
         sources = tensors_of([args, given] if read is None else read)
         slots = [slot for x in sources if (slot := self._memory.slot(x))]
         known = kind in self._known or kind in _COPIES or kind in ESCAPES
-        if slots and not known and (kind in _SPELT_OUT or op._can_decompose()):
+        spelt = None if "out" in kwargs else SPELT_OUT.get(op.overloadpacket.__name__)
+        if slots and not known and (spelt or op._can_decompose()):
             with self.scope.within(kind), self:
-                return _SPELT_OUT.get(kind, op.decompose)(*args, **kwargs)
+                return (spelt or op.decompose)(*args, **kwargs)
         complete = map_aggregate(_complete(op, args, given), self._stand_in) if slots else None
         result = op(*args, **kwargs)
         if kind == "slice":

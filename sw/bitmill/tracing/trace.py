@@ -1,6 +1,6 @@
 """Describing a recorded forward to the fold's builder, and holding later runs to that record."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from bitmill.errors import BitmillError
 from bitmill.fold import Builder, View, Watch, blame, build
+from bitmill.fold.following import Scrambled
 from bitmill.fold.refusals import cause_of
 from bitmill.fold.steps import Floats
 from bitmill.support.record import require
-from bitmill.tracing import calls
+from bitmill.tracing import calls, layout
 from bitmill.tracing.memory import Slot
 from bitmill.tracing.network import private_copy, tensors_of
 from bitmill.tracing.recording import ESCAPES, Call, Listener, Recorder
@@ -24,6 +25,7 @@ _VARIES = (
     "what it computes changes with the batch's size, with the data or from call to call. Keep "
     "x.size(0), random numbers and state out of its arithmetic"
 )
+_SCRAMBLES = "it moves the batch axis. Keep that first, as in x.view(x.size(0), -1)"
 
 
 class Traced:
@@ -81,21 +83,40 @@ class Traced:
         """Go on past each refusal, so that one message lists them all."""
         views = self._views = {0: builder.input}
         refusals: dict[str, str] = {}
+        scrambled: dict[int, Scrambled] = {}
+        culprits: dict[int, str] = {}
+        tensors = ChainMap[int, Any](views, scrambled)
+
+        def blame_scrambled(slots: Sequence[Slot]) -> None:
+            for slot in slots:
+                if slot.number in scrambled:
+                    refusals.setdefault(culprits[slot.number], _SCRAMBLES)
+
         for call in self._calls[1:]:
             if call not in self._live:
                 continue
-            builder.name = call.name
+            builder.name, moves = call.name, call.kind in layout.MOVES
+            blame_scrambled(call.operands[moves:])
+            made: Sequence[View | Scrambled]
             try:
                 calls.require_supported(call)
-                if any(slot.number not in views for slot in call.operands):
+                if any(slot.number not in (tensors if moves else views) for slot in call.operands):
                     require(refusals, "it uses indices. Take only the values of a max")
                     made = _stand_ins(builder, call)
+                elif moves:
+                    made = layout.move(call, tensors[call.operands[0].number])
                 else:
                     made = calls.describe(builder, call, views)
             except ValueError as error:
                 refusals.setdefault(call.name, cause_of(error))
                 made = _stand_ins(builder, call)
-            views.update(zip((slot.number for slot in call.results), made, strict=False))
+            for slot, y in zip(call.results, made, strict=False):
+                if isinstance(y, View):
+                    views[slot.number] = y
+                else:  # It is refused only if later moves do not put the batch axis back.
+                    scrambled[slot.number] = y
+                    culprits[slot.number] = culprits.get(call.operands[0].number, call.name)
+        blame_scrambled(self._outputs)
         if refusals:
             raise _refusal(self._name, refusals)
         require(
@@ -137,14 +158,17 @@ def _refusal(network: str, refusals: dict[str, str]) -> BitmillError:
 
 
 def _same_call(first: Call, later: Call, size: int) -> bool:
-    shapes = [[slot.shape[1:] for slot in call.results] for call in (first, later)]
-    a, b = (tensors_of([call.arguments, call.keywords]) for call in (first, later))
-    if first.kind in calls.REARRANGING and len(a) == len(b):  # These are told the batch's size.
+    moves = first.kind in layout.MOVES  # These are told the batch's size, and may put it anywhere.
+    a, b = (
+        tensors_of([call.arguments, call.keywords, [y.shape[not moves :] for y in call.results]])
+        for call in (first, later)
+    )
+    if moves and len(a) == len(b):
         a = [
             y if isinstance(x, int) and x * size == y * calls.BATCH else x
             for x, y in zip(a, b, strict=True)
         ]
-    return shapes[0] == shapes[1] and _same(a, b)
+    return _same(a, b)
 
 
 def _same(first: Sequence[Any], later: Sequence[Any]) -> bool:

@@ -51,6 +51,13 @@ def test_moves(same, name, quantized_first):
     same(g)
 
 
+@pytest.mark.parametrize("kind", ["Max", "Min"])
+def test_the_extreme_of_several_tensors(same, kind):
+    g = Graph(3, 4, 6)
+    head(g, g(kind, *(g.quant(stem(g, 4)) for _ in range(3))), 4)
+    same(g)
+
+
 def test_the_check_sees_a_quantizer_that_was_moved_before_a_slice(path, monkeypatch):
     def one_off(*arguments, right=staircase.thresholds):
         op = right(*arguments)

@@ -205,6 +205,28 @@ def test_brevitas_keeps_its_widths():
     assert [layer.name for layer in model.layers] == ["1", "5", "9"] and error < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["FakeQuantize", "FusedMovingAvgObsFakeQuantize"])
+def test_torchs_own_fake_quantizers_once_their_observers_are_off(kind):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    first, second = (getattr(quantization, kind)(quant_min=0, quant_max=top) for top in (15, 3))
+    net = nn.Sequential(first, nn.Conv2d(3, 8, 1), nn.ReLU(), second, nn.Conv2d(8, 4, 1))
+    for conv in net[1::3]:
+        conv.weight.data.sign_()
+    net(x := torch.rand(16, 3, 8, 8))
+    with pytest.raises(BitmillError, match=r"layer '0' .*disable_observer"):
+        bitmill.convert(net, x)
+    model, error = difference(net.apply(quantization.disable_observer), x)
+    assert widths(model) == [("bipolar", "unsigned4"), ("bipolar", "unsigned2")] and error < 1e-5
+
+
+def test_a_fake_quantizer_with_a_scale_for_each_channel():
+    grid = torch.linspace(0.1, 0.4, 3), torch.tensor([0, 1, -2]).int(), 1, -4, 3
+    net = Net(lambda n, x: torch.fake_quantize_per_channel_affine(x, *grid))
+    model, error = difference(net, torch.randn(16, 3, 8, 8))
+    assert model.input.encoding.bits <= 4 and error < 1e-6
+
+
 def test_a_declared_width_holds_for_weights_that_use_less_of_it():
     layer = bnn.QuantLinear(4, 3, weight_quantizer=bnn.DoReFaWeights(4))
     layer.weight.data.sign_()

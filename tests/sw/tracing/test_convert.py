@@ -287,6 +287,8 @@ def broken(module):
         (Net(lambda n, x: x @ x), "'part.matmul' .* must be constants"),
         (Net(lambda n, x: x.sin()), "'part.sin' .* more than once"),
         (Net(lambda n, x: x.view(-1, 36)), "'part.view' .* batch axis"),
+        (Net(lambda n, x: x.flip(0).flip(1).relu()), "'part.flip' .* batch axis"),
+        (Net(lambda n, x: x + x[:1].expand_as(x)), "'part.slice' .* batch axis"),
         (Net(lambda n, x: F.dropout(x)), "'part.dropout' .* training=self.training"),
         (Net(lambda n, x: x.softmax(-1) + 1), "'part.add' .* last step"),
         (Net(lambda n, x: x if x.sum() > 0 else -x), "'part.is_nonzero' .* branches"),

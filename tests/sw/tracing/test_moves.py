@@ -19,6 +19,11 @@ MOVES = {
     "chunk": lambda x: torch.cat(x.chunk(2, 1)[::-1], 1)[:, 2:],
     "index": lambda x: x[:, [2, 1, 0, 0]],
     "shuffle": lambda x: x.view(len(x), 2, 4, 6, 6).transpose(1, 2).reshape(x.shape),
+    "shuffle through the batch axis": lambda x: torch.cat(
+        list(x.reshape(-1, 2, 36).permute(1, 0, 2).reshape(2, len(x), 4, 6, 6)), 1
+    ),
+    "gather": lambda x: x.gather(1, torch.arange(8).flip(0)[:, None, None].expand_as(x)),
+    "rotate": lambda x: x.rot90(1, (2, 3)),
     "channel shuffle": nn.ChannelShuffle(4),
     "transpose": lambda x: x.transpose(2, 3),
     "unflatten": lambda x: x.flatten(1).view(-1, 2, 12, 12),
@@ -53,6 +58,11 @@ BLENDS = {
     "channel mean": lambda x: x.mean(1, keepdim=True),
     "channel max": lambda x: x.max(1, keepdim=True).values,
     "group sums": lambda x: x.unflatten(1, (4, 2)).sum(2),
+    "maxout": lambda x: x.unflatten(1, (4, 2)).amax(2),
+    "maximum": lambda x: torch.max(*x.chunk(2, 1)),
+    "minimum with a mean": lambda x: x.minimum(x.mean((2, 3), keepdim=True)),
+    "lerp": lambda x: x.lerp(x.flip(1), 0.3),
+    "addcmul": lambda x: x.addcmul(x, x.flip(1).sigmoid(), value=2),
     "centre": lambda x: x - x.mean((1, 2, 3), keepdim=True),
     "add a mean": lambda x: x - x.mean((2, 3), keepdim=True),
     "swish of a slice": lambda x: (y := x[:, ::2]) * y.sigmoid(),
@@ -171,6 +181,25 @@ def test_a_curve_is_one_table(curve):
 def test_the_host_does_a_closing_activation(ending):
     model, error = difference(nn.Sequential(binary_conv(3, 4, 3), ending), torch.randn(16, 3, 8, 8))
     assert stages(model) == {"0": ["Conv"]} and error < 1e-6
+
+
+def test_a_closing_softmax_may_be_transposed():
+    net = Net(lambda n, x: n.conv(x).softmax(1).permute(0, 2, 3, 1), conv=binary_conv(3, 4, 3))
+    model, error = difference(net, torch.randn(16, 3, 8, 8))
+    assert stages(model) == {"conv": ["Conv"]} and error < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(3, 6, 5, 7), (90, 7)])
+def test_a_yolo_head_is_not_flattened(shape, tmp_path):
+    def forward(n, x):
+        return n.conv(x).unflatten(1, (3, 7)).permute(0, 1, 3, 4, 2).reshape(-1, *shape)
+
+    x = torch.randn(16, 3, 6, 5)
+    model, error = difference(Net(forward, conv=nn.Conv2d(3, 21, 1)), x)
+    assert error < 0.02 and max(kind.channels for kind in model.types.values()) == 21
+    model.save(tmp_path / "head.bml")
+    got = bitmill.cpu.Engine(bitmill.load(tmp_path / "head.bml"))(x)
+    assert np.array_equal(got, bitmill.golden.Engine(model)(x))
 
 
 def test_heads_of_several_sizes_joined_into_one_output():
