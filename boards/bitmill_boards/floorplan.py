@@ -93,7 +93,7 @@ def _at(site: str) -> tuple[int, int]:
 
 
 def _pins(top: Module, survey: Module) -> dict[int, str]:
-    """Return the site of each net that is a port's."""
+    """The site of each net that is a port's."""
     buffers = {name.partition("$")[0]: cell for name, cell in survey["cells"].items()}
     return {
         net: _site(buffers[f"{name}[{index}]" if port["bits"][1:] else name])
@@ -104,10 +104,7 @@ def _pins(top: Module, survey: Module) -> dict[int, str]:
 
 
 def stiffness(cells: Sequence[Any], blocks: Sequence[int], pins: Sequence[int]) -> Floats:
-    """Return the stiffness matrix of the blocks and then the pins.
-
-    A block of −1 is an empty site.
-    """
+    """The stiffness matrix of the blocks and then the pins. A block of −1 is an empty site."""
     ends: dict[int, list[int]] = defaultdict(list)
     for index, cell in enumerate(cells):
         for port, nets in cell["connections"].items():
@@ -140,7 +137,7 @@ def stiffness(cells: Sequence[Any], blocks: Sequence[int], pins: Sequence[int]) 
 
 
 def anneal(springs: Floats, points: Floats, kinds: NDArray[Any], seed: int) -> NDArray[np.intp]:
-    """Return, for each block, the index of its site. Only blocks of one kind change places."""
+    """For each block, the index of its site. Only blocks of one kind change places."""
     count, random = len(kinds), np.random.default_rng(seed)
     order, at = np.arange(count), points @ [1, 1j]
     force, own = springs @ at, springs.diagonal()
