@@ -37,7 +37,7 @@ class PixelCodes:
         )
         quantized = every_pair.quantize(np.tile(values, len(quantizers))).reshape(len(values), -1)
         codes, table = np.unique(quantized.T, axis=0, return_inverse=True)
-        order = _stream_order(model)
+        order = stream_order(model)
         tables = table.ravel()[np.resize(quantizer, order.size) * colours + order % colours]
         periods = (x for x in range(1, order.size + 1) if order.size % x == 0)
         period = next(x for x in periods if (tables.reshape(-1, x) == tables[:x]).all())
@@ -48,7 +48,7 @@ class PixelCodes:
         )
 
 
-def _stream_order(model: Model) -> NDArray[np.intp]:
+def stream_order(model: Model) -> NDArray[np.intp]:
     """For each element on the stream, its place in an image."""
     edge, layout = model.input, Layout.of(model.input)
     places = np.arange(edge.type.size).reshape(layout.shape)

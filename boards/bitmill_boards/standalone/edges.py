@@ -10,12 +10,13 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from bitmill.batches import Layout, pixel_values
 from bitmill.errors import BitmillError
-from bitmill.model import INPUT, Conv, Input, Layer, Model, Output, Weights
+from bitmill.model import INPUT, Conv, Layer, Model, Output, Weights
 from bitmill.prediction import class_count
 from bitmill.support.record import Record
 from bitmill_boards.standalone.gateware.outputs import score_digits
 from bitmill_hw.compiler.lowering import flat_input
 from bitmill_hw.compiler.packing import signed_bits
+from bitmill_hw.integer_edges import PixelCodes, stream_order
 
 
 class Format(Record):
@@ -61,18 +62,11 @@ class Edges:
         self.model, self._layout = model, Layout.of(model.input)
         self.layers = list(dict.fromkeys(output.layer for output in model.outputs))
         """Those whose values make an answer, in order."""
-        # For each integer that the first layer reads, as [channel, y, x], its place in the raster.
-        edge, places = model.input, np.arange(model.input.type.size).reshape(self._layout.shape)
-        source = np.moveaxis(places, -1, 0) if self._layout.channels_first else places
-        source = source.reshape(edge.source_shape)
-        self._places = (np.moveaxis(source, -1, 0) if edge.channels_last else source).reshape(
-            edge.shape
-        )
 
     @cached_property
     def core_model(self) -> Model:
         """One with the same integers, which a core takes in raster order, a sample at a time."""
-        model, order = self.model, np.moveaxis(self._places, 0, -1).ravel()
+        model, order = self.model, stream_order(self.model)
         layers = model.layers
         if not np.array_equal(order, np.arange(len(order))):
             if not flat_input(model):
@@ -88,16 +82,9 @@ class Edges:
     @cached_property
     def codes(self) -> NDArray[np.uint8]:
         """``[table, sample]``: a table for each colour if that will do, or else for each place."""
-        edge, colours = self.model.input, self._layout.shape[2]
-        channels = np.empty(edge.type.size, int)
-        channels[self._places] = np.arange(edge.shape[0])[:, None, None]
-        shape = edge.shape[0], 256, colours
-        probe = Input(
-            **dict(edge) | {"shape": shape, "source_shape": shape, "channels_last": False}
-        )
-        floats = np.broadcast_to(pixel_values(self.model), (1, *shape))
-        codes = (probe.quantize(floats)[0] - edge.encoding.low) // edge.encoding.step
-        tables = codes.astype(np.uint8)[channels, :, np.arange(len(channels)) % colours]
+        pixels, colours = PixelCodes.of(self.model), self._layout.shape[2]
+        on_stream = np.argsort(stream_order(self.model))
+        tables = pixels.codes.astype(np.uint8)[pixels.tables[on_stream % len(pixels.tables)]]
         alike = (tables.reshape(-1, colours, 256) == tables[:colours]).all()
         return tables[:colours] if alike else tables
 
