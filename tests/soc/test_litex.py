@@ -82,6 +82,8 @@ def test_the_cores_memory_is_taken_from_the_processor(cores, tmp_path):
             add_accelerator(soc, folder / "ear", wanted)
     add_accelerator(soc, folder / "ear", 100)
     assert (ram.size, soc.constants["EAR_DRAM_BASE"]) == (size - 4096, top - 4096)
+    assert soc.constants["EAR_DRAM_SIZE"] == 4096
+    soc.constants["EAR_DRAM_SIZE"] = 64  # this small model may fit in the one page
     check = [*litex_soc.compiler(soc, tmp_path), f"-I{folder}", "-fsyntax-only", FIRMWARE]
     errors = subprocess.run(check, capture_output=True, text=True).stderr
     assert "as memory_bytes" in errors and "no core named eye" in errors
