@@ -12,7 +12,7 @@ from typing import Any
 
 from bitmill.errors import BitmillError
 from bitmill.support import files
-from bitmill_boards import families
+from bitmill_boards import families, sources
 from bitmill_boards.bitstream import build
 from bitmill_boards.board import Board
 from bitmill_boards.catalogue import marks
@@ -50,7 +50,7 @@ def loader_command(
 ) -> list[str]:
     """The loader with the options that choose this board, once its bitstream has been built."""
     board, family = target.board, families.of(target.board)
-    by_hand = f"Or program '{target.bitstream}' with another tool, and deploy again."
+    by_hand = _by_hand(target)
     built_in = (board.loader or board.cable) and (
         board.bridge.programs if board.bridge else board.host == "uart"
     )
@@ -76,6 +76,17 @@ def loader_command(
         build(target.folder, progress)
     command = [LOADER, *(["--board", board.loader] if board.loader else [])]
     return command + (["--cable", cable] if cable else _select(board, port))
+
+
+def _by_hand(target: BoardDesign) -> str:
+    if not target.standalone:
+        return f"Or program '{target.bitstream}' with another tool, and deploy again."
+    store = target.standalone.store
+    model = f", and put the {sources.IMAGE_FILE} of `bitmill compile` {store}"
+    return (
+        f"Or run `bitmill build`, program '{target.bitstream}' with another tool"
+        f"{model if store.kind == 'flash' else ''}."
+    )
 
 
 @contextmanager

@@ -138,6 +138,8 @@ def frames_showing(
 ) -> tuple[list[str], NDArray[np.uint8]]:
     """The images in some files and folders, and frames whose windows they fill, for `power_up`."""
     standalone = StandaloneDesign.load(design).standalone
+    if missing := [path for path in paths if not path.exists()]:
+        raise BitmillError(f"'{missing[0]}' does not exist. Give an image, or a folder of them.")
     names = [x for path in paths for x in (images.find(path) if path.is_dir() else [str(path)])]
     height, width, colours = _shape(standalone)
     if not names or colours not in (1, 3):

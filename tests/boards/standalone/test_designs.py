@@ -125,6 +125,8 @@ def test_virtual_board_shows_images_to_a_board_without_a_camera(command, with_ua
     assert answers == golden_answers(classifier(), images)
     watched = bitmill_sim.power_up(with_uart.folder, images, stuck_bits=4)
     assert not watched.answers and watched.leds[0]
+    absent = command("virtual-board", with_uart.folder, "--inputs", tmp_path / "photos")
+    assert "does not exist" in absent.err
     assert "serves no host" in command("virtual-board", with_uart.folder).err
 
 

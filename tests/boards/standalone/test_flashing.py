@@ -75,6 +75,12 @@ def test_a_protected_or_small_flash_is_found_out(with_camera, flash, protected):
         bitmill_boards.deploy(classifier(), with_camera.folder, cable="ft2232")
 
 
+def test_without_the_loader_the_advice_says_where_the_model_goes(with_camera, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(BitmillError, match=r"bitmill_model.bin .* in flash at 0x100000\.$"):
+        bitmill_boards.deploy(classifier(), with_camera.folder)
+
+
 def test_a_model_that_does_not_fit_writes_nothing(with_camera, flash):
     with pytest.raises(BitmillError, match="Generate a design for the model"):
         bitmill_boards.deploy(
