@@ -3,7 +3,7 @@
     python bench/standalone.py camera [--build]   an iCEBreaker from power-up, on MNIST digits
     python bench/standalone.py ulx3s [MODEL] [--array RxCxL] [--no-area]   beside the hosted design
 
-`camera` reads mnist.npz in $BITMILL_DATA, or downloads MNIST. boards.md has the results.
+`camera` reads mnist.npz in $BITMILL_DATA, or downloads MNIST. docs/standalone.md has the results.
 """
 
 import argparse
@@ -72,18 +72,20 @@ def ulx3s(arguments, folder):
         bitmill_sim.simulate(model, hosted.folder, samples=FRAMES),
         bitmill_sim.simulate_standalone(model, alone, samples=FRAMES),
     )
-    figures = {
-        "cycles a frame, simulated": [report.cycles_per_frame for report in reports],
-        "latency, simulated": [report.latency_cycles for report in reports],
-    }
+    print(f"| {arguments.model}, {array} | hosted | stand-alone | |\n|---|--:|--:|--:|")
+    within = [
+        compare("cycles a frame, simulated", *(x.cycles_per_frame for x in reports)),
+        compare("latency, simulated", *(x.latency_cycles for x in reports)),
+    ]
     if arguments.area:
         targets = hosted, bitmill_boards.BoardDesign.load(alone)
-        figures["LUTs, packed"] = [measure(target)[0] for target in targets]
-    print(f"| {arguments.model}, {array} | hosted | stand-alone | |\n|---|--:|--:|--:|")
-    for name, (theirs, ours) in figures.items():
-        print(f"| {name} | {theirs:,.0f} | {ours:,.0f} | {ours / theirs - 1:+.1%} |")
-    within = all(ours <= (1 + MOST_EXTRA) * theirs for theirs, ours in figures.values())
-    return within and all(report.bit_exact for report in reports)
+        within.append(compare("LUTs, packed", *(measure(target)[0] for target in targets)))
+    return all(within) and all(report.bit_exact for report in reports)
+
+
+def compare(name, hosted, alone):
+    print(f"| {name} | {hosted:,.0f} | {alone:,.0f} | {alone / hosted - 1:+.1%} |", flush=True)
+    return alone <= (1 + MOST_EXTRA) * hosted
 
 
 if __name__ == "__main__":
