@@ -13,6 +13,7 @@ from bitmill.model import (
     Layer,
     Model,
     Output,
+    Select,
     SumPool,
     odd,
     signed,
@@ -156,6 +157,16 @@ CORNERS = [
 @pytest.mark.parametrize("make", CORNERS)
 def test_corner_cases_are_exact(device, make):
     designs.assert_every_layer(device, *make())
+
+
+def test_the_rows_above_a_crop_need_no_room():
+    builder = Builder(3, (4, 200, 6), unsigned(4))
+    builder.layer(builder.conv(4, (1, 1), signed(3)), affine=signed(8))
+    builder.layer(Select(rows=np.arange(151, 190), columns=np.arange(1, 5)))
+    builder.layer(builder.conv(3, (3, 3), signed(3)))
+    with designs.running(designs.EXTERNAL, stalls=0.5) as simulator:
+        device = Device(designs.EXTERNAL, simulator)
+        designs.assert_every_layer(device, builder.model(), builder.x)
 
 
 def test_a_sum_over_long_rows_of_the_widest_values_is_exact():

@@ -58,7 +58,9 @@ def in_bands(steps: Sequence[Work], count: int, alignment: Mapping[Work, int]) -
                 oldest[held] = np.minimum(oldest.get(held, first), first)
 
     written = {held: progress[work] for work in steps for held in work.writes}
-    progress |= {held: wanted[held.tensor] for held in oldest if held not in written}
+    for held in (x for x in oldest if x not in written):
+        # The rows above a crop are never loaded, so they need no room in the ring.
+        progress[held] = np.maximum(wanted[held.tensor], oldest[held][0])
     lines, passages = {}, [work for work in steps if isinstance(work, Passage)]
     for held in written | oldest:
         done = written[held] if held in written else progress[held]
