@@ -10,6 +10,7 @@ import hashlib
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ import bitmill
 from bitmill.model import DepthToSpace, Select
 from bitmill.support import files
 from bitmill_boards import find_board, plan
-from bitmill_hw import compile_model, predict
+from bitmill_hw import compile_model, predict, size_design
+from bitmill_hw.budget import external_memory
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "bench" / "cpu")]
@@ -78,7 +80,10 @@ def cycles(names):
     passed = True
     for name in names:
         model = converted(name)[0]
-        program = compile_model(model, plan.size_for(find_board(BOARD), [model]))
+        budget = plan.budget(find_board(BOARD))
+        if name == "vgg16":  # Its weights are twice the memory that the board sets aside.
+            budget = replace(budget, backing=external_memory())
+        program = compile_model(model, size_design([model], budget=budget))
         costs = predict(model, program)
         moves = sum(x.cycles for x in costs if only_moves(model.layer(x.name)))
         added = moves / (sum(x.cycles for x in costs) - moves)
