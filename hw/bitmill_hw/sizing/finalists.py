@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ MOST_FITTINGS = 16
 _MOST_INSTRUCTIONS = 9000
 """Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _DOUBT, _DOUBT_ON_CHIP = 0.12, 0.04
-"""How much better than its estimate a shape may turn out, unless its like has been planned."""
+"""How much better than its estimate a shape may turn out, unless its like has been planned.
+Rows decide most of what leaves the chip, so a finalist with as many halves the first."""
 _MOST_ERROR = 1.15
 """A shape that is slower still has just missed some memory's limit."""
 _NEARLY = 1.01
@@ -114,14 +116,19 @@ class Finalists:
     def _hopes(self) -> dict[int, list[float]]:
         """The cycles that each shape in the queue might take, going by the finalists like it."""
         alike = {_kind(x.estimate.shape): x.error for x in reversed(self._found)}
-        usual = {}
-        for whole, doubt in (True, _DOUBT_ON_CHIP), (False, _DOUBT):
-            errors = [x.error for x in self._found if x.estimate.whole == whole]
+
+        @cache
+        def usual(whole: bool, rows: int) -> float:
+            kin = [x for x in self._found if x.estimate.whole == whole]
+            closer = [x for x in kin if x.estimate.shape.rows == rows and not whole]
+            doubt = _DOUBT_ON_CHIP if whole else _DOUBT / 2 if closer else _DOUBT
             # A rate that is asked for must be reached, so there hope is of no use.
-            usual[whole] = fmean(errors or [1]) * (1 - doubt * (not self._goal.cycles))
+            hope = 1 if self._goal.cycles else 1 - doubt
+            return hope * fmean([x.error for x in closer or kin] or [1])
+
         hopes = {}
         for place, estimate in enumerate(self._queue):
-            error = alike.get(_kind(estimate.shape), usual[estimate.whole])
+            error = alike.get(_kind(estimate.shape), usual(estimate.whole, estimate.shape.rows))
             error *= _SUSPICION ** self._refused[estimate.shape.frame]
             hopes[place] = [error * cycles for cycles in estimate.cycles]
         return hopes
