@@ -46,6 +46,7 @@ def budget(board: Board, luts: int | None = None, shell: ShellOf = links.of) -> 
         multipliers=board.multipliers,
         bus_bits=board.bus_bits,
         backing=memory.backing(),
+        routable=max(1, int(board.luts * board.fill) - taken.luts),
     )
 
 

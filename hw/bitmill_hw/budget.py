@@ -27,6 +27,8 @@ class Budget:
     backing: Backing | None = None
     needs_backing: bool = False
     """Otherwise the backing store is left out of a design that can do without it."""
+    routable: int | None = None
+    """The LUTs that leave room to route, where each multiplier's wires count as some."""
 
     @property
     def blocks(self) -> float | None:
@@ -41,9 +43,11 @@ class Budget:
         return replace(self, bus_bits=bits, backing=backing)
 
     def _needs(self, used: Area) -> list[tuple[float, str, float, float]]:
+        wired = used.luts + used.multipliers * FABRICS[self.family].multiplier_wiring
         needs = (
             ("KiB of block RAM", used.memory_kib, self.memory_kib),
             ("LUTs", used.luts, self.luts),
+            ("LUTs' worth of wiring", wired, self.routable if wired > used.luts else None),
             ("multipliers", used.multipliers, self.multipliers),
         )
         return [

@@ -101,6 +101,8 @@ class Fabric:
     """Whether synthesis takes blocks two at a time, once a RAM needs more than one."""
     bare_multipliers: bool = False
     """Whether synthesis leaves a hard multiplier's registers outside it."""
+    multiplier_wiring: int = 0
+    """The LUTs that would crowd the router as much as one hard multiplier does."""
     gates_in_adders: bool = False
     """Whether the LUTs of a carry chain can also hold the gates before it."""
 
@@ -151,7 +153,16 @@ class Fabric:
 _BLOCK_18K = ((512, 36), (1024, 18), (2048, 9), (4096, 4), (8192, 2), (16384, 1))
 _BLOCK_4K = ((256, 16), (512, 8), (1024, 4), (2048, 2))
 FABRICS: dict[Family, Fabric] = {
-    "ecp5": Fabric(Logic(1.2, 0.6, 1.0, 0), 1.15, 7, 16384, _BLOCK_18K, 18, bare_multipliers=True),
+    "ecp5": Fabric(
+        Logic(1.2, 0.6, 1.0, 0),
+        1.15,
+        7,
+        16384,
+        _BLOCK_18K,
+        18,
+        bare_multipliers=True,
+        multiplier_wiring=40,
+    ),
     # A Gowin's LUT RAM takes a whole tile, flip-flops and all, and only one tile in four can.
     "gowin": Fabric(
         Logic(1.2, 0.65, 1.05, 0), 1.2, 5.5, 16384, _BLOCK_18K, 18, bare_multipliers=True
