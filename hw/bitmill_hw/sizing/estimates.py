@@ -33,8 +33,9 @@ _RING_LUTS = 30
 _EXPOSED = 0.15
 """The share of transfers, or of computing, that the other fails to hide."""
 _UNHIDDEN = 0.45
-_SPILLED = 0.35
-"""The share of large tensors that shared bands fail to keep on chip."""
+_RING_LINES, _MOST_SPILLED = 8, 0.6
+"""A large tensor leaves the chip where shared bands end. They end the sooner, the more of its
+memory so many of its lines take."""
 _CROWDED, _OVERFULL = 0.4, 10
 _BANDS = 2
 """For a tensor as large as its memory."""
@@ -325,7 +326,8 @@ class Estimator:
                     each = budget.bus_bits // tensor.type.encoding.bits
                     # A chunk is at most a slot. Codes seldom leave, as they are made from values.
                     each = each if memory == Memory.CODES else min(each, machine.design.channels)
-                    beats += round(_SPILLED * tensor.type.size / each)
+                    ring = _RING_LINES * words / tensor.height / depths[memory]
+                    beats += round(min(_MOST_SPILLED, ring) * tensor.type.size / each)
             again, instructions = _cut_up(load, machine, depths)
             beats, computing = beats + again, computing + instructions * _CHUNK_CYCLES
             moving += beats * max(1, budget.backing.cycles_per_beat)
