@@ -20,7 +20,7 @@ _MOST_INSTRUCTIONS = 9000
 """Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _DOUBT, _DOUBT_ON_CHIP = 0.12, 0.04
 """How much better than its estimate a shape may turn out, unless its like has been planned.
-Rows decide most of what leaves the chip, so a finalist with as many halves the first."""
+A slot's size decides most of what leaves the chip, so a finalist with the same halves the first."""
 _MOST_ERROR = 1.15
 """A shape that is slower still has just missed some memory's limit."""
 _NEARLY = 1.01
@@ -32,7 +32,7 @@ _SUSPICION = 1.03
 _MOST_REFUSALS = 12
 """After so many, with no success, the smallest shapes are tried."""
 _WORTH_A_TRY = 1.04
-_FORGONE = 1.08
+_FORGONE = 1.05
 """Of the designs that are within this of the quickest, the one that does most for its area wins."""
 
 
@@ -47,9 +47,10 @@ class Finalist(NamedTuple):
         return min(_MOST_ERROR, geometric_mean(self.cycles) / geometric_mean(self.estimate.cycles))
 
 
-def _kind(shape: Shape) -> tuple[int, ...]:
-    """Shapes of one kind tend to miss their estimates alike, however their lanes are grouped."""
-    return shape.rows, shape.channels, shape.columns, shape.array.lanes
+def _foretells(planned: Shape, other: Shape) -> bool:
+    """Whether `other` will miss its estimate as `planned` did. More groups only cost memory."""
+    ours, theirs = ((x.slot, x.columns, x.groups * x.group_lanes) for x in (planned, other))
+    return ours == theirs and planned.groups <= other.groups
 
 
 class Finalists:
@@ -115,12 +116,11 @@ class Finalists:
 
     def _hopes(self) -> dict[int, list[float]]:
         """The cycles that each shape in the queue might take, going by the finalists like it."""
-        alike = {_kind(x.estimate.shape): x.error for x in reversed(self._found)}
 
         @cache
-        def usual(whole: bool, rows: int) -> float:
+        def usual(whole: bool, slot: tuple[int, int]) -> float:
             kin = [x for x in self._found if x.estimate.whole == whole]
-            closer = [x for x in kin if x.estimate.shape.rows == rows and not whole]
+            closer = [x for x in kin if x.estimate.shape.slot == slot and not whole]
             doubt = _DOUBT_ON_CHIP if whole else _DOUBT / 2 if closer else _DOUBT
             # A rate that is asked for must be reached, so there hope is of no use.
             hope = 1 if self._goal.cycles else 1 - doubt
@@ -128,7 +128,8 @@ class Finalists:
 
         hopes = {}
         for place, estimate in enumerate(self._queue):
-            error = alike.get(_kind(estimate.shape), usual(estimate.whole, estimate.shape.rows))
+            alike = (x.error for x in self._found if _foretells(x.estimate.shape, estimate.shape))
+            error = next(alike, usual(estimate.whole, estimate.shape.slot))
             error *= _SUSPICION ** self._refused[estimate.shape.frame]
             hopes[place] = [error * cycles for cycles in estimate.cycles]
         return hopes

@@ -41,6 +41,10 @@ class Shape(NamedTuple):
         )
 
     @property
+    def slot(self) -> tuple[int, int]:
+        return self.rows, self.channels
+
+    @property
     def frame(self) -> "Shape":
         """Only what decides how a model fits the memories: the finisher and the bit array."""
         return Shape(self.rows, self.channels, self.columns, self.groups, self.group_lanes)
