@@ -52,7 +52,7 @@ class Bridge(Record):
         return _CHIPS[self.chip].fastest_baud
 
     def nearest_baud(self, baud: int) -> float:
-        """The nearest rate that the chip can make."""
+        """Return the nearest rate that the chip can make."""
         fastest = self.fastest_baud
         if bauds := _CHIPS[self.chip].bauds:
             return min(bauds, key=lambda rate: abs(rate - baud))

@@ -114,7 +114,10 @@ def _deploy_standalone(
 
 
 def _reconnect(model: Model, target: BoardDesign, port: str, seconds: float) -> Engine:
-    """A bridge that has done the programming loses its port for a moment, and a PHY its link."""
+    """Connect again.
+
+    A bridge that has done the programming loses its port for a moment, and a PHY its link.
+    """
     deadline = time.monotonic() + seconds
     while True:
         try:

@@ -37,7 +37,7 @@ def install(
     progress: Callable[[str], None],
     cable: str | None,
 ) -> tuple[Outcome, Outcome]:
-    """Returns what was done for the bitstream, and for the model. What is there already is kept."""
+    """Return what was done for the bitstream, and for the model. What is there already is kept."""
     board = target.board
     assert target.standalone
     if not board.flash:

@@ -48,7 +48,9 @@ def program_fpga(
 def loader_command(
     target: BoardDesign, port: str | None, progress: Callable[[str], None], cable: str | None
 ) -> list[str]:
-    """The loader with the options that choose this board, once its bitstream has been built."""
+    """Return the loader with the options that choose this board, once its bitstream has
+    been built.
+    """
     board, family = target.board, families.of(target.board)
     by_hand = _by_hand(target)
     built_in = (board.loader or board.cable) and (
@@ -101,7 +103,7 @@ def mentioning(backup: Path | None) -> Iterator[None]:
 
 
 def _select(board: Board, port: str | None) -> list[str]:
-    """The options that confine the loader to the board's own USB device."""
+    """Return the options that confine the loader to the board's own USB device."""
     device = _only_bridge(board) if port is None or "://" in port else _bridge_behind(board, port)
     cable = "ft4232" if device.pid == _FT4232H else board.cable
     return [*(["--cable", cable] if cable else []), *_address(device)]
@@ -120,7 +122,7 @@ def _bridge_behind(board: Board, port: str) -> Any:
 
 
 def _only_bridge(board: Board) -> Any:
-    """No serial port says which board is meant, so there must be no choice."""
+    """Find the one bridge. No serial port says which board is meant, so there must be no choice."""
     devices = {tuple(_address(x)): x for x in usb_ports() if _is_bridge(board, x)}
     if len(devices) != 1:
         raise BitmillError(
@@ -156,7 +158,7 @@ def _is_bridge(board: Board, device: Any) -> bool:
 
 
 def read_flash(board: Board, command: Sequence[str], address: int, size: int) -> bytes:
-    """The sectors that writing so many bytes from `address` may erase."""
+    """Return the sectors that writing so many bytes from `address` may erase."""
     size = (size // _SECTOR_BYTES + 1) * _SECTOR_BYTES
     with tempfile.TemporaryDirectory(prefix="bitmill-") as name:
         dump = Path(name, "flash.bin")
@@ -171,7 +173,10 @@ def read_flash(board: Board, command: Sequence[str], address: int, size: int) ->
 
 
 def save_backup(folder: Path, address: int, held: bytes) -> Path:
-    """The name has a hash, so no backup is lost, and any address other than 0."""
+    """Save a backup.
+
+    Its name has any address other than 0, and a hash, so that no backup is lost.
+    """
     place = f"at-{address:#x}-" * bool(address)
     backup = folder / f"flash-backup-{place}{hashlib.sha256(held).hexdigest()[:8]}.bin"
     files.write(backup, held)
@@ -179,7 +184,7 @@ def save_backup(folder: Path, address: int, held: bytes) -> Path:
 
 
 def write_flash(board: Board, command: Sequence[str], address: int, file: Path) -> None:
-    """The loader may exit with 0 after a failure, so read the flash back."""
+    """Write the flash, and read it back: the loader may exit with 0 after a failure."""
     _run(board, [*command, "--write-flash", *_at(address), str(file.resolve())])
 
 

@@ -213,7 +213,7 @@ def generate_standalone(
 
 
 def modelled_area(made: StandaloneDesign) -> Area:
-    """Of all that the folder holds."""
+    """Return the modelled area of all that the folder holds."""
     design = made.design
     if (made.folder / core.BOARD_FILE).exists():
         return folder.BoardDesign.load(made.folder).modelled_area()

@@ -36,22 +36,22 @@ class Shell(ABC):
 
     @abstractmethod
     def sources(self) -> tuple[str, ...]:
-        """The names of the files that go into the bitstream, beside the core's."""
+        """Return the names of the files that go into the bitstream, beside the core's."""
 
     @abstractmethod
     def files(self, design: Design) -> dict[str, str]:
-        """The contents of the files that the tools need beside the core's, by name."""
+        """Return the contents of the files that the tools need beside the core's, by name."""
 
     @abstractmethod
     def area(self) -> Area: ...
 
     @abstractmethod
     def seconds_to_move(self, sent: float, received: float) -> float:
-        """The modelled time for so many bytes each way, within a long run."""
+        """Return the modelled time for so many bytes each way, within a long run."""
 
 
 def source_names(board: Board) -> tuple[str, ...]:
-    """The files of a `Top` that go into the bitstream."""
+    """Return the files of a `Top` that go into the bitstream."""
     return sources.PLL_FILE, sources.TOP_FILE, families.of(board).constraints_file
 
 
@@ -91,7 +91,7 @@ def instantiated_core(design: Design) -> Instantiated:
 
 
 def own_modules(component: Any, name: str) -> str:
-    """Verilog without the plain modules, which the accelerator's file has already."""
+    """Return Verilog without the plain modules, which the accelerator's file has already."""
     modules = re.finditer(r"(?ms)^module .*?^endmodule\n", verilog.convert(component, name))
     return "\n".join(x[0] for x in modules if name in x[0].partition("(")[0])
 
@@ -113,7 +113,9 @@ class Top(wiring.Component):
         super().__init__({})
 
     def files(self, names: Sequence[str]) -> dict[str, str]:
-        """Its Verilog, and what the tools need to build it from the files with these names."""
+        """Return its Verilog, and what the tools need to build it from the files with
+        these names.
+        """
         board, all_verilog = self._board, [VERILOG_FILE, *(x for x in names if x.endswith(".v"))]
         return {
             sources.TOP_FILE: own_modules(self, sources.TOP) + identity.VERILOG,

@@ -35,7 +35,7 @@ def c_header(model: Model, program: Program, name: str = DEFAULT_NAME) -> str:
 
 
 def litex_header(core: str, name: str) -> str:
-    """The driver of the header `name`, for the core that a LiteX SoC knows as `core`."""
+    """Return the driver of the header `name`, for the core that a LiteX SoC knows as `core`."""
     text = renamed(_template("litex"), name)
     return text.replace("@core", core.lower()).replace("@CORE", core.upper())
 
@@ -133,7 +133,7 @@ def _float_tables(model: Model) -> list[str]:
 
 
 def _ending(output: Output) -> list[object]:
-    """The fields of ``bitmill_ending`` from `activation` on."""
+    """Return the fields of ``bitmill_ending`` from `activation` on."""
     from_axis = output.source_shape[-1 if output.axis is None else output.axis :] or (1,)
     rounding = output.rounding
     grid = (rounding.step, rounding.low, rounding.high) if rounding else (0, 0, 0)
@@ -146,7 +146,7 @@ def _ending(output: Output) -> list[object]:
 
 
 def _floats(values: NDArray[np.float32]) -> list[str]:
-    """In hexadecimal, which is exact."""
+    """Spell floats in hexadecimal, which is exact."""
     return [
         f"{value.hex()}f".replace("inff", "INFINITY").replace("0000000p", "p")
         for value in values.ravel().tolist()

@@ -49,7 +49,7 @@ class PixelCodes:
 
 
 def stream_order(model: Model) -> NDArray[np.intp]:
-    """For each element on the stream, its place in an image."""
+    """Return, for each element on the stream, its place in an image."""
     edge, layout = model.input, Layout.of(model.input)
     places = np.arange(edge.type.size).reshape(layout.shape)
     source = np.moveaxis(places, -1, 0) if layout.channels_first else places
@@ -59,7 +59,9 @@ def stream_order(model: Model) -> NDArray[np.intp]:
 
 
 def score_shift(model: Model) -> int:
-    """The fraction bits that make every output's scale and bias whole, as far as scores fit."""
+    """Return the fraction bits that make every output's scale and bias whole, as far as
+    scores fit.
+    """
     needed, largest = 0, 0.0
     for output in model.outputs:
         kind = model.types[output.layer]

@@ -94,7 +94,7 @@ def techniques(program):
         "rings": any(n < held.tensor.height for x in stages for held, n in x.rings.items()),
         "shared bands": any(len(set(work) & set(steps)) > 1 for work in banded),
         "tensors off chip": any(x.stores for x in stages),
-        "streamed tables": plan.residency.streamed,
+        "streamed tables": plan.allocation.streamed,
         "chunks of tiles": any(x.tiles.start for x in computes),
         "shortcuts in place": any(x.reuses for x in stages),
         "the input ahead": plan.head,

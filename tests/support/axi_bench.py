@@ -116,7 +116,7 @@ def infer(system, samples):
 async def a_tiled_model_runs_from_memory_at_a_base(dut):
     """AxiRam itself asserts that no burst crosses 4 KiB, and that WLAST ends each."""
     assert any(stage.stores for stage in PROGRAM.plan.body)
-    assert PROGRAM.plan.residency.streamed
+    assert PROGRAM.plan.allocation.streamed
     system = await start(dut)
     await infer(system, 2)
     assert system.sink.empty()

@@ -51,33 +51,36 @@ class Family(ABC):
     """Whether openFPGALoader can configure it only by overwriting its flash."""
 
     def longest_bitstream(self, board: Board) -> int:
-        """In bytes, or a little more."""
+        """Return the length of the longest bitstream in bytes, or a little more."""
         return 1 << 20
 
     def configuration_clock(self, level: Value) -> Instance:
-        """The cell that drives the flash's clock, where that is on no ordinary pin."""
+        """Return the cell that drives the flash's clock, where that is on no ordinary pin."""
         raise NotImplementedError
 
     @abstractmethod
     def pll_settings(self, board: Board) -> Iterator[PllSetting]:
-        """Every setting within the PLL's ranges. Of two for one frequency, the better is first."""
+        """Yield every setting within the PLL's ranges.
+
+        Of two for one frequency, the better is first.
+        """
 
     @abstractmethod
     def flow(self, board: Board) -> Flow: ...
 
     @abstractmethod
     def place_pin(self, port: str, pin: Pin) -> list[str]:
-        """The constraints for one bit of a port."""
+        """Return the constraints for one bit of a port."""
 
     def constrain_timing(self, ports: Mapping[str, Port]) -> list[str]:
         return []
 
     def oscillator_pins(self, oscillator: Pin) -> tuple[Pin, ...]:
-        """The pins that the top level must name. Most tools infer a pair's other half."""
+        """Return the pins that the top level must name. Most tools infer a pair's other half."""
         return (oscillator,)
 
     def files(self, board: Board, ports: Mapping[str, Port], verilog: list[str]) -> dict[str, str]:
-        """What the tools need beside these Verilog files, by name."""
+        """Return what the tools need beside these Verilog files, by name."""
         lines = [
             line
             for name, port in ports.items()

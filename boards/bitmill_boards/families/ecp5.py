@@ -24,7 +24,10 @@ class Ecp5(Family):
     }  # fmt: skip
 
     def pll_settings(self, board: Board) -> Iterator[PllSetting]:
-        """Within LiteX's ranges. Like it, this lets an oscillator of 8 to 10 MHz in undivided."""
+        """List the settings within LiteX's ranges.
+
+        Like it, this lets an oscillator of 8 to 10 MHz in undivided.
+        """
         least, best, most = _VCO_MHZ
         oscillator = board.oscillator_mhz
         loops = [
@@ -109,7 +112,7 @@ def _delay(ns: float, source: Any, sink: Any) -> Instance:
 
 
 def ddr_input(m: Module, pad: Any, clock: Value, delay_ns: float) -> tuple[Signal, Signal]:
-    """What a pad held at a rising edge, and at the falling edge after it."""
+    """Return what a pad held at a rising edge, and at the falling edge after it."""
     late, rising, falling = (Signal(len(pad)) for _ in range(3))
     for bit in range(len(pad)):
         m.submodules += _delay(delay_ns, pad[bit], late[bit])

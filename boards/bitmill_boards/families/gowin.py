@@ -21,7 +21,7 @@ class Gowin(Family):
     }  # fmt: skip
 
     def pll_settings(self, board: Board) -> Iterator[PllSetting]:
-        """Within LiteX's ranges."""
+        """List the settings within LiteX's ranges."""
         ports = {
             "CLKIN": "oscillator", "CLKOUT": "clock", "LOCK": "locked",
             **dict.fromkeys(("RESET", "RESET_P", "CLKFB"), "1'b0"),

@@ -19,7 +19,7 @@ class Ice40(Family):
     loads_through_flash = True
 
     def pll_settings(self, board: Board) -> Iterator[PllSetting]:
-        """Within icepll's ranges."""
+        """List the settings within icepll's ranges."""
         kind, source = ("PAD", "PACKAGEPIN") if board.pll_pad else ("CORE", "REFERENCECLK")
         ports = {
             source: "oscillator", "PLLOUTGLOBAL": "clock", "LOCK": "locked",

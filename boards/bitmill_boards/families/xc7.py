@@ -24,7 +24,7 @@ class _Script(Template):
 
 
 def vivado_script(name: str, **values: object) -> str:
-    """One of the templates, filled in."""
+    """Return one of the templates, filled in."""
     templates = resources.files("bitmill_boards") / "templates"
     finish = (templates / "finish.tcl").read_text().rstrip()
     return _Script((templates / f"{name}.tcl").read_text()).substitute(values, finish=finish)
@@ -35,7 +35,10 @@ class Xc7(Family):
     defaults: ClassVar = {"clock_mhz": 100, "fill": 0.7}
 
     def pll_settings(self, board: Board) -> Iterator[PllSetting]:
-        """Within the ranges of the slowest speed grade. Only an MMCM takes a slow oscillator."""
+        """List the settings within the ranges of the slowest speed grade.
+
+        Only an MMCM takes a slow oscillator.
+        """
         ports = {
             "CLKIN1": "oscillator", "CLKOUT0": "unbuffered", "LOCKED": "locked",
             "CLKFBOUT": "feedback", "CLKFBIN": "feedback", "RST": "1'b0", "PWRDWN": "1'b0",

@@ -55,11 +55,13 @@ class Link(top.Shell):
     def connect(self, port: str | None, folder: Path, design: Design) -> Connection: ...
 
     def host_files(self, design: Design, models: Sequence[Model]) -> dict[str, str]:
-        """By name, the files with which a host that lacks bitmill runs these models."""
+        """Return, by name, the files with which a host that lacks bitmill runs these models."""
         return {}
 
     def is_virtual(self, port: str) -> bool:
-        """Whether a port leads to this computer, so that programming a board cannot help it."""
+        """Return whether a port leads to this computer, so that programming a board
+        cannot help it.
+        """
         return False
 
 

@@ -35,7 +35,9 @@ _NO_BOARD = errno.ECONNREFUSED, errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETU
 
 
 def parse_port(port: str) -> tuple[str, int]:
-    """The IP address and the UDP port that ``udp://ADDRESS`` or ``udp://ADDRESS:PORT`` names."""
+    """Return the IP address and the UDP port that ``udp://ADDRESS`` or ``udp://ADDRESS:PORT``
+    names.
+    """
     try:
         url = urlsplit(port)
         if url.scheme != "udp" or not url.hostname or url.path.strip("/"):

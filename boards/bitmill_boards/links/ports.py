@@ -33,7 +33,7 @@ def usb_ports() -> list[Any]:
 
 
 def serial_ports() -> list[str]:
-    """The USB serial ports of this computer, each with its description."""
+    """Return the USB serial ports of this computer, each with its description."""
     return [f"{port.device} ({port.description})" for port in usb_ports()]
 
 

@@ -77,7 +77,7 @@ class Pynq(Link):
         return SshTransport(port, folder, bitstream)
 
     def _dividers(self) -> tuple[int, int]:
-        """The two that make the board's clock from the I/O PLL that PYNQ boots with."""
+        """Return the two that make the board's clock from the I/O PLL that PYNQ boots with."""
         mhz, pairs = self.board.clock_mhz, product(range(1, 64), repeat=2)
         second, first = min(pairs, key=lambda pair: abs(_IO_PLL_MHZ / (pair[0] * pair[1]) - mhz))
         if abs((nearest := _IO_PLL_MHZ / (first * second)) - mhz) > 1e-3:
@@ -106,7 +106,10 @@ class _OnTheBoard(pynq_driver.Accelerator):
 
 
 def _overlay(design: Design) -> str:
-    """The core with the clock and reset that IP integrator expects. It infers buses by name."""
+    """Return the core with the clock and reset that IP integrator expects.
+
+    It infers buses by name.
+    """
     signature = core_signature(design)
     ports = {
         "_".join(map(str, path)): ("input" if member.flow == In else "output", len(value))

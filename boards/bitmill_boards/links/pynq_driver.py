@@ -158,7 +158,10 @@ class Accelerator:
         return self._core
 
     def _end_job(self) -> None:
-        """One that was interrupted must take no more input, and write to no more memory."""
+        """End the job.
+
+        One that was interrupted must take no more input, and write to no more memory.
+        """
         deadline = time.monotonic() + _GRACE_SECONDS
         if self.status("busy"):
             self.write(self.registers["COMMAND"], self.commands["reset"])

@@ -19,7 +19,7 @@ from bitmill_hw.design import Design
 
 
 def settings(board: Board, design: Design) -> dict[str, Any]:
-    """What the driver's `Accelerator` must know."""
+    """Return what the driver's `Accelerator` must know."""
     return {
         "clock_mhz": board.clock_mhz,
         "design": design.hash,
@@ -43,7 +43,7 @@ def driver_file(board: Board, design: Design, models: Sequence[Model]) -> str:
 
 
 def _described(model: Model, design: Design) -> dict[str, Any]:
-    """What the driver's `Network` must know, as plain values."""
+    """Return what the driver's `Network` must know, as plain values."""
     program, edge, layout = compile_model(model, design), model.input, Layout.of(model.input)
     sizes = [packed.size // program.batch for packed in program.outputs.values()]
     starts = dict(zip(program.outputs, accumulate(sizes, initial=0), strict=False))

@@ -41,7 +41,7 @@ class Network:
         self.accelerator.close()
 
     def __call__(self, x: Any) -> Any:
-        """The outputs for uint8 images, as ``[sample, y, x, channel]``, or for one image.
+        """Return the outputs for uint8 images, as ``[sample, y, x, channel]``, or for one image.
 
         A model that does not say how pixels become its input takes floats, as `from_floats` does.
         """
@@ -60,7 +60,9 @@ class Network:
         return self.from_floats(floats.reshape(-1, *self._model["input"]["source_shape"]))
 
     def from_floats(self, x: Any) -> Any:
-        """The outputs for a batch of the source network's own input; a tuple if it has several."""
+        """Return the outputs for a batch of the source network's own input; a tuple if it has
+        several.
+        """
         model, x = self._model, np.asarray(x)
         if x.dtype.kind != "f" or not np.isfinite(x.astype(np.float32)).all():
             raise DriverError(f"the model takes finite floats, and this input is {x.dtype}.")
@@ -73,7 +75,9 @@ class Network:
         return results[0] if len(results) == 1 else results
 
     def _pack(self, x: Any) -> Any:
-        """A row of bytes for each sample of some whole batches: its codes, in raster order."""
+        """Return a row of bytes for each sample of some whole batches: its codes, in
+        raster order.
+        """
         edge, batch = self._model["input"], self._model["batch"]
         x = (np.moveaxis(x, -1, 1) if edge["channels_last"] else x).reshape(-1, *edge["shape"])
         codes = np.zeros((len(x) + -len(x) % batch, *x.shape[2:], x.shape[1]), np.uint8)
@@ -126,7 +130,7 @@ def _batch(x: Any, shapes: list[tuple[int, ...]]) -> Any:
 
 
 def _unpack(replies: Any, edge: dict[str, Any]) -> Any:
-    """One output, as the source network gives it. Each step rounds to float32."""
+    """Return one output, as the source network gives it. Each step rounds to float32."""
     channels, height, width = edge["shape"]
     octets = replies[:, edge["start"] :][:, : channels * height * width * edge["bits"] // 8]
     values = np.ascontiguousarray(octets).view(f"<i{edge['bits'] // 8}")

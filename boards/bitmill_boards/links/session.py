@@ -245,11 +245,14 @@ class Session:
         return bool(reply.flags & _OBEYED) and self._accepted == self._sent
 
     def _waiting(self, reply: _Reply) -> int:
-        """The bytes that were in the board's inbox when it made this reply."""
+        """Return the bytes that were in the board's inbox when it made this reply."""
         return (self._accepted - reply.consumed * self._sizes.beat) % (2 * self._sizes.inbox)
 
     def _go_back(self) -> None:
-        """The board passes over all that follows a loss. Shorter packets are lost less often."""
+        """Send again.
+
+        The board passes over all that follows a loss. Shorter packets are lost less often.
+        """
         self._resends += 1
         if self._resends > _MOST_RESENDS:
             raise self._too_noisy()

@@ -10,14 +10,14 @@ _CODES = (
 
 
 def encode(packet: bytes) -> bytes:
-    """The bytes of a packet, up to and including its delimiter."""
+    """Return the bytes of a packet, up to and including its delimiter."""
     for special, code in _CODES:
         packet = packet.replace(special, code)
     return packet + DELIMITER
 
 
 def decode(encoded: bytes) -> bytes:
-    """The packet that came between two delimiters."""
+    """Return the packet that came between two delimiters."""
     for special, code in reversed(_CODES):
         encoded = encoded.replace(code, special)
     return encoded

@@ -26,7 +26,7 @@ _TIMER_STEPS = 16
 
 
 def bit_cycles(board: Board) -> Fraction:
-    """The length of a bit on the board's UART."""
+    """Return the length of a bit on the board's UART."""
     return Fraction(board.clock_mhz * 1e6 / board.baud).limit_denominator(_TIMER_STEPS)
 
 

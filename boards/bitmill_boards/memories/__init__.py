@@ -17,5 +17,5 @@ def of(board: Board) -> Memory:
 
 
 def used_by(board: Board, design: Design) -> Memory:
-    """The board's memory, unless the design does without it."""
+    """Return the board's memory, unless the design does without it."""
     return of(board) if design.backing else Memory(board)

@@ -21,11 +21,11 @@ class Memory:
         return ""
 
     def backing(self) -> Backing | None:
-        """What the core is told of it."""
+        """Return what the core is told of it."""
         return None
 
     def area(self) -> Area:
-        """What it takes in the top level."""
+        """Return what it takes in the top level."""
         return Area(0, 0, 0, 0)
 
     def ports(self) -> dict[str, Port]:

@@ -48,7 +48,7 @@ class Clocking(NamedTuple):
 
     @property
     def read_latency(self) -> int:
-        """From a command at the controller to its data there."""
+        """The cycles from a command at the controller to its data there."""
         return CAS_LATENCY + 1 + self.inverted
 
 

@@ -20,7 +20,7 @@ _ROUNDING = 2.0**-22
 
 @dataclass(frozen=True)
 class Answer:
-    """One frame's."""
+    """The answer for one frame."""
 
     values: tuple[int, ...]
     """Each distinct output's integers, in raster order."""
@@ -29,7 +29,7 @@ class Answer:
 
     @classmethod
     def parse(cls, line: bytes) -> Self:
-        """From a line on the UART."""
+        """Parse a line from the UART."""
         if not (found := _LINE.fullmatch(line)):
             raise MismatchError(f"the board sent {line[:60]!r}, which is not an answer.")
         words = (bytes.fromhex(word) for word in found[1].decode().split())

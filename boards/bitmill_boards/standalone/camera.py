@@ -43,13 +43,13 @@ class Axis(NamedTuple):
         return self.start + (self.pitch - self.box) // 2
 
     def indices(self) -> NDArray[np.int64]:
-        """``[box, pixel]``."""
+        """Return the pixels' indices, as ``[box, pixel]``."""
         corners = self.first + np.arange(self.boxes) * self.length // self.boxes
         return corners[:, None] + np.arange(self.box)
 
 
 def widened(value: NDArray[np.int64], bits: int) -> NDArray[np.int64]:
-    """A colour of 5 or 6 bits in 8, with its top bits repeated below."""
+    """Return a colour of 5 or 6 bits in 8, with its top bits repeated below."""
     return value << 8 - bits | value >> 2 * bits - 8
 
 
@@ -65,7 +65,7 @@ class Camera(Record):
 
     @classmethod
     def parse(cls, text: str, crop: str | None, shape: Shape, share: float | None = None) -> Self:
-        """From ``WIDTHxHEIGHT:FORMAT``, and ``WIDTHxHEIGHT+LEFT+TOP``, for a model's images.
+        """Parse ``WIDTHxHEIGHT:FORMAT``, and ``WIDTHxHEIGHT+LEFT+TOP``, for a model's images.
 
         The default window is this `share` of the largest central one with their proportions.
         """
@@ -108,12 +108,14 @@ class Camera(Record):
         return 1 if self.format == "grey" else 2
 
     def axes(self, shape: Shape) -> tuple[Axis, Axis]:
-        """Down, and across."""
+        """Return the vertical axis and the horizontal one."""
         across, down, left, top = self.crop
         return Axis(top, down, shape[0]), Axis(left, across, shape[1])
 
     def encode(self, images: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """``[frame, y, byte]`` as the camera sends NHWC images: grey ones, or RGB for RGB565."""
+        """Return ``[frame, y, byte]`` as the camera sends NHWC images: grey ones, or RGB for
+        RGB565.
+        """
         if self.format == "grey":
             return images.reshape(len(images), self.height, self.width)
         parts = zip(np.moveaxis(images, -1, 0), RGB565, strict=True)
@@ -121,7 +123,7 @@ class Camera(Record):
         return np.ascontiguousarray(words, ">u2").view(np.uint8)
 
     def shrink(self, frames: NDArray[np.uint8], shape: Shape) -> NDArray[np.uint8]:
-        """The NHWC pixels that the front end makes of ``[frame, y, byte]``."""
+        """Return the NHWC pixels that the front end makes of ``[frame, y, byte]``."""
         if self.format == "grey":
             planes = [frames.astype(np.int64)] * shape[2]
         else:

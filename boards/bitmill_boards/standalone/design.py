@@ -51,7 +51,7 @@ class StandaloneDesign:
         return self._read(self.image_path)
 
     def read_verilog(self) -> dict[str, bytes]:
-        """The module and its core, by the names of their files."""
+        """Return the module and its core, by the names of their files."""
         core = read_verilog(self.design, self.folder)
         return {self.design.verilog_file: core, self.module_path.name: self._read(self.module_path)}
 
@@ -60,7 +60,9 @@ class StandaloneDesign:
 
     @checked
     def image_of(self, model: Model) -> bytes:
-        """The bytes from which the design loads a model: its own, or one with other weights."""
+        """Return the bytes from which the design loads a model: its own, or one with
+        other weights.
+        """
         edges, held, store = Edges(model), self.standalone.format, self.standalone.store
         if not held.takes(edges.format):
             raise self._refusal(

@@ -43,7 +43,7 @@ class Format(Record):
         return sum(count for count, _ in self.outputs)
 
     def takes(self, other: Self) -> bool:
-        """Whether a design with this format can hold a model that has the other."""
+        """Return whether a design with this format can hold a model that has the other."""
         roomy = other.value_bits <= self.value_bits and other.tables <= self.tables
         spare = {"value_bits", "tables"}
         return roomy and self.model_dump(exclude=spare) == other.model_dump(exclude=spare)
@@ -81,7 +81,9 @@ class Edges:
 
     @cached_property
     def codes(self) -> NDArray[np.uint8]:
-        """``[table, sample]``: a table for each colour if that will do, or else for each place."""
+        """The codes as ``[table, sample]``: a table for each colour if that will do, or else for
+        each place.
+        """
         pixels, colours = PixelCodes.of(self.model), self._layout.shape[2]
         on_stream = np.argsort(stream_order(self.model))
         tables = pixels.codes.astype(np.uint8)[pixels.tables[on_stream % len(pixels.tables)]]
@@ -112,12 +114,12 @@ class Edges:
         return sum(x.weights.planes.size for x in convolutions)
 
     def tables(self, held: Format, digit_bits: int) -> bytes:
-        """What fills the quantizer and then the ranker of a design that has this format."""
+        """Return what fills the quantizer and then the ranker of a design that has this format."""
         codes = np.tile(self.codes, (held.tables // len(self.codes), 1))
         return codes.tobytes() + factors(self.model.outputs[0], held, digit_bits)
 
     def pixels(self, batch: NDArray[np.float32]) -> NDArray[np.uint8]:
-        """The NHWC pixels of which the model's preprocessing makes this batch."""
+        """Return the NHWC pixels of which the model's preprocessing makes this batch."""
         height, width, colours = self._layout.shape
         if self._layout.channels_first:
             batch = np.moveaxis(batch.reshape(-1, colours, height, width), 1, -1)
@@ -136,7 +138,7 @@ class Edges:
 
 
 def _reordered(layer: Layer, order: NDArray[np.int64]) -> Layer:
-    """A dense layer that finds at place ``order[k]`` what it used to find at place k."""
+    """Return a dense layer that finds at place ``order[k]`` what it used to find at place k."""
     assert isinstance(layer.gather, Conv)
     weights = layer.gather.weights
     rows = np.moveaxis(weights.values(), 1, -1)
@@ -146,7 +148,9 @@ def _reordered(layer: Layer, order: NDArray[np.int64]) -> Layer:
 
 
 def factors(output: Output, held: Format, digit_bits: int) -> bytes:
-    """Each class's scale and bias in the finest fixed point in which no score can overflow."""
+    """Return each class's scale and bias in the finest fixed point in which no score
+    can overflow.
+    """
     if not held.classes:
         return b""
     scale, bias = (np.resize(x, held.classes).astype(float) for x in (output.scale, output.bias))

@@ -13,19 +13,23 @@ from bitmill_hw.verilog import instruction_hash
 
 
 def seed(design: Design, held: Format) -> int:
-    """Of the checksums, so that a model which was compiled for another design fails them."""
+    """Return the seed of the checksums, so that a model which was compiled for another design fails
+    them.
+    """
     text = f"{design.hash} {instruction_hash(design)} {held.model_dump_json()}"
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4])
 
 
 def sealed(body: bytes, seed: int) -> bytes:
-    """A body in the form that `Verifier` takes."""
+    """Return a body in the form that `Verifier` takes."""
     parts = len(body).to_bytes(4, "big"), body
     return b"".join(part + zlib.crc32(part, seed).to_bytes(4, "little") for part in parts)
 
 
 def image(edges: Edges, program: Program, standalone: Standalone) -> bytes:
-    """The edges' tables, a beat each for the program's entry and stop, and one sequence to obey."""
+    """Return the edges' tables, a beat each for the program's entry and stop, and one sequence to
+    obey.
+    """
     size, held = program.design.bus_bits // 8, standalone.format
     tables = edges.tables(held, standalone.digit_bits)
     ends = (program.addresses[k].to_bytes(size, "little") for k in (0, -1))

@@ -23,7 +23,7 @@ NAME = "bitmill_standalone"
 
 
 def signature(design: Design, standalone: Standalone) -> wiring.Signature:
-    """The module's ports, which the manual explains."""
+    """Return the module's ports, which the manual explains."""
 
     def axi_stream(**fields: int) -> wiring.Signature:
         members = {name: Out(bits) for name, bits in (fields | {"tvalid": 1}).items()}
@@ -41,7 +41,7 @@ def signature(design: Design, standalone: Standalone) -> wiring.Signature:
 
 
 def area(standalone: Standalone, fabric: Fabric, bus_bits: int) -> Area:
-    """What it adds to a core, less the core's registers that only a host would read."""
+    """Return what it adds to a core, less the core's registers that only a host would read."""
     held = standalone.format
     luts = 110 + 2 * bus_bits + 2 * held.samples.bit_length() + held.value_bits
     rams = [Ram(256 * held.tables, held.code_bits, held.code_bits)]
@@ -130,7 +130,7 @@ class StandaloneModule(wiring.Component):
         return m
 
     def _answer(self, m: Module, values: Any) -> list[Any]:
-        """Returns the port of any table that the model must fill."""
+        """Return the port of any table that the model must fill."""
         held, out, tables = self._standalone.format, self.m_axis, []
         if held.classes:
             m.submodules.ranker = ranker = Ranker(
@@ -144,7 +144,7 @@ class StandaloneModule(wiring.Component):
         return tables
 
     def _load(self, m: Module, sinks: list[Any]) -> Verifier:
-        """Each byte of the model goes to the first of the sinks that has room."""
+        """Send each byte of the model to the first of the sinks that has room."""
         standalone = self._standalone
         m.submodules.verifier = verifier = Verifier(seed(self._design, standalone.format))
         reader = standalone.store.reader(self._image, standalone.clock_mhz)

@@ -51,7 +51,9 @@ class Pace(Record):
         return 1 << max(4, self.latency.bit_length() - 6)
 
     def serves(self, other: Self) -> bool:
-        """Whether a source that cannot wait, and was built for this pace, can keep the other."""
+        """Return whether a source that cannot wait, and was built for this pace, can keep the
+        other.
+        """
         return other.startup <= self.startup and (other.steady or not self.steady)
 
 

@@ -31,7 +31,7 @@ _FASTEST_SENSOR_MHZ = 25
 
 
 def camera_queue(standalone: Standalone, camera: Camera) -> int:
-    """The pixels to hold so that none is lost, with the fastest pixel clock."""
+    """Return the pixels to hold so that none is lost, with the fastest pixel clock."""
     rows, columns, colours = standalone.format.shape
     down, across = camera.axes(standalone.format.shape)
     needed = _CYCLES_A_SAMPLE * colours / camera.pixel_bytes
@@ -160,7 +160,7 @@ class StandaloneShell(top.Shell):
 
     @property
     def digits(self) -> int:
-        """Of each value on the UART."""
+        """The digits of each value on the UART."""
         return max(bits for _, bits in self.standalone.format.outputs) // 4
 
     def ports(self) -> dict[str, Port]:

@@ -20,19 +20,22 @@ _UNREADABLE = OSError, ValueError, TypeError, KeyError, RecursionError
 
 
 def holds_one(folder: object) -> bool:
-    """Whether this is the folder of a stand-alone design."""
+    """Return whether this is the folder of a stand-alone design."""
     return isinstance(folder, str | Path) and Path(folder, STANDALONE_FILE).is_file()
 
 
 def to_json(standalone: Standalone, design: Design, asked: Mapping[str, str]) -> str:
-    """The file's text. `asked` has the user's own options, for advice and ``--from`` to repeat."""
+    """Return the file's text.
+
+    `asked` has the user's own options, for advice and ``--from`` to repeat.
+    """
     fields = standalone.model_dump(mode="json")
     head = {"version": FORMAT_VERSION, "hash": _hash(design, fields), "name": design.name}
     return json.dumps(head | {"asked": asked, "parameters": fields}, indent=2) + "\n"
 
 
 def read(folder: str | Path, design: Design) -> Standalone | None:
-    """The parameters, or None if the folder's design has a host."""
+    """Return the parameters, or None if the folder's design has a host."""
     if not holds_one(folder):
         return None
     path = Path(folder, STANDALONE_FILE)
@@ -52,20 +55,20 @@ def read(folder: str | Path, design: Design) -> Standalone | None:
 
 
 def asked(folder: str | Path) -> dict[str, str]:
-    """The options with which a folder's stand-alone design was generated."""
+    """Return the options with which a folder's stand-alone design was generated."""
     with suppress(*_UNREADABLE):
         return {name: str(value) for name, value in dict(_contents(folder)["asked"]).items()}
     return {}
 
 
 def names(name: str = DEFAULT_NAME) -> list[str]:
-    """All the files that a stand-alone design may add to a folder."""
+    """Return all the files that a stand-alone design may add to a folder."""
     own = sources.MODULE_FILE, sources.CAMERA_FILE, sources.IMAGE_FILE
     return [STANDALONE_FILE, *(renamed(file, name) for file in own)]
 
 
 def paths(folder: Path) -> list[Path]:
-    """Those of the one that a folder holds."""
+    """Return the paths of the stand-alone design that a folder holds."""
     name = DEFAULT_NAME
     with suppress(BitmillError, *_UNREADABLE):
         name = checked_name(_contents(folder)["name"])

@@ -8,7 +8,7 @@ _LONGEST_PERIOD = 16
 
 
 def whole(extent: int) -> list[Run]:
-    """Each result reads the element in its own place."""
+    """Return the axis along which each result reads the element in its own place."""
     return [Run(0, 1, extent, 0, 1)]
 
 
@@ -26,7 +26,10 @@ def pooled(run: Run, count: int, kernel: int, stride: int) -> Run:
 def runs(
     starts: Sequence[int], weights: Sequence[tuple[int, ...]] | None = None, first: int = 0
 ) -> list[Run]:
-    """Runs for results that read from `starts` on. Results with a negative start are left out."""
+    """Return runs for results that read from `starts` on.
+
+    Results with a negative start are left out.
+    """
 
     def alike(a: int, b: int, stride: int) -> bool:
         same = weights is None or weights[a] == weights[b]

@@ -25,7 +25,9 @@ class Bands(NamedTuple):
 
 
 def _rows_read(work: Work, held: Held, done: Progress) -> list[tuple[Progress, Progress]]:
-    """Before each band: the first row that is still needed, and one past the last that has been."""
+    """Return, before each band, the first row that is still needed, and one past the last that has
+    been.
+    """
     if isinstance(work, Passage):
         return [(done, done)]
     ways = []
@@ -37,7 +39,10 @@ def _rows_read(work: Work, held: Held, done: Progress) -> list[tuple[Progress, P
 
 
 def in_bands(steps: Sequence[Work], count: int, alignment: Mapping[Work, int]) -> Bands:
-    """`alignment` gives the rows in which a passage must move its tensor."""
+    """Divide the work into bands.
+
+    `alignment` gives the rows in which a passage must move its tensor.
+    """
     shares = np.arange(count + 1)
     made: dict[Tensor, Progress] = {}
     wanted: dict[Tensor, Progress] = {}

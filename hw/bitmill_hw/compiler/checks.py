@@ -15,7 +15,7 @@ from bitmill_hw.units.transfer import Flush
 
 
 def checked_tensors(job: Job) -> dict[Held, str]:
-    """One form of each layer's result, with the layer's name."""
+    """Return one form of each layer's result, with the layer's name."""
     names = {tensor: name for name, tensor in job.layers.items()}
     forms = {held.tensor: held for step in reversed(job.steps) for held in step.writes}
     return {forms[tensor]: name for tensor, name in names.items()}
@@ -36,7 +36,7 @@ class Check(NamedTuple):
         return "layer " + " or ".join(f"'{layer}'" for layer in layers)
 
     def stream(self, program: Program, inputs: dict[str, bytes]) -> bytes:
-        """`inputs` are as they go on the input stream."""
+        """Return the stream that runs the check. `inputs` are as they go on the input stream."""
         size = program.design.bus_bits // 8
         loads = (
             x
@@ -49,7 +49,10 @@ class Check(NamedTuple):
         return program.sequence(self.issued, data)
 
     def tensors(self, reply: bytes, size: int) -> dict[str, NDArray[Any]]:
-        """Each layer's integers, from the accelerator's reply. `size` is the bytes of a beat."""
+        """Return each layer's integers, from the accelerator's reply.
+
+        `size` is the bytes of a beat.
+        """
         parts: dict[str, list[NDArray[np.int32]]] = {}
         data, start = np.frombuffer(reply, np.uint8), 0
         for store in self.stores:

@@ -21,7 +21,9 @@ _FEW_CHANNELS = 4
 
 
 def on_bytes(model: Model, limit: float) -> frozenset[str]:
-    """The convolutions with at least `limit` pairs of planes, which the byte array is to take."""
+    """Return the convolutions with at least `limit` pairs of planes, which the byte array is to
+    take.
+    """
 
     def pairs(layer: Layer, conv: Conv) -> int:
         bits = model.types[layer.source].encoding.bits
@@ -36,14 +38,19 @@ def on_bytes(model: Model, limit: float) -> frozenset[str]:
 
 
 def narrow_widths(model: Model, rows: int) -> list[int]:
-    """The values of `Choices.narrowest` that differ: the widths that waste many of the rows."""
+    """Return the values of `Choices.narrowest` that differ: the widths that waste many
+    of the rows.
+    """
     widths = {kind.shape[2] for kind in model.types.values()}
     wasteful = [x for x in sorted(widths) if x > 1 and -x % rows > x / 8 and x < max(widths)]
     return [0, *wasteful[:3]] if rows > 1 else [0]
 
 
 def rough_cycles(tasks: Sequence[tuple[Task, int]], overlap: bool = True) -> float:
-    """For a batch, with everything on chip. Each task is given with the times that it is done."""
+    """Estimate a batch's cycles, with everything on chip.
+
+    Each task is given with the times that it is done.
+    """
     busy = Counter[Engine]()
     for task, times in tasks:
         busy[task.engine] += times * (task.work[2] + INSTRUCTION_CYCLES * len(task.pieces))
@@ -64,7 +71,7 @@ def rough_cycles(tasks: Sequence[tuple[Task, int]], overlap: bool = True) -> flo
 
 
 def lowerings(model: Model, design: Design) -> list[Job]:
-    """The ways to run a model on the cores that a design has, the quickest first."""
+    """Return the ways to run a model on the cores that a design has, the quickest first."""
     options = list(dict.fromkeys(on_bytes(model, limit) for limit in BYTE_LIMITS))
     if not design.byte_core or not design.bit_core:
         options = options[-1:] if design.byte_core else options[:1]

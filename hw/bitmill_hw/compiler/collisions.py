@@ -16,7 +16,7 @@ class Pace(NamedTuple):
 
 @lru_cache(maxsize=1 << 14)
 def speeds(first: Pace, second: Pace) -> tuple[float, float]:
-    """The share of its own speed that each keeps. `second` is served before `first`."""
+    """Return the share of its own speed that each keeps. `second` is served before `first`."""
     paces, starts = (first, second), (0, second.period // 2)
     ended, counts, free = list(starts), [0, 0], 0
     while sum(counts) < _TILES or not counts[1]:

@@ -28,7 +28,9 @@ _EXACT_TILES = 48
 
 @lru_cache(maxsize=4096)
 def _steps_beside_reads(tiles: int, products: int, drain: int, delay: int) -> int:
-    """The cycles to step through tiles, if each slot takes the core's port after a `delay`."""
+    """Return the cycles to step through tiles, if each slot takes the core's port after
+    a `delay`.
+    """
     now, free, taken, ends = 0, 0, set[int](), [0]
     exact = min(tiles, _EXACT_TILES * (1 + delay // (products + drain)))
     for _ in range(exact):
@@ -45,7 +47,7 @@ def _steps_beside_reads(tiles: int, products: int, drain: int, delay: int) -> in
 
 
 def _compute_cycles(machine: isa.Machine, instruction: Compute) -> tuple[int, int]:
-    """The cycles in which it steps, and those after its last step."""
+    """Return the cycles in which it steps, and those after its last step."""
     task, design, finisher = instruction.task, machine.design, machine.finisher
     products, count, tiles = (
         task.products(instruction.piece),
@@ -80,7 +82,7 @@ def _pace(machine: isa.Machine, transfer: Transfer) -> float:
 
 
 def _transfer_cycles(machine: isa.Machine, transfer: Transfer) -> tuple[int, int]:
-    """The cycles in which it moves chunks, and the rest."""
+    """Return the cycles in which it moves chunks, and the rest."""
     design, backed = machine.design, transfer.backing is not None
     external = MEMORY_LATENCY if backed and design.has_axi_master else 0
     chunks = max(transfer.chunks, round(transfer.beats * _pace(machine, transfer)))
@@ -94,7 +96,7 @@ def _transfer_cycles(machine: isa.Machine, transfer: Transfer) -> tuple[int, int
 
 
 def duration(machine: isa.Machine, instruction: Instruction) -> tuple[int, int]:
-    """If it ran alone: the cycles of its steady work, and all of its cycles."""
+    """Return the cycles of an instruction's steady work, and all of its cycles, if it ran alone."""
     if isinstance(instruction, Compute):
         work, rest = _compute_cycles(machine, instruction)
     else:
@@ -142,7 +144,7 @@ def _demands(instruction: Instruction, channels: int, work: int, until: int) -> 
 
 
 def _speeds(first: _Running, second: _Running) -> tuple[float, float]:
-    """How fast two instructions go side by side. `first` is the one that yields."""
+    """Return how fast two instructions go side by side. `first` is the one that yields."""
     if first.backing and second.backing:
         speed = min(1, 1 / (first.backing + second.backing))
         return speed, speed
@@ -178,11 +180,11 @@ class Clock:
         self.rewind()
 
     def rewind(self) -> None:
-        """A jump to the program's start loses the page of it that was on chip."""
+        """Jump to the program's start, which loses the page of it that was on chip."""
         self._page_used = self._page
 
     def earliest(self, engine: Engine, wait: Iterable[Engine]) -> int:
-        """When an instruction's wait would end."""
+        """Return when an instruction's wait would end."""
         return max(
             self.now + _DECODE + self._lag,
             self.idle_at[engine],

@@ -42,7 +42,10 @@ def tensor_transfers(
     machine: isa.Machine, layer: str, packed: Packed, rows: range, buffer: Buffer, outward: bool,
     backing: int | None = None,
 ) -> Iterator[TensorTransfer]:  # fmt: skip
-    """`backing` is the address of the tensor's first row there."""
+    """Return the instructions that move a tensor's rows.
+
+    `backing` is the address of the tensor's first row there.
+    """
     for part in _unwrapped(rows, [buffer]):
         spans = buffer.spans(part)
         yield TensorTransfer(
@@ -58,7 +61,7 @@ class Emission:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._stager = plan, plan.stager
-        self._machine, self._turns = isa.machine(plan.stager.design), Turns(plan.residency)
+        self._machine, self._turns = isa.machine(plan.stager.design), Turns(plan.allocation)
         self._backing = self._back_tensors()
         # Work that goes on a batch ahead needs turns on the engine that the rest has too.
         ahead = plan.stager.work[: len(plan.head.steps)] if plan.head else []
@@ -85,7 +88,7 @@ class Emission:
         """Give each tensor that leaves the chip the lowest place that is free for all its life."""
         plan, stager = self._plan, self._stager
         stages = [plan.head, *plan.body] if plan.head else plan.body
-        first = self.backing_end = plan.residency.used[Memory.BACKING]
+        first = self.backing_end = plan.allocation.used[Memory.BACKING]
         taken: dict[Held, range] = {}
         for stage in stages:
             handed = plan.head.stores if plan.head else ()
@@ -167,14 +170,16 @@ class Emission:
     ) -> Iterator[Instruction]:
         task = self._stager.tasks[step]
         alike = [buffers[held] for held in (*step.writes, *step.reads[1:] * (not step.broadcasts))]
-        for tiles in self._plan.residency.chunks(task):
+        for tiles in self._plan.allocation.chunks(task):
             for piece in task.pieces:
                 each = task.work[2] * len(tiles) / task.kernel.tiles / step.result.height
                 most = max(1, int(self._longest / each))
                 runs = [piece.rows.within(part) for part in _unwrapped(rows, alike)]
                 parts = [run[k : k + most] for run in runs for k in range(0, len(run), most)]
                 tables: dict[Memory, range] = {}
-                for table, start in self._plan.residency.reads(task, piece, tiles) if parts else ():
+                for table, start in (
+                    self._plan.allocation.reads(task, piece, tiles) if parts else ()
+                ):
                     address, absent = self._turns.place(table)
                     tables[table.memory] = range(address + start, address + table.words)
                     if absent:
@@ -189,6 +194,6 @@ class Emission:
         return Transfer(
             layer=layer, engine=Engine.TRANSFER, memory=table.memory, address=address,
             beats=table.words * self._machine.word_beats[table.memory],
-            backing=self._plan.residency.backed[table],
+            backing=self._plan.allocation.backed[table],
             writes=[(table.memory, address, address + table.words)],
         )  # fmt: skip

@@ -10,7 +10,7 @@ from bitmill_hw.units.transfer import Format, Transfers
 
 
 def loading_any_tensor(design: Design) -> Design:
-    """The design with a way into each tensor memory, so that any layer can run alone."""
+    """Return the design with a way into each tensor memory, so that any layer can run alone."""
     loads = tuple(
         Format(memory.key, 1 << (storage.bits - 1).bit_length(), 1)
         for memory, storage in isa.machine(design).storages.items()
@@ -19,7 +19,9 @@ def loading_any_tensor(design: Design) -> Design:
 
 
 def _excerpt(job: Job, work: Sequence[Step | Passage], layer: str) -> Job:
-    """Some of a job's work, with passages for what it reads from elsewhere and for a layer."""
+    """Return some of a job's work, with passages for what it reads from elsewhere and
+    for a layer.
+    """
     names = {tensor: name for name, tensor in job.layers.items()}
     written = [held for x in work for held in x.writes]
     given = dict.fromkeys(held for x in work for held in x.reads if held not in written)
@@ -36,8 +38,10 @@ def _excerpt(job: Job, work: Sequence[Step | Passage], layer: str) -> Job:
 
 
 def excerpts(job: Job, layer: str) -> Iterator[Job]:
-    """The layer alone, with any that it is fused to. Then, for a design that cannot load what
-    those read, everything up to them."""
+    """Yield the layer alone, with any that it is fused to.
+
+    Then, for a design that cannot load what those read, everything up to them.
+    """
     tensor = job.layers[layer]
     host = next(x.layer for x in job.steps if any(held.tensor is tensor for held in x.writes))
     # What is left once the layer is whole only copies it to other memories.

@@ -33,7 +33,7 @@ class Finish:
         step, op = self.step, self.step.quantize
         self.threshold = op if isinstance(op, Threshold) else None
         self.slots = ceil_div(step.channels, self.design.channels)
-        self.narrow = any(memory != Memory.VALUES for memory in step.homes)
+        self.narrow = any(memory != Memory.VALUES for memory in step.destinations)
         self.looks_up = isinstance(op, Lookup)
         self.coded = self.looks_up or (self.narrow and op is None)
         """Whether the value that comes to the quantizer is made a code on the way."""
@@ -53,7 +53,10 @@ class Finish:
 
     @property
     def most_levels(self) -> int:
-        """After a retraining, a staircase may turn, and take each step twice."""
+        """The most levels that it may need.
+
+        After a retraining, a staircase may turn, and take each step twice.
+        """
         assert self.threshold
         return max(self.threshold.levels.shape[1], 2 * (self.threshold.encoding.count - 1))
 
@@ -81,7 +84,7 @@ class Finish:
         )
 
     def slot_words(self) -> dict[Memory, int]:
-        """The words that each slot takes in the tables that follow the channels."""
+        """Return the words that each slot takes in the tables that follow the channels."""
         words = {Memory.AFFINES: 1}
         if self.threshold:
             words[Memory.THRESHOLDS] = self.rounds
@@ -160,12 +163,12 @@ class Finish:
 
     @property
     def _decodes(self) -> bool:
-        return Memory.VALUES in self.step.homes and isinstance(
+        return Memory.VALUES in self.step.destinations and isinstance(
             self.step.quantize, Threshold | Ternarize
         )
 
     def fields(self) -> dict[str, Any]:
-        """Those that are the same in all of the step's instructions."""
+        """Return the fields that are the same in all of the step's instructions."""
         step, op, encoding = self.step, self.step.quantize, self.step.result.type.encoding
         scaling = step.affine or step.multiply
         moved = self.value.encoding.low * (self.coded and step.affine is not None)
@@ -204,7 +207,9 @@ class Finish:
         return self.design.affine.shift_step(self.design) if self.design.affine else 1
 
     def _by_slot(self, bits: Bits) -> Bits:
-        """``[slot, …, bit]`` from ``[channel, …, bit]``, with a slot's channels side by side."""
+        """Return ``[slot, …, bit]`` from ``[channel, …, bit]``, with a slot's channels side by
+        side.
+        """
         slot, middle = self.design.channels, bits.shape[1:-1]
         padded = np.zeros((self.slots * slot, *bits.shape[1:]), np.uint8)
         padded[: len(bits)] = bits
@@ -272,7 +277,9 @@ class Finish:
         ]
 
     def borders(self) -> list[Bits]:
-        """``[tile][position in the pool][slot][class in y][class in x]``."""
+        """Return the border terms, as
+        ``[tile][position in the pool][slot][class in y][class in x]``.
+        """
         assert self.classes and self.step.filters and self.design.borders
         rows, columns = (np.array(kinds) for _, kinds in self.classes)
         outside = rows[:, :, None, None, :, None] | columns[None, None, :, :, None, :]

@@ -32,7 +32,7 @@ class Instruction:
 
 
 def conflict(ours: Instruction, theirs: Instruction) -> bool:
-    """Whether one writes what the other touches."""
+    """Return whether one writes what the other touches."""
     pairs = (ours.writes, theirs.reads + theirs.writes), (ours.reads, theirs.writes)
     return any(
         a[0] == b[0] and a[1] < b[2] and b[1] < a[2] for xs, ys in pairs for a in xs for b in ys
@@ -81,12 +81,12 @@ class Compute(Instruction):
         return len(self.numbers) * self.piece.sweep.count * self.task.finish.pool
 
     def _walk(self, start: int, across: int, down: int, onward: int) -> dict[str, int]:
-        """The jumps of an address that has these strides."""
+        """Return the jumps of an address that has these strides."""
         line, image = across * (self.piece.sweep.count - 1), down * (len(self.numbers) - 1)
         return {"start": start, "x": across, "y": down - line, "tile": onward - image - line}
 
     def _target(self, held: Held, design: Design, first_slot: int) -> dict[str, int]:
-        """The walk of a tensor that has the result's shape, in slots."""
+        """Return the walk of a tensor that has the result's shape, in slots."""
         layout, (rows, sweep), task = Banked(design, held), self.piece, self.task
         pixel, halves = layout.pixel * layout.slots_a_word, held.tensor.halves
         start = (

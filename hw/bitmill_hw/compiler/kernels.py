@@ -84,15 +84,15 @@ class Kernel:
         raise NotImplementedError
 
     def taps(self, rows: Run, columns: Run, tile: int) -> list[Tap]:
-        """Those of every term, and within it of every group, from the window's start."""
+        """Return the taps of every term, and within it of every group, from the window's start."""
         raise NotImplementedError
 
     def weight_words(self, rows: Run, columns: Run) -> int:
-        """Of one tile."""
+        """Return the words of weights that one tile has."""
         return self.terms(rows, columns) * self.planes[1]
 
     def weights(self, rows: Run, columns: Run) -> list[Bits]:
-        """Each section of the weight memory, as ``[word, bit]``."""
+        """Return each section of the weight memory, as ``[word, bit]``."""
         raise NotImplementedError
 
     def constant(self) -> NDArray[np.int64]:
@@ -124,7 +124,7 @@ class _Dense(Kernel):
         self.padding = self.activations.low
 
     def _words(self, tile: int) -> range:
-        """The words of a pixel that a tile's filters read."""
+        """Return the words of a pixel that a tile's filters read."""
         count, channels = self.filters.shape[:2]
         size = count // self.filters.groups
         first, last = tile * self.tile // size, (min(count, (tile + 1) * self.tile) - 1) // size
@@ -146,7 +146,10 @@ class _Dense(Kernel):
         return taps + [Tap(0, 0, 0, 0)] * (self.terms(rows, columns) * self.groups - len(taps))
 
     def _lanes(self, spare: int) -> NDArray[np.int16]:
-        """The weights as ``[tile, filter, term, lane]``. Lanes that read no channel get `spare`."""
+        """Return the weights as ``[tile, filter, term, lane]``.
+
+        Lanes that read no channel get `spare`.
+        """
         count, channels, *kernel = self.filters.shape
         values = np.moveaxis(self.filters.values(), 1, 3).reshape(count, -1, channels)
         terms, size = self.terms(*self.step.rows, *self.step.columns), count // self.filters.groups
@@ -266,7 +269,7 @@ class ByteKernel(_Dense):
 
     @cached_property
     def _cells(self) -> NDArray[np.int16]:
-        """``[tile, filter, term, piece, lane]``."""
+        """The weights as ``[tile, filter, term, piece, lane]``."""
         size, weights = self.planes[1] * self._core.lanes, self._lanes(0)
         weights = np.pad(weights, ((0, 0),) * 3 + ((0, max(0, size - self.width)),))[..., :size]
         return weights.reshape(*weights.shape[:3], self.planes[1], -1)

@@ -99,7 +99,7 @@ def _house(
         arrived = replace(tensor, coded=encoding.narrow)
         work.append(Passage(name, Held(arrived, Memory.VALUES), outward=False))
         work += [
-            replace(moves.copy(steps[0].layer, arrived), result=tensor, homes=(x,))
+            replace(moves.copy(steps[0].layer, arrived), result=tensor, destinations=(x,))
             for x in memories
         ]
 
@@ -109,11 +109,11 @@ def _house(
         narrow = [memory for memory in memories if memory != Memory.VALUES]
         if memories[1:]:
             memories = [Memory.VALUES, *narrow[: isinstance(step.quantize, Threshold)]]
-        step.homes = () if step.measures else tuple(memories)
+        step.destinations = () if step.measures else tuple(memories)
         work.append(step)
         if last[step.result] is step:
             copy = moves.copy(step.layer, step.result)
-            work += [replace(copy, homes=(x,)) for x in narrow if x not in memories]
+            work += [replace(copy, destinations=(x,)) for x in narrow if x not in memories]
     return work + [
         Passage(name, Held(x, Memory.VALUES), outward=True) for name, x in outputs.items()
     ]
@@ -134,18 +134,21 @@ def _fuse(work: list[Step | Passage]) -> list[Step | Passage]:
                 plain
                 and isinstance(maker, Step)
                 and not _is_large_pool(maker)
-                and maker.homes == (Memory.VALUES,)
+                and maker.destinations == (Memory.VALUES,)
                 and step.source.span == step.result.span
             ):
                 maker.kept, maker.result = maker.result, step.result
-                maker.quantize, maker.homes = step.quantize, step.homes
+                maker.quantize, maker.destinations = step.quantize, step.destinations
                 continue
         fused.append(step)
     return fused
 
 
 def _is_large_pool(step: Step) -> bool:
-    """Its result is apt to leave the chip, and codes are quicker to make later than to carry."""
+    """Return whether a pool is large.
+
+    Its result is then apt to leave the chip, and codes are quicker to make later than to carry.
+    """
     return step.combine == Combine.MAXIMUM and step.result.type.size > LARGE_ELEMENTS
 
 
@@ -154,7 +157,7 @@ def _is_lone_threshold(step: Step) -> bool:
     copies = (step.rows, step.columns, step.channels) == (plain.rows, plain.columns, plain.channels)
     copies &= step.combine == Combine.SUM and not (step.filters or step.source_slot)
     alone = isinstance(step.quantize, Threshold) and not (step.affine or step.other)
-    return copies and alone and Memory.VALUES not in step.homes
+    return copies and alone and Memory.VALUES not in step.destinations
 
 
 def lower(model: Model, choices: Choices) -> Job:

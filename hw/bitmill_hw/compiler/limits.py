@@ -46,7 +46,7 @@ class DoesNotFit(BitmillError):
 
 
 def size_text(design: Design, memory: Memory, words: int) -> str:
-    """Of one copy of a memory."""
+    """Describe the size of one copy of a memory."""
     machine = isa.machine(design)
     if storage := machine.storages.get(memory):
         bits = design.lanes * storage.slots * storage.bits
@@ -62,7 +62,7 @@ def short_of(design: Design, memory: Memory, layer: str, words: int, note: str =
 
 
 def widths(step: Step, rows: int) -> dict[str, int]:
-    """The least widths of coordinates that admit a step."""
+    """Return the least widths of coordinates that admit a step."""
     spans = (tensor.span for tensor, _ in (*step.reads, *step.writes))
     return {
         "extent_bits": windows.extent(step, rows).bit_length(),
@@ -85,7 +85,7 @@ def check(tasks: Sequence[Task], design: Design) -> None:
 
 
 def first_format(layer: str, wanted: Sequence[Format], *offered: Sequence[Format]) -> Format:
-    """The first of the wanted formats that is in each of the offered lists."""
+    """Return the first of the wanted formats that is in each of the offered lists."""
     for kind in wanted:
         if all(kind in formats for formats in offered):
             return kind

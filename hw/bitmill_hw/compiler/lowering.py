@@ -54,13 +54,15 @@ def _is_dense(layer: Layer, source: TensorType) -> bool:
 
 
 def flat_input(model: Model) -> bool:
-    """Whether only dense layers read the input, which can then be one pixel, in raster order."""
+    """Return whether only dense layers read the input, which can then be one pixel, in raster
+    order.
+    """
     readers = [layer for layer in model.layers if INPUT in layer.reads]
     return all(INPUT not in x.reads[1:] and _is_dense(x, model.input.type) for x in readers)
 
 
 def takes_batches(model: Model) -> bool:
-    """Whether its samples can be the pixels of a line, as a multilayer perceptron's can."""
+    """Return whether its samples can be the pixels of a line, as a multilayer perceptron's can."""
 
     def pointwise(layer: Layer) -> bool:
         gathers = layer.gather is None or _is_dense(layer, model.types[layer.source])
@@ -129,7 +131,7 @@ class Lowering:
         return plain and apart and not any(pool.padding)
 
     def _gather(self, layer: Layer, source: Tensor, kind: TensorType) -> list[Step]:
-        """The steps of a layer's first stage. It may emit others that they need first."""
+        """Return the steps of a layer's first stage. It may emit others that they need first."""
         name, op, choices = layer.name, layer.gather, self._choices
         match op:
             case None:

@@ -14,7 +14,7 @@ from bitmill_hw.units.core import Combine
 
 
 def copy(layer: str, source: Tensor) -> Step:
-    """A step that gives its source as it is. The caller sets its result."""
+    """Return a step that gives its source as it is. The caller sets its result."""
     return Step(
         layer, source, source, source.type, axes.whole(source.height), axes.whole(source.width)
     )
@@ -54,7 +54,9 @@ def rearrange(
 def select(
     layer: str, op: Select, parts: Sequence[Tensor], kind: TensorType, slot: int
 ) -> tuple[list[Step], list[Step]]:
-    """The steps that must come first, with their results, and those that write the selection."""
+    """Return the steps that must come first, with their results, and those that write the
+    selection.
+    """
     owners = [(part, channel) for part in parts for channel in range(part.type.channels)]
     indices = range(len(owners)) if op.channels is None else op.channels.tolist()
     first: list[Step] = []
@@ -118,7 +120,7 @@ def _whole_slots(
 def _side_by_side(
     layer: str, parts: Sequence[Tensor], slot: int
 ) -> tuple[Tensor, list[Step], list[int]]:
-    """A tensor in which each part starts a slot, its steps, and where each channel went."""
+    """Return a tensor in which each part starts a slot, its steps, and where each channel went."""
     *starts, total = accumulate((ceil_div(part.type.channels, slot) for part in parts), initial=0)
     joined = Tensor(layer, TensorType.spanning((total * slot, *parts[0].type.shape[1:]), WIDE))
     steps = [

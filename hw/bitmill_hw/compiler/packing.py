@@ -11,19 +11,21 @@ from numpy.typing import ArrayLike, NDArray
 
 
 def signed_bits(low: int, high: int) -> int:
-    """The two's-complement width of a range."""
+    """Return the two's-complement width of a range."""
     return 1 + max(high, ~low, 0).bit_length()
 
 
 def bits_of(values: ArrayLike, width: int) -> NDArray[np.uint8]:
-    """Each value's lowest bits, along a new last axis."""
+    """Return each value's lowest bits, along a new last axis."""
     size = 1 << max(0, (width - 1).bit_length() - 3)
     octets = np.asarray(values).astype(f"<i{size}", order="C")[..., None].view(np.uint8)
     return np.unpackbits(octets, axis=-1, count=width, bitorder="little")
 
 
 def columns_to_bits(layout: Any, values: Any) -> NDArray[np.uint8]:
-    """``[entry, bit]``, from nested dictionaries and lists whose leaves have a value an entry."""
+    """Return ``[entry, bit]``, from nested dictionaries and lists whose leaves have a value an
+    entry.
+    """
     if isinstance(layout, data.Layout):
         parts = [columns_to_bits(field.shape, values[key]) for key, field in layout if field.width]
         return np.concatenate(parts, axis=-1)
@@ -31,7 +33,10 @@ def columns_to_bits(layout: Any, values: Any) -> NDArray[np.uint8]:
 
 
 def to_beats(sections: Sequence[NDArray[np.uint8]], bus_bits: int) -> bytes:
-    """Words whose sections are given as ``[word, bit]``. Each section is padded to whole beats."""
+    """Return words whose sections are given as ``[word, bit]``.
+
+    Each section is padded to whole beats.
+    """
     packed = (np.packbits(bits, axis=1, bitorder="little") for bits in sections)
     return np.hstack(
         [np.pad(x, ((0, 0), (0, -x.shape[1] % (bus_bits // 8)))) for x in packed]

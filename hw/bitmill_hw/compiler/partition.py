@@ -7,7 +7,7 @@ from typing import NamedTuple
 from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.stages import Stage, Stager, Words
 from bitmill_hw.compiler.steps import Held, Step
-from bitmill_hw.compiler.tables import Residency
+from bitmill_hw.compiler.tables import Allocation
 from bitmill_hw.units.sequencer import Engine
 
 Tensors = frozenset[Held]
@@ -40,8 +40,9 @@ class HandOver(NamedTuple):
 
 
 def spills(stager: Stager, tensors: Sequence[Held], room: Words, least: float) -> list[Tensors]:
-    """The sets of tensors worth sending to the backing store: the largest go first, down to those
-    that take the share `least` of their memory."""
+    """Return the sets of tensors worth sending to the backing store: the largest go first, down to
+    those that take the share `least` of their memory.
+    """
     shares = {x: stager.size[x] / max(1, room.get(x.memory, 0)) for x in tensors}
     bounds = (1, 0.5, LARGE, least) if stager.design.backing else (math.inf,)
     return list(dict.fromkeys(frozenset(x for x in tensors if shares[x] > y) for y in bounds))
@@ -50,8 +51,8 @@ def spills(stager: Stager, tensors: Sequence[Held], room: Words, least: float) -
 class Partition:
     """A shortest path through the cuts. At each, it keeps a few choices of what is off chip."""
 
-    def __init__(self, stager: Stager, residency: Residency, room: Words, head: HandOver) -> None:
-        self._stager, self._residency, self._room, self._head = stager, residency, room, head
+    def __init__(self, stager: Stager, allocation: Allocation, room: Words, head: HandOver) -> None:
+        self._stager, self._allocation, self._room, self._head = stager, allocation, room, head
         joined = {cut for y in stager.writers.values() for cut in range(y[0] + 1, y[-1] + 1)}
         self._cuts = [x for x in range(head.cut, len(stager.work) + 1) if x not in joined]
         self._readers = {x for held in head.lasting for x in stager.readers.get(held, ())}
@@ -82,7 +83,7 @@ class Partition:
         return routes
 
     def _promising(self, routes: dict[Tensors, Route]) -> list[tuple[Tensors, Route]]:
-        """The quickest, and the one that leaves most room."""
+        """Return the quickest, and the one that leaves most room."""
         ranked = sorted(routes.items(), key=lambda pair: pair[1].cycles)
         freed = [sum(map(self._stager.size.__getitem__, away)) for away, _ in ranked]
         return [x for k, x in enumerate(ranked) if k < _ROUTES or k == freed.index(max(freed))]
@@ -90,7 +91,10 @@ class Partition:
     def _stops(
         self, place: int, away: Tensors, reached: dict[int, dict[Tensors, Route]]
     ) -> Iterator[int]:
-        """Where a stage might end. It runs on only past large tensors, while its rings fit."""
+        """Yield where a stage might end.
+
+        It runs on only past large tensors, while its rings fit.
+        """
         stager, head, start = self._stager, self._head, self._cuts[place]
         for stop in self._cuts[place + 1 :]:
             steps = range(start, stop)
@@ -130,7 +134,7 @@ class Partition:
                 for ahead in (True, False)[count == 1 :]
             )
             if stage := next((x for x in options if x.fits(self._room)), None):
-                cycles = stager.cycles(stage, self._residency) + self._waiting(stage)
+                cycles = stager.cycles(stage, self._allocation) + self._waiting(stage)
                 if cycles < best[0]:
                     best = cycles, stage
                 elif stage.ahead:

@@ -12,7 +12,7 @@ from bitmill_hw.compiler.limits import DoesNotFit
 from bitmill_hw.compiler.partition import LARGE, HandOver, Partition, spills
 from bitmill_hw.compiler.stages import Stage, Stager
 from bitmill_hw.compiler.steps import LARGE_ELEMENTS, Held, Job, Passage, Step
-from bitmill_hw.compiler.tables import Residency
+from bitmill_hw.compiler.tables import Allocation
 from bitmill_hw.compiler.tasks import Task
 from bitmill_hw.design import Design
 from bitmill_hw.frame import TENSOR_MEMORIES, Memory
@@ -38,7 +38,7 @@ class Buffer(NamedTuple):
         return self.start + row % self.lines * self.line
 
     def spans(self, rows: range) -> list[tuple[Memory, int, int]]:
-        """The words of some rows."""
+        """Return the words of some rows."""
         start, size, end = (
             self.address(rows.start),
             len(rows) * self.line,
@@ -53,7 +53,7 @@ class Buffer(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     stager: Stager
-    residency: Residency
+    allocation: Allocation
     head: Stage | None
     """The work that is done a batch ahead, beside the batch before."""
     body: list[Stage]
@@ -115,9 +115,9 @@ def _pack(
 
 
 def _is_plain(plan: Plan) -> bool:
-    """Whether memory is ample: only the head's readers are in bands, and nothing streams."""
+    """Return whether memory is ample: only the head's readers are in bands, and nothing streams."""
     banded = sum(stage.count > 1 for stage in plan.body)
-    return banded <= 2 and not plan.residency.streamed and not any(x.loads for x in plan.body)
+    return banded <= 2 and not plan.allocation.streamed and not any(x.loads for x in plan.body)
 
 
 class Planner:
@@ -127,11 +127,11 @@ class Planner:
         """A memory in which tables take turns is to hold that many `chunks` of them."""
         self._design, self._tasks, self._chunks = design, tasks, chunks
         self._stager = Stager(job, tasks, design)
-        self._residency = cache(self._pin)
+        self._allocation = cache(self._pin)
         self._depths = {memory: design.depth(memory) for memory in TENSOR_MEMORIES}
 
     def plans(self) -> list[Plan]:
-        """A plan for each length of head that fits, the quickest first by a rough count."""
+        """Return a plan for each length of head that fits, the quickest first by a rough count."""
         plans: list[Plan] = []
         refusal = None
         for length in self._heads():
@@ -147,8 +147,9 @@ class Planner:
         return sorted(plans, key=lambda plan: plan.cycles)
 
     def _heads(self) -> Iterator[int]:
-        """How much work to do ahead: the first layer, if the byte array has its own engine, without
-        its pool or with it; the input; nothing."""
+        """Yield how much work to do ahead: the first layer, if the byte array has its own engine,
+        without its pool or with it; the input; nothing.
+        """
         work, stager = self._stager.work, self._stager
         if sum(isinstance(x, Passage) and not x.outward for x in work) == 1:
             first, *rest = (x for x in work[1:3] if isinstance(x, Step))
@@ -164,14 +165,14 @@ class Planner:
         yield 0
 
     def _with_head(self, length: int) -> Plan:
-        stager, residency, refusal = self._stager, self._residency(max(0, length - 1)), None
+        stager, allocation, refusal = self._stager, self._allocation(max(0, length - 1)), None
         plans: list[Plan] = []
         for off_chip in spills(stager, stager.alive[length], self._depths, 0):
             small = (stager.size[x] <= LARGE * self._depths[x.memory] for x in off_chip)
             if plans and any(small):
                 break
             try:
-                plans.append(self._plan(length, off_chip, residency))
+                plans.append(self._plan(length, off_chip, allocation))
             except DoesNotFit as error:
                 # A memory that is short says more than a format that is missing.
                 refusal = error if not refusal or self._is_short(error) else refusal
@@ -181,14 +182,14 @@ class Planner:
             raise refusal
         return min(plans, key=lambda plan: plan.cycles)
 
-    def _pin(self, count: int) -> Residency:
+    def _pin(self, count: int) -> Allocation:
         tasks = list(self._tasks.values())
-        return Residency(self._design, tasks, tasks[:count], self._chunks)
+        return Allocation(self._design, tasks, tasks[:count], self._chunks)
 
     def _is_short(self, error: DoesNotFit) -> bool:
         return error.memory is not None and error.words > self._design.depth(error.memory)
 
-    def _plan(self, length: int, off_chip: frozenset[Held], residency: Residency) -> Plan:
+    def _plan(self, length: int, off_chip: frozenset[Held], allocation: Allocation) -> Plan:
         stager, head, room = self._stager, None, Counter(self._depths)
         lasting = frozenset(stager.alive[length]) - off_chip
         for held in lasting:
@@ -196,9 +197,9 @@ class Planner:
         loads = self._loads(range(length)), self._loads(range(length, len(stager.work)))
         ahead = turn = 0.0
         if length:
-            head = self._head(length, room, off_chip, residency, lasting, loads)
+            head = self._head(length, room, off_chip, allocation, lasting, loads)
             room.subtract(head.words)
-            ahead, turn = stager.cycles(head, residency), 0.7 * loads[0][Engine.BYTES] / head.count
+            ahead, turn = stager.cycles(head, allocation), 0.7 * loads[0][Engine.BYTES] / head.count
         # The next batch's head cannot overwrite what it handed over until that has been read.
         last_reader = max((stager.life[held].stop for held in lasting), default=0)
         afterwards = sum(self._loads(range(last_reader, len(stager.work))).values())
@@ -206,7 +207,7 @@ class Planner:
         hand_over = HandOver(length, off_chip, lasting, bands, turn)
         for share in _RETRIES:
             less = {memory: int(words * share) for memory, words in room.items()}
-            cycles, stages = Partition(stager, residency, less, hand_over).quickest()
+            cycles, stages = Partition(stager, allocation, less, hand_over).quickest()
             if head:
                 shared = (
                     loads[0][Engine.COMPUTE]
@@ -214,7 +215,7 @@ class Planner:
                 )
                 cycles = max(cycles + shared, ahead + loads[1][Engine.BYTES] * (length > 1))
             body = list(stages)
-            plan = Plan(stager, residency, head, body, _pack(stager, head, body, lasting), cycles)
+            plan = Plan(stager, allocation, head, body, _pack(stager, head, body, lasting), cycles)
             over = [memory for memory, depth in self._depths.items() if plan.words(memory) > depth]
             if not over:
                 return plan
@@ -227,7 +228,7 @@ class Planner:
         )
 
     def _loads(self, steps: range) -> Counter[Engine]:
-        """The cycles of some work, by engine."""
+        """Return the cycles of some work, by engine."""
         loads: Counter[Engine] = Counter()
         for work in self._stager.work[steps.start : steps.stop]:
             if isinstance(work, Step):
@@ -235,7 +236,7 @@ class Planner:
         return loads
 
     def _head(
-        self, length: int, room: Counter[Memory], off_chip: frozenset[Held], residency: Residency,
+        self, length: int, room: Counter[Memory], off_chip: frozenset[Held], allocation: Allocation,
         lasting: frozenset[Held], loads: tuple[Counter[Engine], Counter[Engine]],
     ) -> Stage:  # fmt: skip
         """Bands short enough to slip between the body's instructions, in little memory."""
@@ -251,7 +252,7 @@ class Planner:
                 allowed = {
                     x: max(words * share, spare[x] or words * share) for x, words in room.items()
                 }
-                if stage.fits(allowed) and stager.cycles(stage, residency) < math.inf:
+                if stage.fits(allowed) and stager.cycles(stage, allocation) < math.inf:
                     return stage
         memory = min(room, key=lambda x: room[x] - stage.words.get(x, 0))
         words = self._depths[memory] - room[memory] + stage.words.get(memory, 0)

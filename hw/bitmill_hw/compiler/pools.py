@@ -23,7 +23,7 @@ def is_tall(op: SumPool | MaxPool) -> bool:
 
 
 def split(op: Pool) -> tuple[Pool, Pool]:
-    """A pool along the rows, and one down the columns, that together make `op`."""
+    """Return a pool along the rows, and one down the columns, that together make `op`."""
     top, left, bottom, right = op.padding
     across = {
         "kernel": (1, op.kernel[1]),
@@ -39,12 +39,15 @@ def split(op: Pool) -> tuple[Pool, Pool]:
 
 
 def _repeats(width: int) -> int:
-    """How many equal parts of the upper half of a row's sum there must be, for each to fit."""
+    """Return how many equal parts of the upper half of a row's sum there must be, for
+    each to fit.
+    """
     return 1 << (ceil_div(width + 1, -_WEIGHT) - 1).bit_length()
 
 
 def in_halves(step: Step) -> tuple[list[Step], Tensor]:
-    """Steps for sums along rows that outgrow the 16 bits which a core reads, and their result.
+    """Return steps for sums along rows that outgrow the 16 bits which a core reads, and their
+    result.
 
     Row 2y has each sum's lower half, signed. Row 2y + 1 has what is left, over `_WEIGHT` and the
     repeats.
@@ -64,7 +67,7 @@ def in_halves(step: Step) -> tuple[list[Step], Tensor]:
 
 
 def joining_halves(step: Step, op: SumPool) -> Step:
-    """A step that sums down columns, made to read them from the result of `in_halves`."""
+    """Return a step that sums down columns, made to read them from the result of `in_halves`."""
     (rows,), repeats = step.rows, _repeats(op.kernel[1])
     taps = tuple(2 * tap + half for tap in rows.taps for half in (0, *[1] * repeats))
     weights = (1, *[_WEIGHT] * repeats) * len(rows.taps)

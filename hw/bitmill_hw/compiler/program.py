@@ -78,16 +78,16 @@ class Program:
         return schedule.run_cycles(self.machine, self.issued)
 
     def cycles(self, batches: int = 1) -> int:
-        """Modelled, for a run."""
+        """Return the modelled cycles of a run."""
         return self._first_batch_cycles + self._further_batch_cycles * (batches - 1)
 
     @property
     def frame_cycles(self) -> float:
-        """Modelled, for each sample of a long run."""
+        """The modelled cycles for each sample of a long run."""
         return self._further_batch_cycles / self.batch
 
     def layer_at(self, address: int) -> str:
-        """The layer that the program is working on when it has issued up to an address."""
+        """Return the layer that the program is working on when it has issued up to an address."""
         reached = (
             x for (x, _), start in zip(self.issued, self.addresses, strict=False) if start < address
         )
@@ -106,7 +106,9 @@ class Program:
         return {layer: schedule.with_waits(instructions) for layer, instructions in layers.items()}
 
     def sequence(self, issued: Sequence[schedule.Issued], data: Iterable[bytes] = ()) -> bytes:
-        """A stream for the accelerator to obey, in which each load is followed by its `data`."""
+        """Return a stream for the accelerator to obey, in which each load is followed by its
+        `data`.
+        """
         parts, data = [], iter(data)
         for instruction, wait in issued:
             parts.append(encode(self.machine, instruction, wait, When.ALWAYS))
@@ -131,14 +133,14 @@ class Program:
 
     @cached_property
     def tag(self) -> int:
-        """32 bits, never 0, by which a device says that it holds these streams."""
+        """The 32 bits, never 0, by which a device says that it holds these streams."""
         digest = hashlib.sha256(b"".join(self.streams.values())).digest()
         return int.from_bytes(digest[:4]) or 1
 
     def _fills(self, memory: Memory) -> Iterator[tuple[Transfer, bytes]]:
-        residency, size = self.plan.residency, self.design.bus_bits // 8
-        resident = b"".join(x.contents() for x in residency.resident if x.memory == memory)
-        backed = [(at, x.contents()) for x, at in residency.backed.items() if x.memory == memory]
+        allocation, size = self.plan.allocation, self.design.bus_bits // 8
+        resident = b"".join(x.contents() for x in allocation.resident if x.memory == memory)
+        backed = [(at, x.contents()) for x, at in allocation.backed.items() if x.memory == memory]
         if memory == Memory.PROGRAM:
             program = b"".join(encode(self.machine, x, wait, x.when) for x, wait in self.issued)
             resident, backed = (

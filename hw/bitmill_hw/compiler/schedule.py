@@ -19,13 +19,19 @@ _LEADS = 1, 1.2, 1.5
 
 
 def _waits(instruction: Instruction, latest: Mapping[Engine, Instruction]) -> frozenset[Engine]:
-    """An engine runs one instruction at a time, so only its latest can still be in the way."""
+    """Work out what to wait for.
+
+    An engine runs one instruction at a time, so only its latest can still be in the way.
+    """
     others = ((engine, x) for engine, x in latest.items() if engine != instruction.engine)
     return frozenset(engine for engine, other in others if conflict(instruction, other))
 
 
 def with_waits(instructions: Sequence[Instruction], loops: bool = False) -> list[Issued]:
-    """In a program that `loops`, the last instructions come just before the first."""
+    """Give each instruction its waits.
+
+    In a program that `loops`, the last instructions come just before the first.
+    """
     latest = {instruction.engine: instruction for instruction in instructions if loops}
     issued = []
     for instruction in instructions:
@@ -42,7 +48,9 @@ def _queue(instruction: Instruction) -> Hashable:
 
 
 def _predecessors(instructions: Sequence[Instruction]) -> dict[Instruction, set[Instruction]]:
-    """For each, enough of the earlier ones that it must follow to imply the rest."""
+    """Return, for each instruction, enough of the earlier ones that it must follow to imply the
+    rest.
+    """
     lowest: dict[Memory, float] = defaultdict(lambda: math.inf)
     for memory, start, _ in (span for x in instructions for span in x.writes):
         lowest[memory] = min(lowest[memory], start)
@@ -91,8 +99,11 @@ class _Graph:
 
 
 def _ordered(machine: isa.Machine, graph: _Graph, lead: float) -> list[Issued]:
-    """The first instruction that can start is next. Of several, it is the one with most of its
-    batch still to come, where the next batch's share counts `lead` times."""
+    """Order the instructions.
+
+    The first that can start is next. Of several, it is the one with most of its batch still to
+    come, where the next batch's share counts `lead` times.
+    """
     longest = {x.when: y for x, y in sorted(graph.remaining.items(), key=lambda pair: pair[1])}
     slack = {
         x: -cycles / longest[x.when] * (lead if x.when == When.AHEAD else 1)
@@ -116,7 +127,9 @@ def _ordered(machine: isa.Machine, graph: _Graph, lead: float) -> list[Issued]:
 
 
 def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> tuple[list[Issued], int]:
-    """The best of a few orders, and its cycles for each batch in the middle of a long run."""
+    """Return the best of a few orders, and its cycles for each batch in the middle of a
+    long run.
+    """
     graph = _Graph(machine, instructions)
     ahead = any(x.when == When.AHEAD and x.engine == Engine.BYTES for x in instructions)
     orders = (_ordered(machine, graph, lead) for lead in (_LEADS if ahead else _LEADS[:1]))
@@ -124,7 +137,7 @@ def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> tuple
 
 
 def _play(machine: isa.Machine, program: Sequence[Issued], batches: int) -> Iterator[Clock]:
-    """The clock, after each time through the program."""
+    """Yield the clock, after each time through the program."""
     clock = Clock(machine, machine.design.backing is not None)
     for lap in range(batches + 1):
         skip = {When.AHEAD: lap == batches, When.BEHIND: lap == 0, When.ALWAYS: False}
@@ -141,13 +154,13 @@ def _steady_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
 
 
 def run_cycles(machine: isa.Machine, program: Sequence[Issued]) -> int:
-    """For a run of one batch, up to its last output."""
+    """Return the cycles of a run of one batch, up to its last output."""
     *_, clock = _play(machine, program, 1)
     return clock.idle_at[machine.store_engine]
 
 
 def obeyed_cycles(machine: isa.Machine, sequence: Sequence[Issued]) -> int:
-    """For instructions that come down the input stream, none of them with data."""
+    """Return the cycles of instructions that come down the input stream, none of them with data."""
     clock = Clock(machine, paged=False)
     for instruction, wait in sequence:
         clock.issue(instruction, wait)

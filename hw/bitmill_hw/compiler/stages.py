@@ -10,7 +10,7 @@ from bitmill_hw import isa
 from bitmill_hw.compiler import limits
 from bitmill_hw.compiler.bands import Bands, Work, in_bands
 from bitmill_hw.compiler.steps import Held, Job, Passage, Step
-from bitmill_hw.compiler.tables import Residency
+from bitmill_hw.compiler.tables import Allocation
 from bitmill_hw.compiler.tasks import Task
 from bitmill_hw.compiler.tensors import Banked, Packed, passage_formats, private_formats
 from bitmill_hw.design import Design
@@ -90,7 +90,7 @@ class Stager:
         return in_bands(self.work[steps.start : steps.stop], count, alignment)
 
     def _stored(self, held: Held) -> Packed:
-        """A tensor's form in the backing store."""
+        """Return a tensor's form in the backing store."""
         design, layer = self.design, self.work[self.writers[held][0]].layer
         kind = limits.first_format(
             layer, private_formats(design, held), design.transfers.loads, design.transfers.stores
@@ -98,7 +98,7 @@ class Stager:
         return Packed(held, kind, Flush.LINE, design.bus_bits)
 
     def _counts(self, steps: range) -> list[int]:
-        """The numbers of bands worth trying, ascending."""
+        """Return the numbers of bands worth trying, ascending."""
         work = self.work[steps.start : steps.stop]
         passages = Counter(x.outward for x in work if isinstance(x, Passage))
         measured = any(isinstance(x, Step) and x.measures for x in work[:-1])
@@ -120,8 +120,11 @@ class Stager:
         off_chip: frozenset[Held],
         lasting: frozenset[Held],
     ) -> Stage:
-        """Tensors that are `lasting` have a buffer of their own for good, which `words` leaves
-        out. Those `off_chip` wait in the backing store between stages."""
+        """Describe one stage.
+
+        Tensors that are `lasting` have a buffer of their own for good, which `words` leaves out.
+        Those `off_chip` wait in the backing store between stages.
+        """
         bands = self.bands(steps, count)
         entering, leaving = self.alive[steps.start], self.alive[steps.stop]
         whole = {*entering, *leaving} - off_chip
@@ -142,12 +145,12 @@ class Stager:
         return Stage(steps, bands, count, ahead, rings, loads, stores, reuses, words)
 
     def _changes_hands(self, held: Held, steps: range) -> bool:
-        """Whether two engines work on a tensor. None stands for the transfers."""
+        """Return whether two engines work on a tensor. None stands for the transfers."""
         users = (*self.writers[held], *self.readers.get(held, ()))
         return len({self._engines[x] if x in steps else None for x in users}) > 1
 
     def peak(self, steps: range, lasting: frozenset[Held]) -> Counter[Memory]:
-        """The words that some work needs with all of its tensors whole."""
+        """Return the words that some work needs with all of its tensors whole."""
         most: Counter[Memory] = Counter()
         for index in steps:
             alone = self.stage(range(index, index + 1), 1, False, frozenset(), lasting)
@@ -169,8 +172,8 @@ class Stager:
                 ):
                     yield total, shortcut
 
-    def _cycles(self, stage: Stage, residency: Residency) -> float:
-        """A rough figure, by which to compare stages."""
+    def _cycles(self, stage: Stage, allocation: Allocation) -> float:
+        """Return a rough figure, by which to compare stages."""
         work, count = self.work[stage.steps.start : stage.steps.stop], stage.count
         try:
             moves = [[self.stored(held) for held in x] for x in (stage.loads, stage.stores)]
@@ -184,12 +187,12 @@ class Stager:
             sum(x.total_chunks + count * _TRANSFER_CYCLES for x in side) for side in moves
         )
         tasks = [self.tasks[step] for step in work if isinstance(step, Step)]
-        computing = self._computing(stage, tasks, residency)
+        computing = self._computing(stage, tasks, allocation)
         # A store takes its memory's port from the core that reads there.
         for packed in moves[1]:
             reading = sum(x.work[0] for x in tasks if x.step.memory == packed.held.memory)
             computing += packed.total_chunks * min(1, reading / max(1, computing))
-        tables, at_first = residency.traffic(tasks, count)
+        tables, at_first = allocation.traffic(tasks, count)
         moving: float = inward + tables
         moving = max(moving, outward) if self.design.has_axi_master else moving + outward
         if backing := self.design.backing:
@@ -198,13 +201,13 @@ class Stager:
         exposed = (inward + outward) / (count if stage.ahead else 1)
         return max(computing + exposed + max(0, at_first - computing / count), moving)
 
-    def _computing(self, stage: Stage, tasks: list[Task], residency: Residency) -> float:
+    def _computing(self, stage: Stage, tasks: list[Task], allocation: Allocation) -> float:
         busy = {Engine.COMPUTE: 0, Engine.BYTES: 0}
         for task in tasks:
             bands, pieces = min(stage.count, task.step.result.height), len(task.pieces)
             instructions = max(pieces, bands * pieces // len(task.step.rows))
             busy[task.engine] += (
-                task.work[2] + instructions * len(residency.chunks(task)) * self.overhead
+                task.work[2] + instructions * len(allocation.chunks(task)) * self.overhead
             )
         shorter, longer = sorted(busy.values())
         return longer + shorter * (0.3 + 0.7 / stage.count if stage.ahead else 1)

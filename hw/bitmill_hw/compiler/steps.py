@@ -64,7 +64,7 @@ class Run(NamedTuple):
     """From a result's start to each window that a fused max pool chooses among."""
 
     def within(self, results: range) -> range:
-        """The numbers of its results that lie in a range."""
+        """Return the numbers of its results that lie in a range."""
         start, stop = (-((self.first - end) // self.step) for end in (results.start, results.stop))
         return range(max(0, start), min(self.count, stop))
 
@@ -114,7 +114,7 @@ class Step:
     """Whether it only sums magnitudes for a Δ. It then writes nothing."""
     kept: Tensor | None = None
     """The value before `quantize`, where that is a layer of its own."""
-    homes: tuple[Memory, ...] = field(default=())
+    destinations: tuple[Memory, ...] = field(default=())
     """The memories that `result` is written to."""
 
     @property
@@ -129,7 +129,7 @@ class Step:
     @property
     def writes(self) -> list[Held]:
         kept = [Held(self.kept, Memory.VALUES)] if self.kept else []
-        return kept + [Held(self.result, memory) for memory in self.homes]
+        return kept + [Held(self.result, memory) for memory in self.destinations]
 
     @property
     def broadcasts(self) -> bool:
@@ -162,8 +162,9 @@ class Step:
 
     @cached_property
     def reach(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """For each n up to the result's height: the first source row that results from row n on
-        need, and one past the last that those before row n need."""
+        """This gives, for each n up to the result's height, the first source row that results from
+        row n on need, and one past the last that those before row n need.
+        """
         height, limit = self.result.height, self.source.height
         lows, highs = np.full(height + 1, limit), np.zeros(height + 1, np.int64)
         below = 0 if self.picks is None else int(self.picks[:, 1].max())

@@ -15,7 +15,7 @@ _LOAD_CYCLES = 50
 
 
 def whole_tables(tasks: Collection[Task]) -> dict[Table, Task]:
-    """Every table of some tasks, once, with the first task that reads it."""
+    """Return every table of some tasks, once, with the first task that reads it."""
     found: dict[Table, Task] = {}
     for task in tasks:
         for piece in task.pieces:
@@ -31,7 +31,7 @@ def total_words(tables: Collection[Table]) -> Counter[Memory]:
     return words
 
 
-class Residency:
+class Allocation:
     """A memory holds all of its tables if it can. Otherwise they take turns in it, a chunk of
     tiles at a time, apart from those of the `pinned` tasks."""
 
@@ -80,12 +80,14 @@ class Residency:
         return (table for part in parts for table, _ in self.reads(task, *part))
 
     def _uncut(self, task: Task) -> dict[Memory, int]:
-        """The finisher's tables that fit whole, and so serve every chunk, with a slot's words."""
+        """Return the finisher's tables that fit whole, and so serve every chunk, with a slot's
+        words.
+        """
         words = task.finish.slot_words().items()
         return {x: y for x, y in words if y * task.finish.slots <= self.room.get(x, math.inf)}
 
     def reads(self, task: Task, piece: Piece, tiles: range) -> Iterator[tuple[Table, int]]:
-        """The tables of some tiles, each with the word at which those tiles start in it."""
+        """Yield the tables of some tiles, each with the word at which those tiles start in it."""
         uncut, whole = self._uncut(task), task.tables(piece, range(task.kernel.tiles))
         for ours, all_tiles in zip(task.tables(piece, tiles), whole, strict=True):
             if ours.memory in uncut:
@@ -104,7 +106,10 @@ class Residency:
                 )
 
     def _cut(self, task: Task) -> list[range]:
-        """Chunks of which some fit at once. With two, one loads while the other is in use."""
+        """Return chunks of which some fit at once.
+
+        With two, one loads while the other is in use.
+        """
         tiles = size = task.kernel.tiles
         for piece in task.pieces if self.streamed else ():
             for table in task.tables(piece, range(1)):
@@ -130,8 +135,11 @@ class Residency:
         return words
 
     def traffic(self, tasks: Sequence[Task], bands: int) -> tuple[int, int]:
-        """Roughly the cycles that loading takes, for tasks that share some bands, and those of
-        them that fall in the first band. What fits twice over can load before that."""
+        """Estimate the cycles that loading takes, for tasks that share some bands, and those of
+        them that fall in the first band.
+
+        What fits twice over can load before that.
+        """
         total = first = 0
         for memory, words in self.streamed_words(tasks).items():
             room, beats = self.room[memory], self._beats[memory]
@@ -144,32 +152,32 @@ class Residency:
 class Turns:
     """Follows a program, and gives each streamed table the place that has been taken longest."""
 
-    def __init__(self, residency: Residency) -> None:
-        self._residency = residency
+    def __init__(self, allocation: Allocation) -> None:
+        self._allocation = allocation
         self._present: dict[Memory, dict[Table, int]] = {
-            memory: {} for memory in residency.streamed
+            memory: {} for memory in allocation.streamed
         }
-        self._next = {memory: residency.used[memory] for memory in residency.streamed}
+        self._next = {memory: allocation.used[memory] for memory in allocation.streamed}
 
     def keep_together(self, tasks: Iterable[Task]) -> None:
         """Tables that serve many bands must not push one another out as the memory wraps round."""
-        residency = self._residency
-        for memory, words in residency.streamed_words(tasks).items():
-            wraps = self._next[memory] + words > residency.design.depth(memory)
-            if wraps and residency.room[memory] / 2 < words <= residency.room[memory]:
-                self._next[memory] = residency.used[memory]
+        allocation = self._allocation
+        for memory, words in allocation.streamed_words(tasks).items():
+            wraps = self._next[memory] + words > allocation.design.depth(memory)
+            if wraps and allocation.room[memory] / 2 < words <= allocation.room[memory]:
+                self._next[memory] = allocation.used[memory]
 
     def place(self, table: Table) -> tuple[int, bool]:
-        """A table's address, and whether it must be loaded there first."""
-        residency, memory = self._residency, table.memory
-        if table in residency.resident:
-            return residency.resident[table], False
+        """Return a table's address, and whether it must be loaded there first."""
+        allocation, memory = self._allocation, table.memory
+        if table in allocation.resident:
+            return allocation.resident[table], False
         present = self._present[memory]
         if table in present:
             return present[table], False
         start = self._next[memory]
-        if start + table.words > residency.design.depth(memory):
-            start = residency.used[memory]
+        if start + table.words > allocation.design.depth(memory):
+            start = allocation.used[memory]
         stop = self._next[memory] = start + table.words
         kept = {x: at for x, at in present.items() if at >= stop or at + x.words <= start}
         self._present[memory] = kept | {table: start}

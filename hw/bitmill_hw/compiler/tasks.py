@@ -63,7 +63,7 @@ class Task:
         return {self.kernel.unit: self.kernel.needs(), **self.finish.needs()}
 
     def products(self, piece: Piece) -> int:
-        """The steps of the loop nest in one tile."""
+        """Return the steps of the loop nest in one tile."""
         planes = self.kernel.planes
         return self.kernel.terms(piece.rows, piece.sweep.run) * planes[0] * planes[1]
 
@@ -96,13 +96,13 @@ class Task:
 
     @cached_property
     def pace(self) -> Pace:
-        """Of its average tile."""
+        """The cycles of its average tile."""
         pixels = sum(piece.rows.count * piece.sweep.count for piece in self.pieces)
         tiles = pixels * self.finish.pool * self.kernel.tiles
         return Pace(round(self.work[2] / tiles), round(self.work[1] / tiles))
 
     def tile_words(self, piece: Piece) -> dict[Memory, int]:
-        """The words that each tile has of its own, in each table memory."""
+        """Return the words that each tile has of its own, in each table memory."""
         runs = piece.rows, piece.sweep.run
         words = {
             memory: count * min(self.tile_slots, self.finish.slots)
@@ -115,7 +115,7 @@ class Task:
         return words
 
     def tables(self, piece: Piece, tiles: range) -> Iterator[Table]:
-        """What an instruction for some tiles of a piece reads."""
+        """Yield what an instruction for some tiles of a piece reads."""
         kernel, finish, slots, runs = (
             self.kernel,
             self.finish,
@@ -170,7 +170,7 @@ class Task:
         units: range,
         count: int,
     ) -> Table:
-        """The words of some tiles or slots, out of a table that is built once."""
+        """Return the words of some tiles or slots, out of a table that is built once."""
 
         def contents() -> bytes:
             if (memory, kind) not in self._contents:

@@ -16,13 +16,13 @@ from bitmill_hw.units.transfer import Flush, Format
 
 
 def place(x: int, span: int, rows: int) -> tuple[int, int]:
-    """A pixel's bank, and its position among those that the bank has of its line."""
+    """Return a pixel's bank, and its position among those that the bank has of its line."""
     block, rest = divmod(x, span * rows)
     return rest // span, block * span + rest % span
 
 
 def positions(width: int, span: int, rows: int) -> int:
-    """How many the first bank has of a line, which is the most."""
+    """Return how many positions the first bank has of a line, which is the most."""
     blocks, rest = divmod(width, span * rows)
     return blocks * span + min(rest, span)
 
@@ -47,12 +47,15 @@ def _power_of_two(bits: int) -> int:
 
 
 def stream_bits(tensor: Tensor, outward: bool) -> int:
-    """Of an element on a stream. Inputs go as codes, and results as integers."""
+    """Return the bits of an element on a stream. Inputs go as codes, and results as integers."""
     return 16 * tensor.halves if outward else _power_of_two(tensor.type.encoding.bits)
 
 
 def stream_formats(design: Design, held: Held, outward: bool) -> list[Format]:
-    """Those that can carry a tensor on a stream, fastest first. No chunk may span two pixels."""
+    """Return the formats that can carry a tensor on a stream, fastest first.
+
+    No chunk may span two pixels.
+    """
     bits, channels = stream_bits(held.tensor, outward), held.tensor.type.channels
     most = 1 if bits > 16 else min(design.channels, design.bus_bits // bits)
     counts = [
@@ -63,7 +66,9 @@ def stream_formats(design: Design, held: Held, outward: bool) -> list[Format]:
 
 
 def private_formats(design: Design, held: Held) -> list[Format]:
-    """Those that can carry a tensor to the backing store, or to a check, densest first."""
+    """Return the formats that can carry a tensor to the backing store, or to a check, densest
+    first.
+    """
     tensor, kind = held.tensor, held.tensor.type
     narrow = (
         held.memory != Memory.VALUES or tensor.coded or (kind.encoding.narrow and kind.low >= 0)
@@ -95,7 +100,7 @@ class Packed:
 
     @property
     def chunks(self) -> int:
-        """Of a pixel. A 32-bit element is two."""
+        """The chunks of a pixel. A 32-bit element is two."""
         count = ceil_div(self.held.tensor.type.channels, self.format.count)
         return count * (2 if self.format.bits > 16 else 1)
 
@@ -108,7 +113,7 @@ class Packed:
         return self.chunks * self.format.count * min(16, self.format.bits)
 
     def _groups(self, lines: int) -> tuple[int, int]:
-        """How many stretches of some lines start on a beat, and the pixels of each."""
+        """Return how many stretches of some lines start on a beat, and the pixels of each."""
         width = self.held.tensor.width
         return {
             Flush.NEVER: (1, lines * width),
@@ -129,7 +134,7 @@ class Packed:
 
     @property
     def size(self) -> int:
-        """Of the whole tensor, in bytes."""
+        """The size of the whole tensor, in bytes."""
         return self.beats(self.held.tensor.height) * self.bus_bits // 8
 
     @property
@@ -137,7 +142,7 @@ class Packed:
         return self.held.memory != Memory.VALUES or self.held.tensor.coded
 
     def pack(self, values: NDArray[Any]) -> NDArray[np.uint8]:
-        """A row of bytes for each of some tensors, given as ``[tensor, channel, y, x]``."""
+        """Return a row of bytes for each of some tensors, given as ``[tensor, channel, y, x]``."""
         encoding, bits = self.held.tensor.type.encoding, self.format.bits
         elements = np.moveaxis(values, 1, 3)
         if self._coded:
@@ -154,7 +159,7 @@ class Packed:
         return packed.reshape(len(values), -1)
 
     def unpack(self, data: NDArray[np.uint8], lines: int) -> NDArray[np.int32]:
-        """``[tensor, channel, y, x]``, from a row of bytes for some lines of each tensor."""
+        """Return ``[tensor, channel, y, x]``, from a row of bytes for some lines of each tensor."""
         kind, bits = self.held.tensor.type, self.format.bits
         groups, pixels = self._groups(lines)
         elements: NDArray[Any] = np.ascontiguousarray(data).reshape(len(data) * groups, -1)

@@ -87,7 +87,9 @@ Outside = tuple[tuple[bool, ...], ...]
 
 @lru_cache(maxsize=1024)
 def border_classes(run: Run, extent: int) -> tuple[list[int], list[Outside]]:
-    """The coordinates at which a run's results change class, and what lies outside in each."""
+    """Return the coordinates at which a run's results change class, and what lies
+    outside in each.
+    """
 
     def outside(number: int) -> Outside:
         start = run.origin + run.stride * number
@@ -103,7 +105,9 @@ def overhangs(run: Run, extent: int) -> bool:
 
 
 def extent(step: Step, rows: int) -> int:
-    """A bound on the coordinates and counts of a step, such that none wraps into the image."""
+    """Return a bound on the coordinates and counts of a step, such that none wraps into
+    the image.
+    """
     reach = (0, 0) if step.picks is None else step.picks[:, 1:].max(axis=0).tolist()
     bounds = [*step.result.type.shape[1:]]
     for runs, size, more in zip(

@@ -68,7 +68,7 @@ class DramPort(LiteXModule):
         self.comb += port.cmd.addr.eq(line)
 
     def _lane(self, first: Any, beat: Any) -> Signal:
-        """The place in its line of a burst's word."""
+        """Return the place in its line of a burst's word."""
         lane = Signal(max=max(2, self._lanes))
         self.comb += lane.eq(((first >> self._byte_bits) + beat) & (self._lanes - 1))
         return lane

@@ -15,10 +15,10 @@ from bitmill_hw.frame import Array
 from bitmill_hw.sizing import search
 from bitmill_hw.sizing.estimates import Estimate, Estimator
 from bitmill_hw.sizing.finalists import MOST_FITTINGS, Finalist, Finalists
-from bitmill_hw.sizing.fitting import Fitted, fit
 from bitmill_hw.sizing.general import general_purpose
 from bitmill_hw.sizing.goals import Goal
 from bitmill_hw.sizing.shapes import Shape
+from bitmill_hw.sizing.trimming import Fitted, fit
 
 _ALTERNATIVES = 4
 
@@ -50,7 +50,7 @@ def size_design(
     cycles: float | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Design:
-    """The design with the best frame rate for `models`, with only the units that they need.
+    """Return the design with the best frame rate for `models`, with only the units that they need.
 
     With `latency` it is the one that answers a single image soonest. With `cycles` it is the
     smallest in which no model takes more than that for a frame. Without models, it has every unit,
@@ -93,7 +93,10 @@ def _choose(
     budgets: list[Budget],
     report: Callable[[Progress], None],
 ) -> Finalist:
-    """`budgets` has one without a backing store first, if the models might do without it."""
+    """Choose a design.
+
+    `budgets` has one without a backing store first, if the models might do without it.
+    """
     estimators = [Estimator(models, x, goal.latency) for x in budgets]
     total = search.EXPANSIONS + MOST_FITTINGS
 
@@ -120,7 +123,7 @@ def _choose(
 
 
 def _fit(estimate: Estimate, estimators: list[Estimator]) -> Fitted:
-    """With the budget that the estimate was made for, or else with a backing store."""
+    """Fit a shape to the budget that the estimate was made for, or else with a backing store."""
     shape, first, last = estimate.shape, estimators[0], estimators[-1]
     if estimate.budget != last.budget:
         with suppress(OverBudget):
@@ -129,7 +132,7 @@ def _fit(estimate: Estimate, estimators: list[Estimator]) -> Fitted:
 
 
 def _alternatives(estimates: Sequence[Estimate], luts: int) -> tuple[Alternative, ...]:
-    """The fastest shape within each of some shares of the chosen design's LUTs."""
+    """Return the fastest shape within each of some shares of the chosen design's LUTs."""
     points = {}
     for step in range(1, _ALTERNATIVES + 1):
         within = [x for x in estimates if x.area.luts <= luts * 0.75**step]

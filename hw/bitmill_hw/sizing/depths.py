@@ -42,8 +42,11 @@ def _area(fabric: Fabric, rams: tuple[Ram, ...], depth: int, in_luts: bool) -> A
 
 
 def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None) -> Allotment:
-    """Every memory gets its least, even if that is over the budget, and then as much of its wish
-    as there is room for. Tensors come before large tables."""
+    """Share out the RAM.
+
+    Every memory gets its least, even if that is over the budget, and then as much of its wish as
+    there is room for. Tensors come before large tables.
+    """
     depths = {memory: demand.wish for memory, demand in demands.items()}
     in_luts: set[Memory] = set()
 

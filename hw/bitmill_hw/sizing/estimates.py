@@ -55,7 +55,7 @@ class Estimate(NamedTuple):
 
 
 def table_words(task: Task) -> tuple[Words, Words]:
-    """The words of all of a task's tables, with room for a retraining, and of one tile's."""
+    """Return the words of all of a task's tables, with room for a retraining, and of one tile's."""
     finish, whole, tile = task.finish, Words(), Words()
     for piece in task.pieces:
         words = Words(task.tile_words(piece))
@@ -83,8 +83,11 @@ def table_words(task: Task) -> tuple[Words, Words]:
 
 
 def least_words(tasks: Sequence[Task], ahead: Sequence[Task]) -> Words:
-    """With a backing store, a table memory needs one tile, beside those of tasks that may work
-    `ahead`, which stay."""
+    """Return the least words of each memory.
+
+    With a backing store, a table memory needs one tile, beside those of tasks that may work
+    `ahead`, which stay.
+    """
     tiles = reduce(or_, (table_words(task)[1] for task in tasks), Words())
     ahead = ahead if ahead and ahead[0].engine == Engine.BYTES else ()
     return sum((table_words(task)[0] for task in ahead), tiles)
@@ -105,7 +108,7 @@ def demands(
 
 
 def ring_words(job: Job, design: Design) -> Words:
-    """The words for one row of the largest step, and for all that it reads.
+    """Return the words for one row of the largest step, and for all that it reads.
 
     Where a first layer could work ahead from a backing store, it has its own.
     """
@@ -124,7 +127,7 @@ def ring_words(job: Job, design: Design) -> Words:
 
 
 def _signature(step: Step) -> Hashable:
-    """What two steps must share to take the same cycles and memory."""
+    """Return what two steps must share to take the same cycles and memory."""
     filters = step.filters and (step.filters.shape, step.filters.encoding, step.filters.groups)
     ops = [type(op).__name__ for op in (step.affine, step.add, step.multiply, step.quantize)]
     tensors = [(x.type.shape, x.type.encoding, x.span, y) for x, y in (*step.reads, *step.writes)]
@@ -171,7 +174,10 @@ class _Workload:
         return self._lower(Choices(shape.rows, channels, layers, shape.narrowest))
 
     def cores(self, shape: Shape) -> list[_OnCore]:
-        """The core of the first step comes first. Each depends on only some of a shape."""
+        """Return a shape's cores, with that of the first step first.
+
+        Each depends on only some of a shape.
+        """
         job, common = (
             self.job(shape),
             Shape(shape.rows, shape.channels, comparators=shape.comparators),
@@ -194,7 +200,10 @@ class _Workload:
         )
 
     def _count_kinds(self, job: Job) -> list[tuple[Step, int]]:
-        """One of each kind of step, with their number. The first step is a kind of its own."""
+        """Return one of each kind of step, with their number.
+
+        The first step is a kind of its own.
+        """
         kinds: dict[Hashable, list[Step]] = {}
         for step in job.steps[1:]:
             kinds.setdefault(_signature(step), []).append(step)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from bitmill_hw.budget import OverBudget
 from bitmill_hw.fabric import Area
 from bitmill_hw.sizing.estimates import Estimate
-from bitmill_hw.sizing.fitting import Fitted
 from bitmill_hw.sizing.goals import Goal, bulk
 from bitmill_hw.sizing.shapes import Shape
+from bitmill_hw.sizing.trimming import Fitted
 
 MOST_FITTINGS = 16
 _MOST_INSTRUCTIONS = 9000
@@ -43,12 +43,15 @@ class Finalist(NamedTuple):
 
     @property
     def error(self) -> float:
-        """Of its estimate, as far as that says anything of other shapes."""
+        """The error of its estimate, as far as that says anything of other shapes."""
         return min(_MOST_ERROR, geometric_mean(self.cycles) / geometric_mean(self.estimate.cycles))
 
 
 def _foretells(planned: Shape, other: Shape) -> bool:
-    """Whether `other` will miss its estimate as `planned` did. More groups only cost memory."""
+    """Return whether `other` will miss its estimate as `planned` did.
+
+    More groups only cost memory.
+    """
     ours, theirs = ((x.slot, x.columns, x.groups * x.group_lanes) for x in (planned, other))
     return ours == theirs and planned.groups <= other.groups
 
@@ -70,7 +73,7 @@ class Finalists:
         self._refused: Counter[Shape] = Counter()
 
     def try_another(self) -> bool:
-        """Whether there was one worth trying."""
+        """Plan one more shape, and return whether there was one worth trying."""
         if (estimate := self._next()) is None:
             return False
         self._queue.remove(estimate)
@@ -115,7 +118,9 @@ class Finalists:
         return self._queue[likeliest]
 
     def _hopes(self) -> dict[int, list[float]]:
-        """The cycles that each shape in the queue might take, going by the finalists like it."""
+        """Return the cycles that each shape in the queue might take, going by the finalists like
+        it.
+        """
 
         @cache
         def usual(whole: bool, slot: tuple[int, int]) -> float:
@@ -138,7 +143,7 @@ class Finalists:
         return min(geometric_mean(x.cycles) for x in self._found)
 
     def _rank(self, cycles: Sequence[float], used: Area) -> float:
-        """Lower is better."""
+        """Return a key for sorting, in which lower is better."""
         if not (self._found and self._goal.wants_speed):
             return self._goal.score(cycles, used)
         mean = geometric_mean(cycles)
@@ -148,7 +153,7 @@ class Finalists:
         return [x for x in self._found if self._goal.reached(x.cycles)]
 
     def best(self) -> Finalist:
-        """The best that reaches the goal's rate, or else the quickest."""
+        """Return the best finalist that reaches the goal's rate, or else the quickest."""
         if not self._found:
             raise min(self._refusals, key=lambda refusal: refusal.overshoot)
         if not (good := self._reaching()):

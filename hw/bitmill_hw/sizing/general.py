@@ -47,7 +47,10 @@ _LEAST_WORDS = 256
 
 
 def every_unit(array: Array, channels: int, budget: Budget) -> Design:
-    """A design that runs any model for which it has the memory. Its depths are all the least."""
+    """Return a design that runs any model for which it has the memory.
+
+    Its depths are all the least.
+    """
 
     def formats(memory: str, *sizes: int) -> list[Format]:
         counts = {
@@ -128,7 +131,7 @@ def _filled(array: Array, budget: Budget) -> Design:
 
 
 def general_purpose(array: Array | None, budget: Budget) -> Design:
-    """With the given array, or the largest usual one that fits."""
+    """Return a design for any model, with the given array, or the largest usual one that fits."""
     budget = replace(budget, memory_kib=budget.memory_kib or DEFAULT_MEMORY_KIB)
     if array:
         return _filled(array, budget)

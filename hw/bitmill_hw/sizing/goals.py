@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 from bitmill_hw.budget import Budget
 from bitmill_hw.fabric import Area
-from bitmill_hw.sizing.fitting import Fitted
+from bitmill_hw.sizing.trimming import Fitted
 
 _AREA_WEIGHT = 0.2
 """A design must be 15% faster to be worth twice the LUTs."""
@@ -17,7 +17,7 @@ _PENALTY = 5
 
 
 def bulk(used: Area) -> int:
-    """One figure for an area, in LUTs."""
+    """Return one figure for an area, in LUTs."""
     return used.luts + 10 * used.multipliers + 10 * used.blocks
 
 
@@ -28,7 +28,10 @@ class Goal:
     cycles: float | None
 
     def score(self, cycles: Sequence[float], used: Area) -> float:
-        """Lower is better. A shape over the budget scores badly, but may lead to a good one."""
+        """Score a shape; lower is better.
+
+        A shape over the budget scores badly, but may lead to a good one.
+        """
         over = _PENALTY * math.log(max(1, self.budget.overshoot(used)))
         size = math.log(bulk(used))
         if self.cycles:

@@ -78,7 +78,7 @@ class Space:
         return [few, [*usual_shapes(4, 4), *usual_shapes(7, 2), *usual_shapes(8, 2)]]
 
     def _plain(self, shape: Shape) -> Shape:
-        """The same shape, with whatever has no effect on the design set to its least."""
+        """Return the same shape, with whatever has no effect on the design set to its least."""
         if shape.narrowest not in self._widths(shape.rows):
             shape = shape._replace(narrowest=0)
         used = {step.memory for x in self._estimator.workloads for step in x.job(shape).steps}
@@ -182,7 +182,10 @@ def explore(
     score: Callable[[Estimate], float],
     progress: Callable[[int], None],
 ) -> list[Estimate]:
-    """Every shape that was tried, the lowest score first. `progress` counts up to `EXPANSIONS`."""
+    """Return every shape that was tried, the lowest score first.
+
+    `progress` counts up to `EXPANSIONS`.
+    """
     tried: dict[Shape, tuple[float, Estimate]] = {}
     expanded: set[Shape] = set()
     visits: Counter[tuple[float, ...]] = Counter()

@@ -46,12 +46,17 @@ class Shape(NamedTuple):
 
     @property
     def frame(self) -> "Shape":
-        """Only what decides how a model fits the memories: the finisher and the bit array."""
+        """A frame with only what decides how a model fits the memories: the finisher and the bit
+        array.
+        """
         return Shape(self.rows, self.channels, self.columns, self.groups, self.group_lanes)
 
 
 def every_format(channels: int, bus_bits: int) -> Transfers:
-    """All that a compiler could ask for. A design keeps those that its models use."""
+    """Return every format that a compiler could ask for.
+
+    A design keeps those that its models use.
+    """
     sizes = product(TENSOR_MEMORIES, (1, 2, 4, 8, 16, 32), (1, 2, 3, 4, 8, 16, 32, 64))
     formats = tuple(
         Format(x.key, bits, count)
@@ -62,7 +67,7 @@ def every_format(channels: int, bus_bits: int) -> Transfers:
 
 
 def draft(shape: Shape, budget: Budget, **fields: Any) -> Design:
-    """An unchecked design of a shape. Without `fields`, it is only good for timing steps."""
+    """Return an unchecked design of a shape. Without `fields`, it is only good for timing steps."""
     byte = ByteCore.model_construct(
         columns=shape.byte_columns,
         lanes=shape.byte_lanes,
@@ -97,7 +102,7 @@ def draft(shape: Shape, budget: Budget, **fields: Any) -> Design:
 
 
 def widest(needs: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """The units and widths that meet all of some needs."""
+    """Return the units and widths that meet all of some needs."""
     merged: dict[str, Any] = {}
     for need in needs:
         for name, value in need.items():
@@ -111,7 +116,7 @@ def task_needs(tasks: Sequence[Task]) -> dict[str, Any]:
 
 
 def equipped(shape: Shape, budget: Budget, needs: dict[str, Any], **fields: Any) -> Design:
-    """A draft with just the units that are needed."""
+    """Return a draft with just the units that are needed."""
     units = {"bit_core": None, "byte_core": None, "thresholds": None} | needs
     if byte := units["byte_core"]:
         pairs = budget.family == "xc7" and byte.lanes == 1 and 1 < byte.weight_bits <= BYTE

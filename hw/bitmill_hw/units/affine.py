@@ -22,7 +22,7 @@ _LIMITS = data.StructLayout({"low": VALUE, "high": VALUE})
 def _clip(
     around: Surroundings, x: Value, beyond: Value, negative: Value, limits: Any, then: Any
 ) -> Value:
-    """`x` within limits, two cycles later. If it is `beyond` 16 bits, only its sign counts.
+    """Return `x` within limits, two cycles later. If it is `beyond` 16 bits, only its sign counts.
 
     `then` is the same limits a cycle later.
     """

@@ -22,7 +22,10 @@ _BUFFERABLE_AND_MODIFIABLE = 0b0011
 
 
 def backing_port(frame: Frame, flow: wiring.Flow) -> wiring.Signature:
-    """After `start`, a steady range of beats moves through `data`. `busy` lags by a cycle."""
+    """Return the signature of a port.
+
+    After `start`, a steady range of beats moves through `data`. `busy` lags by a cycle.
+    """
     return wiring.Signature(
         {
             "start": Out(1),
@@ -54,7 +57,7 @@ def axi_master(frame: Frame) -> wiring.Signature:
 
 
 def _follow(m: Module, port: Any, moves: Any) -> tuple[Signal, Signal]:
-    """The address of a port's next beat, and whether any remain."""
+    """Return the address of a port's next beat, and whether any remain."""
     address = Signal.like(port.beats.first, reset_less=True)
     active = Signal()
     with m.If(port.start):

@@ -41,7 +41,10 @@ class BitCore(Core):
 
     @property
     def by_horner(self) -> bool:
-        """With few exponents, it is cheaper to shift each count than each total."""
+        """Whether to use Horner's rule.
+
+        With few exponents, it is cheaper to shift each count than each total.
+        """
         return self.exponents > 2
 
     def group_lanes(self, frame: Frame) -> int:
@@ -74,7 +77,7 @@ class BitCore(Core):
         return unsigned(self.accumulator_bits + 2)
 
     def skew(self, frame: Frame) -> int:
-        """How much later the array's far corner works than its near one."""
+        """Return how much later the array's far corner works than its near one."""
         return frame.rows - 1 + len(self.column_groups(frame)) - 1
 
     def tree_stages(self, frame: Frame) -> int:
@@ -109,7 +112,7 @@ Counts = list[tuple[Value, Value]]
 
 
 def _sum_by_horner(m: Module, counts: Counts, control: Any, width: int) -> list[Signal]:
-    """Each total is held while the next tile is summed."""
+    """Sum the counts by Horner's rule. Each total is held while the next tile is summed."""
     sums = [Signal(width, reset_less=True, name="sum") for _ in counts]
     held = [Signal(width, reset_less=True, name="held") for _ in counts]
     keep, double = control.keep, control.double

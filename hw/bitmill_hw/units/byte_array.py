@@ -61,7 +61,9 @@ class ByteCore(Core):
         return 1, ceil_div(frame.channels, self.lanes)
 
     def channel_groups(self, frame: Frame) -> list[range]:
-        """The slot's channels whose cells share an activation register and a weight memory."""
+        """Return the slot's channels whose cells share an activation register and a
+        weight memory.
+        """
         size = max(2, _CELLS_PER_REGISTER // (self.slots(frame) * self.lanes) // 2 * 2)
         channels = range(frame.channels)
         return [channels[start : start + size] for start in channels[::size]]
@@ -74,7 +76,7 @@ class ByteCore(Core):
         return signed(self.accumulator_bits)
 
     def product_latency(self) -> int:
-        """From a cell's operands to what its accumulator adds."""
+        """Return the cycles from a cell's operands to what its accumulator adds."""
         return 1 + (self.lanes - 1).bit_length() * (self.weight_bits > 1)
 
     def ready(self, frame: Frame) -> int:
@@ -165,7 +167,9 @@ class ByteArray(wiring.Component):
         return m
 
     def _signed_sums(self, m: Module) -> Any:
-        """For each row, its first code with every way of adding or subtracting the others."""
+        """Return, for each row, its first code with every way of adding or subtracting
+        the others.
+        """
         core, rows = self._core, []
         for codes in self.operands:
             first, *others = (codes.word_select(lane, BYTE) for lane in range(core.lanes))
@@ -183,7 +187,10 @@ class ByteArray(wiring.Component):
         )
 
     def _adder_cell(self, m: Module, sums: Any, signs: Value, control: Any) -> Signal:
-        """The row has every sum up to its sign, so a cell only chooses one, and may invert it."""
+        """Build a cell with no multiplier.
+
+        The row has every sum up to its sign, so a cell only chooses one, and may invert it.
+        """
         chosen = delay(m, choose(signs[1:], list(sums)), name="chosen")
         term = chosen ^ delay(m, signs[0], name="inverts").replicate(len(chosen)).as_signed()
         # In a subtraction, synthesis keeps the operands' order, and folds that XOR into the adder.
@@ -202,7 +209,9 @@ class ByteArray(wiring.Component):
         return running_total(m, core.sum_shape(), control, lambda total: total + terms[0])
 
     def _paired_weight(self, m: Module, low: Value, high: Value) -> tuple[Value, Value]:
-        """``high · 2^16 + low``, and whether `low` is negative when its product has been added."""
+        """Return ``high · 2^16 + low``, and whether `low` is negative when its product has been
+        added.
+        """
         settle = int(not self._frame.frugal)
         both = (high.as_signed() << _LOWER_SUM_BITS) + low.as_signed()
         factor = delay(
@@ -220,7 +229,7 @@ class ByteArray(wiring.Component):
         keep: Value,
         hold: Value,
     ) -> Value:
-        """Two sums in one accumulator, and a count of what the lower has carried into the upper.
+        """Keep two sums in one accumulator, and count what the lower has carried into the upper.
 
         A product is under half of the lower field's range, so its top bit shows every wrap.
         """

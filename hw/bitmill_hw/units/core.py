@@ -63,31 +63,33 @@ class Core(Unit):
         raise NotImplementedError
 
     def slots(self, frame: Frame) -> int:
-        """The finisher's slots in one tile."""
+        """Return the finisher's slots in one tile."""
         raise NotImplementedError
 
     def steps(self, frame: Frame) -> tuple[int, int]:
-        """The most activation planes, and weight words, that one term is visited with."""
+        """Return the most activation planes, and weight words, that one term is visited with."""
         return 1, 1
 
     def sum_shape(self) -> Shape:
         raise NotImplementedError
 
     def ready(self, frame: Frame) -> int:
-        """From a tile's last operands to when its first slot can be asked for."""
+        """Return the cycles from a tile's last operands to when its first slot can be asked for."""
         raise NotImplementedError
 
     def drained(self, frame: Frame) -> int:
-        """From asking for a slot to its sums."""
+        """Return the cycles from asking for a slot to its sums."""
         raise NotImplementedError
 
     def array(self, frame: Frame) -> wiring.Component:
-        """Its gateware, which has the `ports` below."""
+        """Return its gateware, which has the `ports` below."""
         raise NotImplementedError
 
     def ports(self, frame: Frame) -> dict[str, Any]:
-        """`control`, `weight_address` and `operands` come together, with no back-pressure. A tile
-        can be drained from `ready` cycles after its last operands until that long after the next's.
+        """Return an array's ports.
+
+        `control`, `weight_address` and `operands` come together, with no back-pressure. A tile can
+        be drained from `ready` cycles after its last operands until that long after the next's.
         """
         storage, sections = self.storage(frame), self.tables(frame).get(self.weights)
         weighted = sections and {
@@ -104,7 +106,9 @@ class Core(Unit):
 
 
 def running_total(m: Module, shape: Any, control: Any, add: Callable[[Signal], Value]) -> Signal:
-    """Each tile's total, from the cycle after its last term. `add` gives a sum with the next term.
+    """Return each tile's total, from the cycle after its last term.
+
+    `add` gives a sum with the next term.
 
     The sum is cleared through its flip-flops' own reset, so no gates lie before the adder.
     """
@@ -119,7 +123,7 @@ def running_total(m: Module, shape: Any, control: Any, add: Callable[[Signal], V
 
 
 def lane_layout(frame: Frame, shape: Any) -> data.ArrayLayout:
-    """A value for each of the finisher's lanes, as ``[row][channel]``."""
+    """Return a value for each of the finisher's lanes, as ``[row][channel]``."""
     return data.ArrayLayout(data.ArrayLayout(shape, frame.channels), frame.rows)
 
 

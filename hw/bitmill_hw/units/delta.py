@@ -29,7 +29,7 @@ class Delta(Part):
         return QUANTIZER_LATENCY
 
     def settling(self, frame: Frame, shift: int) -> int:
-        """From a last slot's values to Δ."""
+        """Return the cycles from a last slot's values to Δ."""
         return self._summing(frame) + shift + 2
 
     def _summing(self, frame: Frame) -> int:
@@ -47,13 +47,16 @@ class Delta(Part):
     def quantize(
         self, around: Surroundings, time: int, lanes: Lanes, live: Lanes, order: Any
     ) -> tuple[Lanes, Value]:
-        """The codes, and a pulse when Δ has settled. `live` is the lanes that hold an element at
-        `time`, and `order` is the first engine's instruction."""
+        """Return the codes, and a pulse when Δ has settled.
+
+        `live` is the lanes that hold an element at `time`, and `order` is the first engine's
+        instruction.
+        """
         m, timeline = around.m, around.timeline
         delta = Signal(VALUE_BITS, reset_less=True)
 
         def magnitude(x: Value, row: int, channel: int) -> Value:
-            """The sign, above which is the magnitude less the sign."""
+            """Return the sign, above which is the magnitude less the sign."""
             sign = x[VALUE_BITS - 1]
             both = Cat(sign, x[: VALUE_BITS - 1] ^ sign.replicate(VALUE_BITS - 1))
             return register_or_zero(m, both, live[row][channel], "magnitude")

@@ -140,7 +140,7 @@ class Finisher:
 
     @property
     def other_time(self) -> int | None:
-        """When the second tensor of an add or a product is read."""
+        """The time at which the second tensor of an add or a product is read."""
         return None if self._unpadded_other is None else self._unpadded_other + self.padding
 
     @property
@@ -155,7 +155,10 @@ class Finisher:
 
 
 def insert_layout(finisher: Finisher, bits: dict[Memory, int]) -> data.StructLayout:
-    """A slot that a transfer writes. Each memory takes `bits` of each element."""
+    """Return the layout of a slot that a transfer writes.
+
+    Each memory takes `bits` of each element.
+    """
     frame = finisher.frame
     fields = {
         "memory": 2,
@@ -255,7 +258,7 @@ class FinisherPipeline(wiring.Component):
         return m
 
     def _sums(self, m: Module, timeline: Timeline) -> Lanes:
-        """Twice the sums of the slot's core, without the low bits that it drops."""
+        """Return twice the sums of the slot's core, without the low bits that it drops."""
         finisher, frame = self._finisher, self._finisher.frame
         for index, core in enumerate(finisher.cores):
             tag, slot = (

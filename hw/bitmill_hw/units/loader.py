@@ -131,5 +131,5 @@ class Loader:
 
 
 def _lead(kind: Format) -> int:
-    """The bits of a chunk that may lie in the beat before the one in which it ends."""
+    """Return the bits of a chunk that may lie in the beat before the one in which it ends."""
     return 0 if kind.count & (kind.count - 1) == 0 else kind.size - kind.bits

@@ -68,7 +68,10 @@ def frame_ram(
     m: Module, frame: Frame, name: str, memory: Memory, bits: int, part_bits: int,
     registered: bool | None = None,
 ) -> RamPorts:  # fmt: skip
-    """A RAM of one of the design's memories. By default it has the frame's `read_latency`."""
+    """Return a RAM of one of the design's memories.
+
+    By default it has the frame's `read_latency`.
+    """
     banks = frame.fabric.banks(
         Ram(frame.depth(memory), bits, part_bits, memory.key in frame.in_luts)
     )
@@ -77,7 +80,9 @@ def frame_ram(
 
 
 def fill_layout(frame: Frame, memory: Memory, sections: Sequence[int]) -> data.StructLayout:
-    """A write of one beat of a table's word, which has sections of the given widths."""
+    """Return the layout of a write of one beat of a table's word, which has sections of the given
+    widths.
+    """
     return data.StructLayout(
         {
             "address": frame.address_bits(memory),
@@ -89,7 +94,7 @@ def fill_layout(frame: Frame, memory: Memory, sections: Sequence[int]) -> data.S
 
 
 def table_part_bits(frame: Frame, bits: int) -> int:
-    """How much of a table's word is written at once: a beat, or else all of it.
+    """Return how much of a table's word is written at once: a beat, or else all of it.
 
     A beat leaves a block's parity bits unused. Where that would cost a block, a narrow word is
     first gathered in flip-flops.
@@ -103,7 +108,10 @@ def table_ram(
     m: Module, frame: Frame, name: str, memory: Memory, fill: Any, address: Value,
     sections: Sequence[int], section: int = 0, registered: bool | None = None,
 ) -> Signal:  # fmt: skip
-    """A RAM for one section of a table's words. Each section starts on a beat. Returns its data."""
+    """Add a RAM for one section of a table's words, and return its data.
+
+    Each section starts on a beat.
+    """
     first, bits = sum(map(frame.beats, sections[:section])), sections[section]
     numbers = range(first, first + frame.beats(bits))
     enable = Cat(fill.valid & (fill.beat == number) for number in numbers)

@@ -11,7 +11,7 @@ def multiplier_latency(frame: Frame) -> int:
 
 
 def multiply(m: Module, frame: Frame, a: Value, b: Value) -> Value:
-    """The product, `multiplier_latency` cycles later."""
+    """Return the product, `multiplier_latency` cycles later."""
     a, b = (_operand(m, frame, x) for x in (a, b))
     return delay(m, a * b, name="product")
 
@@ -24,7 +24,7 @@ def _operand(m: Module, frame: Frame, value: Value) -> Value:
 
 
 def own_register(m: Module, value: Value) -> Value:
-    """`value` a cycle later, in flip-flops that synthesis does not merge with any others."""
+    """Return `value` a cycle later, in flip-flops that synthesis does not merge with any others."""
     copy = Signal(value.shape(), name="factor")
     m.submodules += Instance(
         "bitmill_copy", p_WIDTH=len(value), i_clk=ClockSignal(), i_d=value, o_q=copy

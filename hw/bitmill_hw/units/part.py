@@ -36,7 +36,7 @@ class Part(Unit):
         raise NotImplementedError
 
     def entries(self, frame: Frame) -> dict[str, Any]:
-        """The layouts of its sections of the affine memory, for one channel."""
+        """Return the layouts of its sections of the affine memory, for one channel."""
         return {}
 
     def tables(self, frame: Frame) -> dict[Memory, list[int]]:
@@ -44,7 +44,7 @@ class Part(Unit):
         return {Memory.AFFINES: sections} if sections else {}
 
     def build(self, around: Surroundings, time: int, lanes: Lanes) -> Lanes:
-        """Its results, `latency` cycles after the `lanes` that it is given at `time`."""
+        """Return its results, `latency` cycles after the `lanes` that it is given at `time`."""
         raise NotImplementedError
 
 

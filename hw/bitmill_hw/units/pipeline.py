@@ -15,7 +15,7 @@ def _name(value: Any) -> str:
 
 
 def delay(m: Module, value: Any, cycles: int = 1, *, name: str = "") -> Any:
-    """`value`, some cycles later."""
+    """Return `value`, some cycles later."""
     assert cycles >= 0
     name = name or _name(value)
     for _ in range(cycles):
@@ -45,14 +45,16 @@ def delay_strobe(m: Module, strobe: Any, cycles: int = 1, *, name: str = "") -> 
 
 
 def register(m: Module, shape: Any, value: Any, name: str) -> Any:
-    """`value` a cycle later, cut or extended to a shape."""
+    """Return `value` a cycle later, cut or extended to a shape."""
     signal = Signal(shape, reset_less=True, name=name)
     m.d.sync += signal.eq(value)
     return signal
 
 
 def register_or_zero(m: Module, value: Value, enable: Value, name: str) -> Any:
-    """`value` or zero a cycle later, in the form that takes a flip-flop's own reset input."""
+    """Return `value` or zero a cycle later, in the form that takes a flip-flop's own
+    reset input.
+    """
     return register(m, value.shape(), Mux(enable, value, 0), name)
 
 
@@ -64,14 +66,16 @@ def wire(m: Module, value: Any, *, name: str = "wire") -> Any:
 
 
 def kept(m: Module, value: Value, name: str) -> Signal:
-    """A wire that synthesis must end a LUT at, and so cannot make a link of a longer chain."""
+    """Return a wire that synthesis must end a LUT at, and so cannot make a link of a
+    longer chain.
+    """
     signal = Signal(value.shape(), name=name, attrs={"keep": 1})
     m.d.comb += signal.eq(value)
     return signal
 
 
 def gate(value: Value, enable: Value) -> Value:
-    """`value` or zero, as one word-wide AND."""
+    """Return `value` or zero, as one word-wide AND."""
     return value & enable.replicate(len(value))
 
 
@@ -90,7 +94,10 @@ def add_to(steady: Value, late: Value, carry: Any = 0) -> Value:
 
 
 def below(fabric: Fabric, a: Value, b: Value) -> Value:
-    """``a < b``. Unless synthesis packs a comparison, it may add a needless test for equality."""
+    """Return ``a < b``.
+
+    Unless synthesis packs a comparison, it may add a needless test for equality.
+    """
     return a < b if fabric.gates_in_adders else (a - b)[-1]
 
 
@@ -99,7 +106,10 @@ def any_of(values: Iterable[Value]) -> Value:
 
 
 def choose(index: Value, options: list[Any]) -> Any:
-    """The option at an index, as a tree of two-way choices. Any other index gives one of them."""
+    """Return the option at an index, as a tree of two-way choices.
+
+    Any other index gives one of them.
+    """
     level = [Value.cast(option) for option in options]
     for bit in index:
         pairs = zip(level[::2], level[1::2], strict=False)
@@ -110,7 +120,9 @@ def choose(index: Value, options: list[Any]) -> Any:
 def countdown(
     m: Module, name: str, count: Value, *, enable: Value, load: Value, steps: Any = 1
 ) -> Signal:
-    """A loop of ``count + 1`` iterations, which starts again by itself. High in its last one.
+    """Add a loop of ``count + 1`` iterations that restarts by itself.
+
+    The result is high in its last one.
 
     `load` and `steps` count only while `enable` is high. So a whole nest of loops can share one
     `enable`, which may come late in the cycle, since no logic follows it.

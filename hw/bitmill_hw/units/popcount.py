@@ -19,7 +19,9 @@ Level = tuple[tuple[int, ...], ...]
 
 @cache
 def counter_tree(bits: int, family: Family) -> tuple[tuple[Level, ...], ...]:
-    """The levels that add up all but one of `bits` single bits, grouped into pipeline stages."""
+    """Return the levels that add up all but one of `bits` single bits, grouped into pipeline
+    stages.
+    """
     widest = 6 if family == "xc7" else 3
     heights = [bits - 1] + [0] * max(1, (bits - 1).bit_length())
     levels = []
@@ -63,7 +65,7 @@ def paired_products(m: Module, activations: Value, weights: Value, columns: int)
 
 
 def _counter(m: Module, bits: Sequence[Value]) -> list[Value]:
-    """The sum of two to six bits, least significant first."""
+    """Return the sum of two to six bits, least significant first."""
     if len(bits) == 2:
         a, b = bits
         return [wire(m, a ^ b, name="sum"), wire(m, a & b, name="carry")]
@@ -83,7 +85,7 @@ def _counter(m: Module, bits: Sequence[Value]) -> list[Value]:
 
 
 def popcount(m: Module, bits: Sequence[Value], family: Family) -> list[tuple[Value, Value]]:
-    """Each column's count of `bits`, one cycle later for each stage of the counter tree.
+    """Return each column's count of `bits`, one cycle later for each stage of the counter tree.
 
     A count comes as a number and one more bit, for the carry input of the adder that follows:
     31 bits need only full adders, and 32 would need five half adders more.

@@ -19,7 +19,9 @@ from bitmill_hw.units.pipeline import below, choose, delay, gate, register, regi
 
 
 def slot_address_bits(frame: Frame, storage: Storage) -> int:
-    """A slot's address is its word's, and below that its place in the word."""
+    """Return the width of a slot's address, which is its word's, and below that its place in the
+    word.
+    """
     return frame.address_bits(storage.memory) + (storage.slots - 1).bit_length()
 
 
@@ -34,7 +36,10 @@ def write_layout(frame: Frame, storage: Storage) -> data.StructLayout:
 
 
 def tap_layout(frame: Frame, address_bits: int, parts: int) -> data.StructLayout:
-    """Where a tap lies, from its window's corner. `part` counts the slots that its word uses."""
+    """Return the layout that says where a tap lies, from its window's corner.
+
+    `part` counts the slots that its word uses.
+    """
     banked = frame.rows > 1
     return data.StructLayout(
         {
@@ -49,7 +54,7 @@ def tap_layout(frame: Frame, address_bits: int, parts: int) -> data.StructLayout
 
 
 def source_layout(frame: Frame, address_bits: int, pads: bool) -> data.StructLayout:
-    """What an instruction says of the tensor that it reads."""
+    """Return the layout of what an instruction says of the tensor that it reads."""
     banked = frame.rows > 1
     return data.StructLayout(
         {
@@ -65,7 +70,7 @@ def source_layout(frame: Frame, address_bits: int, pads: bool) -> data.StructLay
 
 
 def window_layout(frame: Frame, address_bits: int) -> data.StructLayout:
-    """Where the rows' windows lie."""
+    """Return the layout that says where the rows' windows lie."""
     return data.StructLayout(
         {
             "address": address_bits,
@@ -77,7 +82,7 @@ def window_layout(frame: Frame, address_bits: int) -> data.StructLayout:
 
 
 def address_latency(frame: Frame) -> int:
-    """From a tap to the cycle in which its read competes with a `probe`."""
+    """Return the cycles from a tap to the cycle in which its read competes with a `probe`."""
     return 3 + frame.rings if frame.rows > 1 else 1 + 2 * frame.rings
 
 
@@ -86,7 +91,7 @@ def probe_latency(frame: Frame) -> int:
 
 
 def read_latency(frame: Frame, storage: Storage) -> int:
-    """From a tap to the operands."""
+    """Return the cycles from a tap to the operands."""
     cuts = len(storage.pieces) > 1 and frame.rows > 1
     return address_latency(frame) + probe_latency(frame) + cuts + 1
 
@@ -201,8 +206,9 @@ class Reader(wiring.Component):
         return choose(choice, list(pieces))
 
     def _locate(self, m: Module, tap: Any) -> tuple[list[Value], Value, Value]:
-        """Each bank's address, the rotation (both after `address_latency`, the first also `late`),
-        and two cycles after the tap, the rows for which it lies in the image."""
+        """Return each bank's address, the rotation (both after `address_latency`, the first also
+        `late`), and two cycles after the tap, the rows for which it lies in the image.
+        """
         frame, window, source = self._frame, self.window, self.source
         bits, rows = len(self.probe), frame.rows
         address = register(m, bits, window.address + tap.offset, "address")
@@ -250,14 +256,14 @@ class Reader(wiring.Component):
 
 
 def stored_form(storage: Storage, elements: Any) -> Value:
-    """A slot's bits in a word. Codes lie plane by plane, and other elements one by one."""
+    """Return a slot's bits in a word. Codes lie plane by plane, and other elements one by one."""
     if storage.memory != Memory.CODES:
         return Cat(elements)
     return Cat(element[plane] for plane in range(storage.bits) for element in elements)
 
 
 def elements_of(frame: Frame, storage: Storage, slot: Value) -> list[Value]:
-    """The inverse of `stored_form`."""
+    """Undo `stored_form`."""
     if storage.memory == Memory.CODES:
         return [slot[channel :: frame.channels] for channel in range(frame.channels)]
     return [slot.word_select(channel, storage.bits) for channel in range(frame.channels)]

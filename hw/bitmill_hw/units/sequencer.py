@@ -53,7 +53,7 @@ def program_lag(frame: Frame) -> int:
 
 
 def job_port(frame: Frame) -> wiring.Signature:
-    """From the registers to the sequencer.
+    """Return the signature of the port from the registers to the sequencer.
 
     `run` executes the program from `entry` up to `stop`, for `batches` batches. `obey` executes
     instructions from the input stream, up to an END. `failed` ends a run early. `position` is just
@@ -75,7 +75,10 @@ def job_port(frame: Frame) -> wiring.Signature:
 
 
 def order_port(instruction: data.StructLayout) -> wiring.Signature:
-    """`instruction` is steady from the `start` pulse to the `done` pulse."""
+    """Return the signature of an engine's port.
+
+    `instruction` is steady from the `start` pulse to the `done` pulse.
+    """
     return wiring.Signature({"instruction": Out(instruction), "start": Out(1), "done": In(1)})
 
 
@@ -84,7 +87,7 @@ def _after(cycles: int, state: str) -> str:
 
 
 def _wait_for(m: Module, cycles: int, state: str) -> None:
-    """The states that `_after` names."""
+    """Add the states that `_after` names."""
     for left in range(cycles, 0, -1):
         with m.State(_after(left, state)):
             m.next = _after(left - 1, state)

@@ -27,7 +27,9 @@ class Move(Enum):
 
 
 def walk_layout(bits: int) -> data.StructLayout:
-    """An address that follows the loops: its start, and what it adds at each move."""
+    """Return the layout of an address that follows the loops: its start, and what it adds at each
+    move.
+    """
     return data.StructLayout(dict.fromkeys(("start", "x", "y", "tile"), bits))
 
 
@@ -62,7 +64,9 @@ class Places:
 
 
 def drain_layout(slots: int, rounds: int) -> data.StructLayout:
-    """Each less one: the slots of a tile, those of the last tile, and the rounds of a slot."""
+    """Return the layout of three counts, each less one: the slots of a tile, those of the last
+    tile, and the rounds of a slot.
+    """
     return data.StructLayout(
         {"slots": range(slots), "last_slots": range(slots), "rounds": range(rounds)}
     )
@@ -170,12 +174,14 @@ class Timeline:
         return self._tags[time]
 
     def ends(self, time: int) -> Value:
-        """Whether the slot at `time` is its instruction's last."""
+        """Return whether the slot at `time` is its instruction's last."""
         tag = self.tag(time)
         return tag.valid & tag.tile_ends & (tag.place.move == Move.END)
 
     def field(self, time: int, name: str, derive: Callable[[Any], Any] | None = None) -> Any:
-        """A field of the instruction whose slot is at `time`, or something that follows from it."""
+        """Return a field of the instruction whose slot is at `time`, or something that follows from
+        it.
+        """
         values = [derive(order) if derive else order[name] for order in self._orders]
         if len(values) == 1:
             return delay(self.m, values[0], name=name) if derive else values[0]
@@ -184,7 +190,7 @@ class Timeline:
         return later
 
     def held(self, time: int, name: str, cycles: int) -> list[Any]:
-        """A field at `time` and in some cycles after it, for the price of one."""
+        """Return a field at `time` and in some cycles after it, for the price of one."""
         values = [self.field(time, name)]
         for _ in range(cycles):
             values.append(delay(self.m, values[-1], len(self._orders) > 1))
@@ -198,7 +204,8 @@ class Timeline:
         step: Callable[[Any], Any] = lambda order: 1,
         pools: bool = False,
     ) -> Signal:
-        """An address in a table, which starts at the field `name` and steps when a tag `moves` it.
+        """Return an address in a table, which starts at the field `name` and steps when a tag
+        `moves` it.
 
         Each tile of a channel reads the same words. With `pools`, so does each pixel, but not each
         position of its pool.
@@ -212,7 +219,7 @@ class Timeline:
         return self._follow(time, name, lambda order: order[name], moves, follow)
 
     def walk(self, time: int, name: str, moves: Callable[[Any, Any], Value]) -> Signal:
-        """A slot's address in a tensor, by the `walk_layout` in the field `name`."""
+        """Return a slot's address in a tensor, by the `walk_layout` in the field `name`."""
         ahead = self.tag(time - 1 - (len(self._orders) > 1)).place.move
 
         def follow(order: Any, tag: Any, address: Signal, mark: Signal) -> tuple[Value, Value]:

@@ -26,7 +26,10 @@ class Source(NamedTuple):
 
 
 def source_port(frame: Frame, storage: Storage) -> wiring.Signature:
-    """`claim` keeps the memory's core from its next step. It must wait while `reserved` is high."""
+    """Return the signature of a store's port.
+
+    `claim` keeps the memory's core from its next step. It must wait while `reserved` is high.
+    """
     word = frame.channels * storage.bits * storage.slots
     return wiring.Signature(
         {
@@ -40,14 +43,16 @@ def source_port(frame: Frame, storage: Storage) -> wiring.Signature:
 
 
 def is_paced(frame: Frame, backed: Any) -> Any:
-    """Whether chunks must go one at a time. A frugal design has no queue, and only its own backing
-    store is sure to take each beat at once."""
+    """Return whether chunks must go one at a time.
+
+    A frugal design has no queue, and only its own backing store is sure to take each beat at once.
+    """
     never_stalls = frame.backing is not None and frame.backing.kind == "internal"
     return frame.frugal and (backed == 0 if never_stalls else True)
 
 
 def store_latency(frame: Frame, notice: int) -> int:
-    """From deciding on a claim to its beat leaving."""
+    """Return the cycles from deciding on a claim to its beat leaving."""
     return 1 + notice + reader.probe_latency(frame) + (1 if frame.frugal else 5)
 
 
@@ -121,7 +126,7 @@ class Storer:
         self, m: Module, frame: Frame, chunks: dict[Format, tuple[Value, Value]], valid: Value,
         flushes: Value, last: Value,
     ) -> Value:  # fmt: skip
-        """Returns the credits that came free."""
+        """Return the credits that came free."""
         sizes = {kind: len(chunk) for kind, (chunk, _) in chunks.items()}
         grain, shift = min(sizes.values()), (frame.bus_bits - 1).bit_length()
         position = Signal(shift)
@@ -162,7 +167,7 @@ class Storer:
 
 
 def _chunk(kind: Format, elements: list[Value], part: Value) -> Value:
-    """A slot's `part`-th chunk. A 32-bit element is two, which lie in neighbouring words."""
+    """Return a slot's `part`-th chunk. A 32-bit element is two, which lie in neighbouring words."""
     if kind.bits > VALUE_BITS:
         return choose(part[1:], elements)
     cut = [Cat(x[: kind.bits], *[0] * (kind.bits - len(x))) for x in elements]

@@ -43,7 +43,10 @@ class Thresholds(Part):
         return {"thresholds": frame.address_bits(Memory.THRESHOLDS)}
 
     def entry(self) -> data.StructLayout:
-        """A comparator counts a value that reaches `level` or, if `falling`, one that does not."""
+        """Return the layout of a threshold.
+
+        A comparator counts a value that reaches `level` or, if `falling`, one that does not.
+        """
         comparator = data.StructLayout({"level": signed(self.bits), "falling": 1})
         return data.StructLayout(
             {
@@ -69,7 +72,7 @@ class Thresholds(Part):
         )
 
     def build(self, around: Surroundings, time: int, lanes: Lanes, slots: int = 1) -> Lanes:
-        """`slots` is the most that a tile has."""
+        """Build the gateware. `slots` is the most that a tile has."""
         m, frame, timeline = around.m, around.frame, around.timeline
         address = timeline.pointer(time - frame.read_latency, "thresholds", lambda order, tag: 1)
         fill, sections = around.fills[Memory.THRESHOLDS], self.tables(frame)[Memory.THRESHOLDS]
@@ -120,7 +123,10 @@ class ThresholdUnits(wiring.Component):
 
 
 def _pooled(m: Module, tag: Any, slots: int, codes: Lanes, minima: list[Value]) -> Lanes:
-    """The best code of each pool so far, a cycle later. Each engine's slots have their own."""
+    """Return the best code of each pool so far, a cycle later.
+
+    Each engine's slots have their own.
+    """
     slot = Signal(range(slots))
     begun = Signal(1 << len(tag.engine))
     with m.If(tag.valid & tag.slot_ends):

@@ -75,7 +75,10 @@ class Extents(NamedTuple):
 
 
 def transfer_layout(frame: Frame, transfers: Transfers, extents: Extents) -> data.StructLayout:
-    """A table moves as one pixel, whose slots are its words and whose chunks are their beats."""
+    """Return the layout of a transfer.
+
+    A table moves as one pixel, whose slots are its words and whose chunks are their beats.
+    """
     banked = frame.rows > 1
     counts = {
         "part": extents.parts,

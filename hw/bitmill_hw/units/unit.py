@@ -20,15 +20,15 @@ class Unit(Record):
     """How a refusal names each parameter, with ``{}`` for its value."""
 
     def fields(self, frame: Frame) -> dict[str, Any]:
-        """The shapes of its fields in an instruction."""
+        """Return the shapes of its fields in an instruction."""
         return {}
 
     def tables(self, frame: Frame) -> dict[Memory, list[int]]:
-        """The widths of its sections in each table memory's word."""
+        """Return the widths of its sections in each table memory's word."""
         return {}
 
     def copies(self, frame: Frame) -> int:
-        """How many RAMs hold each of its tables."""
+        """Return how many RAMs hold each of its tables."""
         return 1
 
     def logic(self, frame: Frame) -> Logic:
@@ -40,7 +40,7 @@ class Unit(Record):
         return self.model_copy(update={key: max(ours, getattr(other, key)) for key, ours in self})
 
     def lacks(self, need: Self) -> tuple[str, str] | None:
-        """The first thing that `need` has and this unit has not, and what it has instead."""
+        """Return the first thing that `need` has and this unit has not, and what it has instead."""
         for key, words in self.wants.items():
             have, wanted = getattr(self, key), getattr(need, key)
             if wanted > have:

@@ -18,7 +18,7 @@ VALUE_BITS = 16
 
 
 def value_storage(frame: Frame) -> Storage:
-    """Every design has this RAM, for its outputs at least."""
+    """Return the RAM for values. Every design has it, for its outputs at least."""
     return Storage(Memory.VALUES, VALUE_BITS, 1, 1, ((range(frame.channels * VALUE_BITS),),))
 
 
@@ -61,7 +61,7 @@ class VectorCore(Core):
         return signed(self.accumulator_bits)
 
     def operand_latency(self, frame: Frame) -> int:
-        """From the operands to their weights."""
+        """Return the cycles from the operands to their weights."""
         return max(frame.read_latency * bool(self.tables(frame)), 2 * self.picks)
 
     def product_latency(self, frame: Frame) -> int:
@@ -154,7 +154,9 @@ class VectorUnit(wiring.Component):
         return m
 
     def _weights(self, m: Module, weighs: Value, lead: int) -> tuple[list[Value], list[Value]]:
-        """Each channel's factor, `lead` cycles after the operands, and its wish for the minimum."""
+        """Return each channel's factor, `lead` cycles after the operands, and its wish for the
+        minimum.
+        """
         core, frame = self._core, self._frame
         sections = core.tables(frame).get(core.weights)
         if not sections:
@@ -168,7 +170,7 @@ class VectorUnit(wiring.Component):
         return factors, minima
 
     def _picked(self, m: Module, values: list[Value], picks: Value, lead: int) -> list[Value]:
-        """A row's values `lead` cycles later, or one of them in every channel."""
+        """Return a row's values `lead` cycles later, or one of them in every channel."""
         if self._core.picks:
             picked = delay(m, choose(self.part, [values[0], *values]), name="picked")
             values = [Mux(picks, picked, delay(m, value, name="value")) for value in values]

@@ -39,7 +39,7 @@ class Nest:
 
     @property
     def latency(self) -> int:
-        """From a step of the nest to its window and taps."""
+        """The cycles from a step of the nest to its window and taps."""
         return 1 + self.frame.read_latency
 
     @property
@@ -247,7 +247,9 @@ class Walker(wiring.Component):
         rewinds: Value,
         onward: Value,
     ) -> Signal:
-        """An address that goes over the same words again and again, until it is sent `onward`."""
+        """Return an address that goes over the same words again and again, until it is sent
+        `onward`.
+        """
         pointer, mark = (Signal(len(first), reset_less=True, name=name + x) for x in ("", "_mark"))
         following = Mux(self.start, first, Mux(rewinds & ~onward, mark, pointer + step))
         following = wire(m, following[: len(first)], name=f"{name}_next")

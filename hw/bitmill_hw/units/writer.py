@@ -51,7 +51,10 @@ class Writer(Unit):
         )
 
     def order_fields(self, frame: Frame, ports: dict[Memory, data.StructLayout]) -> dict[str, Any]:
-        """`ports` is the write port of each tensor memory that the design has."""
+        """Return its fields in an instruction.
+
+        `ports` is the write port of each tensor memory that the design has.
+        """
         narrow = [
             port["address"].width for memory, port in ports.items() if memory != Memory.VALUES
         ]
@@ -67,7 +70,7 @@ class Writer(Unit):
         }
 
     def live(self, around: Surroundings, time: int) -> list[Value]:
-        """For each channel of the slot at `time`, whether the tensor has it."""
+        """Return, for each channel of the slot at `time`, whether the tensor has it."""
         timeline, channels = around.timeline, around.frame.channels
         last = timeline.field(time - 1, "last_channels")
         live = Mux(timeline.tag(time - 1).ragged, last, (1 << channels) - 1)
@@ -133,7 +136,7 @@ class Writer(Unit):
                     m.d.comb += [target.eq(x) for target, x in zip(targets, row, strict=True)]
 
     def _decoded(self, around: Surroundings, time: int, values: Lanes, codes: Lanes) -> Lanes:
-        """The values, or else those of the codes: ``low + code``, or twice that and 1."""
+        """Return the values, or else those of the codes: ``low + code``, or twice that and 1."""
         decode, odd, low = (around.timeline.field(time, name) for name in ("decode", "odd", "low"))
 
         def value(x: Value, row: int, channel: int) -> Value:

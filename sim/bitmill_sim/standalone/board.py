@@ -136,7 +136,9 @@ def power_up(
 def frames_showing(
     design: str | Path, paths: Sequence[Path]
 ) -> tuple[list[str], NDArray[np.uint8]]:
-    """The images in some files and folders, and frames whose windows they fill, for `power_up`."""
+    """Return the images in some files and folders, and frames whose windows they fill, for
+    `power_up`.
+    """
     standalone = StandaloneDesign.load(design).standalone
     if missing := [path for path in paths if not path.exists()]:
         raise BitmillError(f"'{missing[0]}' does not exist. Give an image, or a folder of them.")

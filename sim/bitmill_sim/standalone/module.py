@@ -33,7 +33,7 @@ _PATIENCE = 4
 
 
 def marked(samples: NDArray[np.uint8]) -> NDArray[np.uint16]:
-    """In a script: some samples, of which the first starts a frame."""
+    """Return the part of a script that sends some samples, of which the first starts a frame."""
     words = samples.ravel().astype(np.uint16)
     words[:1] |= _FIRST
     return words
@@ -114,7 +114,7 @@ class StandaloneReport:
         return self.mismatch is None
 
     def summary(self) -> dict[str, Any]:
-        """The report as JSON values."""
+        """Return the report as JSON values."""
         layers = [{"name": name, "match": self.bit_exact} for name in self.layers]
         return vars(self) | {"bit_exact": self.bit_exact, "layers": layers}
 

@@ -15,7 +15,7 @@ _START_CYCLES = 50_000
 
 
 def models(*names: str) -> dict[str, bytes]:
-    """Some sources of this package's, with those that every virtual board has."""
+    """Return some sources of this package's, with those that every virtual board has."""
     package = resources.files("bitmill_sim")
     paths = [package / "board_models" / name for name in _BOARD_MODELS]
     paths += [package / "standalone" / "models" / name for name in ("flash.h", *names)]

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from bitmill.fold.float_steps import column
 from bitmill.fold.graph import Features, Node, Operation, Pick, SampleTernary, Shape, Source
-from bitmill.fold.steps import column
 from bitmill.fold.view import AFTER_THE_END, Index, View, numbers, planar
 from bitmill.model import FILL, DepthToSpace, SpaceToDepth
 from bitmill.model.ops import Pair
@@ -44,7 +44,7 @@ class Arranger:
         self._whole, self._features = cache(self._make_whole), cache(self._make_features)
 
     def concat(self, parts: Sequence[View], batch_axis: int) -> View:
-        """Tensors joined along an axis, which is counted with the batch's."""
+        """Join tensors along an axis, which is counted with the batch's."""
         axis = batch_axis % (parts[0].index.ndim + 1) - 1
         require(axis >= 0, "it joins tensors along the batch axis. Join them along another")
         if len(parts) == 1:
@@ -58,7 +58,10 @@ class Arranger:
         return View(self._add(Pick(), tuple(parts), shape), np.concatenate(indices, axis))
 
     def pad(self, x: View, margins: Sequence[Sequence[int]], value: float = 0) -> View:
-        """`margins` holds what to add before and after each axis of the batch, or to cut off."""
+        """Pad a tensor.
+
+        `margins` holds what to add before and after each axis of the batch, or to cut off.
+        """
         (batch, *sides), shape = np.array(margins), x.index.shape
         require(not batch.any(), "it pads the batch axis")
         require(not math.isnan(value), "it pads with NaN")
@@ -96,7 +99,7 @@ class Arranger:
         return self.nodes[-1]
 
     def _make_whole(self, x: View) -> View:
-        """The same tensor, as all of some node."""
+        """Return the same tensor, as all of some node."""
         if x.whole:
             return x
         require(not x.ended, AFTER_THE_END)
@@ -109,7 +112,7 @@ class Arranger:
         return View(self._arrange(x, x.index.reshape(-1, 1, 1)), numbers(shape))
 
     def _flattened(self, x: View) -> View:
-        """The same tensor, with a channel for each element."""
+        """Return the same tensor, with a channel for each element."""
         require(not x.ended, AFTER_THE_END)
         return x if x.node.shape[1:] == (1, 1) else View(self._features(x.node), x.index)
 
@@ -117,7 +120,7 @@ class Arranger:
         return self._node(Features(), (node,), (node.size, 1, 1))
 
     def _planar(self, x: View) -> View:
-        """The same tensor, as a node whose channels are its first axis."""
+        """Return the same tensor, as a node whose channels are its first axis."""
         shape = planar(x.index.shape)
         if shape != self.nodes[0].shape or not x.ordered():
             self._rearrange_input(x, x.index.reshape(shape))
@@ -139,7 +142,7 @@ class Arranger:
                 raise InputLayoutError(planar(wanted.shape), last)
 
     def _arrange(self, x: View, wanted: Index) -> Node:
-        """A node that has the elements of x's whose numbers `wanted` holds."""
+        """Return a node that has the elements of x's whose numbers `wanted` holds."""
         require(not x.ended, AFTER_THE_END)
         if node := self._moved(x.node, wanted):
             return node
@@ -153,7 +156,9 @@ class Arranger:
         return node
 
     def _moved(self, node: Node, wanted: Index) -> Node | None:
-        """`_arrange`, if picking along each axis will do, with a pixel shuffle or its inverse."""
+        """Do as `_arrange` does, if picking along each axis will do, with a pixel shuffle or its
+        inverse.
+        """
         (_, height, width), (_, tall, wide) = node.shape, wanted.shape
         if axes := _separate(wanted, node.shape):
             return self._pick(node, axes)
@@ -205,7 +210,9 @@ class Arranger:
 
 
 def _separate(wanted: Index, shape: tuple[int, ...]) -> list[Index] | None:
-    """The channels, rows and columns whose every combination `wanted` is, if there are such."""
+    """Return the channels, rows and columns whose every combination `wanted` is, if
+    there are such.
+    """
     edges = wanted[:, 0, 0], wanted[0, :, 0], wanted[0, 0, :]
     axes = [np.unravel_index(edge, shape)[axis] for axis, edge in enumerate(edges)]
     return axes if np.array_equal(np.ravel_multi_index(np.ix_(*axes), shape), wanted) else None

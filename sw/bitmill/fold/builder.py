@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from bitmill.fold import windows
 from bitmill.fold.arranging import InputLayoutError
+from bitmill.fold.float_steps import Column, Floats, Linear, Step, column
 from bitmill.fold.graph import (
     Activation,
     Convolution,
@@ -20,7 +21,6 @@ from bitmill.fold.graph import (
     Sum,
 )
 from bitmill.fold.pooling import Pooler
-from bitmill.fold.steps import Column, Floats, Linear, Step, column
 from bitmill.fold.view import AFTER_THE_END, View, numbers, planar
 from bitmill.model import DepthToSpace, SumPool
 from bitmill.model.ops import Pair
@@ -28,7 +28,9 @@ from bitmill.support.record import require
 
 
 def build(noun: str, shape: Sequence[int], describe: Callable[["Builder"], list[View]]) -> Graph:
-    """The graph of a network, which `describe` adds to a builder and whose outputs it returns."""
+    """Return the graph of a network, which `describe` adds to a builder and whose outputs it
+    returns.
+    """
     builder = Builder(tuple(shape), planar(tuple(shape)), channels_last=False, settled=False)
     try:
         outputs = describe(builder)
@@ -44,7 +46,9 @@ class Builder(Pooler):
     """Adds nodes under the current `name`. What it refuses raises ValueError."""
 
     def columns(self, x: View, *constants: ArrayLike) -> tuple[View, list[Column]]:
-        """Constants that broadcast against one sample, per channel of the view that is returned."""
+        """Return constants that broadcast against one sample, per channel of the view that is
+        returned.
+        """
         arrays = [np.asarray(constant, np.float64) for constant in constants]
         require(all(np.isfinite(a).all() for a in arrays), "a parameter is NaN or infinite")
         x, tables = self._whole(x), []
@@ -67,7 +71,7 @@ class Builder(Pooler):
         return self.step(x, Linear.of(scale, bias))
 
     def formula(self, function: Callable[..., Floats], *operands: View) -> View:
-        """Any function that treats each element alone, on ``[channel, k]`` float32 arrays.
+        """Add any function that treats each element alone, on ``[channel, k]`` float32 arrays.
 
         The fold finds out whether it is part of a quantizer, or a clip, a line or a curve.
         """
@@ -79,14 +83,16 @@ class Builder(Pooler):
         return View(self._add(Formula(function), operands, x.node.shape), x.index)
 
     def add(self, a: View, b: View) -> View:
-        """The sum of two tensors that broadcast against each other."""
+        """Return the sum of two tensors that broadcast against each other."""
         return self._pairwise(Sum(), a, b)
 
     def multiply(self, a: View, b: View) -> View:
         return self._pairwise(Product(), a, b)
 
     def extreme(self, a: View, b: View, largest: bool) -> View:
-        """The larger or the smaller of each pair of elements: a max pool, once they alternate."""
+        """Return the larger or the smaller of each pair of elements: a max pool, once they
+        alternate.
+        """
         if self._whole(a).is_akin_to(self._whole(b)):
             return self.formula(np.maximum if largest else np.minimum, a, b)
         shape = _common_shape(a, b)
@@ -99,7 +105,7 @@ class Builder(Pooler):
         return y if largest else self.linear(y, -1)
 
     def convolve(self, x: View, op: Convolution) -> View:
-        """A convolution over ``(channels, y, x)``, or over ``(channels, x)`` as one row."""
+        """Add a convolution over ``(channels, y, x)``, or over ``(channels, x)`` as one row."""
         _require_finite(op)
         x, sizes = self._windowed(x), zip(op.weights.shape[2:], op.dilation, strict=True)
         span: Any = tuple((size - 1) * dilation + 1 for size, dilation in sizes)
@@ -107,7 +113,10 @@ class Builder(Pooler):
         return self._slide(op, x, window, len(op.weights))
 
     def convolve_transposed(self, x: View, op: Convolution, extra: Pair = (0, 0)) -> View:
-        """`op` has ``[filter, channel, y, x]`` weights, and `extra` is the output padding."""
+        """Add a transposed convolution.
+
+        `op` has ``[filter, channel, y, x]`` weights, and `extra` is the output padding.
+        """
         plain, crop = windows.by_phases(op, planar(x.index.shape)[1:], extra)
         y = self.convolve(x, plain)
         _, height, width = y.node.shape
@@ -120,7 +129,7 @@ class Builder(Pooler):
         return self.linear(View(node, index if x.index.ndim == 3 else index[:, 0]))
 
     def dense(self, x: View, op: Convolution) -> View:
-        """A product with ``[filter, feature]`` weights, along the last axis."""
+        """Add a product with ``[filter, feature]`` weights, along the last axis."""
         _require_finite(op)
         (filters, features), rows = op.weights.shape, x.index.shape[:-1]
         require(x.index.shape[-1:] == (features,), "a dense layer cannot read along the batch axis")
@@ -138,7 +147,7 @@ class Builder(Pooler):
         return View(node, numbers(shape, channels_last=True).reshape(*rows, filters))
 
     def softmax(self, x: View, activation: Activation, batch_axis: int) -> View:
-        """A closing softmax or log-softmax."""
+        """Add a closing softmax or log-softmax."""
         axis = batch_axis % (x.index.ndim + 1) - 1
         require(not x.ended, AFTER_THE_END)
         require(axis >= 0, "it mixes the samples of a batch. Give the axis of the classes")
@@ -154,7 +163,9 @@ class Builder(Pooler):
         return Result(y.node, shape, not y.ordered(), x.activation, x.axis, x.rounding)
 
     def _in_order(self, x: View) -> View:
-        """The same tensor, as a node that has its elements in order, or with the channel last."""
+        """Return the same tensor, as a node that has its elements in order, or with the channel
+        last.
+        """
         shape, width = x.index.shape, x.node.shape[2]
         # A YOLO head's boxes: each anchor's map lies below the one before.
         if x.index.size % (shape[-1] * width) == 0:

@@ -3,13 +3,13 @@
 import numpy as np
 
 from bitmill.errors import BitmillError
+from bitmill.fold.float_steps import Floats
 from bitmill.fold.folding import Folded, fold
 from bitmill.fold.graph import Convolution, Graph
 from bitmill.fold.observation import Observer, Run
 from bitmill.fold.proof import prove
 from bitmill.fold.report import Report, compare
 from bitmill.fold.samples import check_samples
-from bitmill.fold.steps import Floats
 from bitmill.fold.view import View
 from bitmill.model import Preprocessing
 
@@ -71,7 +71,7 @@ def _work(graph: Graph) -> float:
 
 
 def _set_aside(samples: int, work: float) -> np.ndarray:
-    """Which samples to hold out: some from all along, in case they are sorted by class."""
+    """Return which samples to hold out: some from all along, in case they are sorted by class."""
     count = min(-(-samples // _HELD_OUT_SHARE), max(2, int(_REPORT_WORK / work)), _MOST_HELD_OUT)
     aside = np.zeros(samples, bool)
     aside[(2 * np.arange(count) + 1) * samples // (2 * count)] = samples > 1

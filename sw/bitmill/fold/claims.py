@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from bitmill.fold.float_steps import Column, Floats, column
 from bitmill.fold.graph import Node
-from bitmill.fold.steps import Column, Floats, column
 from bitmill.fold.value import Value
 
 KNEE_ERROR = 1 / 256
@@ -34,7 +34,7 @@ class Claim:
 
     @classmethod
     def of(cls, value: Value, rounded: bool = False, codes: int = 0) -> Self:
-        """The claim of a straight value, which may also be off by some whole `codes`."""
+        """Return the claim of a straight value, which may also be off by some whole `codes`."""
         assert value.straight is not None
         scale, bias = value.straight
         peak = value.observed.peaks.max()

@@ -1,5 +1,6 @@
 """Finding layers that no weights and no input could make vary, such as a sign after a ReLU."""
 
+from bitmill.fold.float_steps import Linear, Quantizer, Rectifier, Step, column
 from bitmill.fold.graph import (
     Average,
     Blend,
@@ -13,7 +14,6 @@ from bitmill.fold.graph import (
     Sum,
 )
 from bitmill.fold.refusals import blame
-from bitmill.fold.steps import Linear, Quantizer, Rectifier, Step, column
 from bitmill.support.record import require
 
 _FAR = 2.0**60
@@ -22,7 +22,10 @@ _ANYTHING = (-_FAR, _FAR)
 
 
 def refuse_constant_layers(graph: Graph) -> None:
-    """Only a graph's structure counts: an untrained network may well be constant on its data."""
+    """Refuse layers that ignore their input.
+
+    Only a graph's structure counts: an untrained network may well be constant on its data.
+    """
     ranges: dict[Node, tuple[float, float]] = {}
     for node in graph.nodes:
         given = [ranges[operand] for operand in node.inputs]

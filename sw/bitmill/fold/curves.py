@@ -3,8 +3,8 @@
 import numpy as np
 
 from bitmill.fold import staircase
+from bitmill.fold.float_steps import Curve, Floats, Step
 from bitmill.fold.graph import Observed
-from bitmill.fold.steps import Curve, Floats, Step
 from bitmill.fold.value import Value
 from bitmill.model import Encoding, signed, unsigned
 
@@ -23,7 +23,9 @@ def first_curve(value: Value) -> int | None:
 
 
 def table_of(value: Value) -> Floats | None:
-    """What the steps make of each code, if they hold a curve and one table can do them all."""
+    """Return what the steps make of each code, if they hold a curve and one table can
+    do them all.
+    """
     encoding, at = value.type.encoding, value.pool_at
     if first_curve(value) is None or not encoding.narrow:
         return None
@@ -35,12 +37,12 @@ def table_of(value: Value) -> Floats | None:
 
 
 def uneven(result: Observed) -> bool:
-    """Whether one scale for all of a curve's channels would cost accuracy."""
+    """Return whether one scale for all of a curve's channels would cost accuracy."""
     return bool(result.peaks.max() > _UNEVEN * np.median(result.peaks)) or lopsided(result)
 
 
 def lopsided(result: Observed | None) -> bool:
-    """Whether one scale would drown the channels that matter most."""
+    """Return whether one scale would drown the channels that matter most."""
     if result is None:
         return False
     signal = np.linalg.norm(result.gain * result.peaks)
@@ -48,12 +50,14 @@ def lopsided(result: Observed | None) -> bool:
 
 
 def alike(y: Floats) -> bool:
-    """Whether ``[channel, k]`` values are the same in every channel."""
+    """Return whether ``[channel, k]`` values are the same in every channel."""
     return bool((np.abs(y - y[0]) <= 1e-5 * np.abs(y).max()).all())
 
 
 def operand_range(curve: Step, operand: Observed, result: Observed | None) -> tuple[float, float]:
-    """The inputs that the table must tell apart: those seen and a margin, less any flat ends."""
+    """Return the inputs that the table must tell apart: those seen and a margin, less any flat
+    ends.
+    """
     low, high = operand.low.min(), operand.high.max()
     if isinstance(curve, Gate):
         low, high, room = 0, 0, GATE_REACH
@@ -71,7 +75,10 @@ def operand_range(curve: Step, operand: Observed, result: Observed | None) -> tu
 def result_grid(
     low: float, high: float, zero_point: bool, is_signed: bool
 ) -> tuple[Encoding, float, float]:
-    """An 8-bit encoding, a scale and a bias for values in a range. The value 0 is on the grid."""
+    """Return an 8-bit encoding, a scale and a bias for values in a range.
+
+    The value 0 is on the grid.
+    """
     low, high = min(low, 0), max(high, 0)
     if is_signed or (low < 0 and not zero_point):
         return signed(8), (max(-low, high) or 1) / signed(8).high, 0

@@ -30,7 +30,7 @@ class Demand:
 
 
 def demands(graph: Graph) -> dict[Node, Demand | None]:
-    """For each node, None if some reader needs more than 8 bits."""
+    """Return what each node's readers demand of it, or None if one needs more than 8 bits."""
     found: dict[Node, Demand | None] = dict.fromkeys(
         graph.nodes, Demand() if graph.calibrated else None
     )

@@ -6,12 +6,12 @@ from typing import Self
 import numpy as np
 
 from bitmill.fold import staircase
+from bitmill.fold.float_steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.graph import Convolution, Graph, Node, Source
 from bitmill.fold.line import Line
 from bitmill.fold.products import has_bias, reads_directly
 from bitmill.fold.refusals import require_exact
 from bitmill.fold.rounding import Decision, Rounder, eight_bit_scale, uniform
-from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step
 from bitmill.fold.value import Value, moved_pool
 from bitmill.fold.view import View
 from bitmill.model import INPUT, Input, Layer, MaxPool, Preprocessing, signed, unsigned
@@ -28,7 +28,7 @@ class Raw:
         return replace(self, pending=(*self.pending, node))
 
     def accepts(self, node: Node) -> bool:
-        """Whether input levels can still express the steps with this one after them."""
+        """Return whether input levels can still express the steps with this one after them."""
         if isinstance(node.op, MaxPool):
             return not any(isinstance(earlier.op, MaxPool) for earlier in self.pending)
         return isinstance(node.op, Step) and bool(node.op.direction.all())
@@ -102,7 +102,9 @@ class Entry:
         return self.quantize(raw, replace(node, op=uniform(scale, encoding)), rounded=True)
 
     def _pixels(self, raw: Raw, reader: Convolution | None) -> Quantizer | None:
-        """The quantizer that gives back the pixels, unless rounding anew suits `reader` better."""
+        """Return the quantizer that gives back the pixels, unless rounding anew suits `reader`
+        better.
+        """
         if self.graph.pixels is None:
             return None
         step, origin = self.graph.pixels
@@ -122,7 +124,9 @@ class Entry:
 
 
 def pixel_grid(rule: Preprocessing, source: View) -> tuple[Column, Column] | None:
-    """The step and origin that a rule gives each channel of the input, if it fits the input."""
+    """Return the step and origin that a rule gives each channel of the input, if it
+    fits the input.
+    """
     shape, colours = source.index.shape, max(len(rule.mean), len(rule.std))
     axes = [axis for axis in (0, -1) if shape[axis] == colours or colours == 1]
     if not axes or not {len(rule.mean), len(rule.std)} <= {1, colours}:
@@ -136,7 +140,7 @@ def pixel_grid(rule: Preprocessing, source: View) -> tuple[Column, Column] | Non
 
 
 def _multiplier(op: Quantizer, levels: Floats) -> Floats | None:
-    """The cheaper form of an input quantizer, if it changes no float's integer."""
+    """Return the cheaper form of an input quantizer, if it changes no float's integer."""
     assert op.encoding is not None
     if op.encoding.step != 1 or not (op.scale > 0).all():
         return None

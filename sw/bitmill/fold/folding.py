@@ -12,6 +12,7 @@ from bitmill.fold.claims import Claim, Claims
 from bitmill.fold.constants import refuse_constant_layers
 from bitmill.fold.demands import demands
 from bitmill.fold.entry import Entry, Raw
+from bitmill.fold.float_steps import Clip, Quantizer, Step, column
 from bitmill.fold.formulas import recognize
 from bitmill.fold.graph import (
     Average,
@@ -31,7 +32,6 @@ from bitmill.fold.graph import (
 from bitmill.fold.refusals import blame, require_exact
 from bitmill.fold.rewrites import derive_observations, rewrite
 from bitmill.fold.rounding import Decision, Rounder
-from bitmill.fold.steps import Clip, Quantizer, Step, column
 from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
 from bitmill.model import (
@@ -60,7 +60,7 @@ class Folded:
 
 
 def fold(graph: Graph) -> Folded:
-    """The integer model of a graph. Only a calibrated graph is ever rounded."""
+    """Return the integer model of a graph. Only a calibrated graph is ever rounded."""
     if not graph.rewritten:
         recognize(graph)
         refuse_constant_layers(graph)

@@ -18,14 +18,14 @@ class Scrambled:
 
 
 def batch_numbers(x: View | Scrambled, batch: int) -> Index:
-    """A tensor in which each element is its own number."""
+    """Return a tensor in which each element is its own number."""
     if isinstance(x, Scrambled):
         return x.index
     return np.add.outer(x.node.size * np.arange(batch), x.index)
 
 
 def follow(x: View | Scrambled, moved: Index, batch: int) -> View | Scrambled:
-    """What a move makes of a tensor, given what it made of its `batch_numbers`."""
+    """Return what a move makes of a tensor, given what it made of its `batch_numbers`."""
     source = x.source if isinstance(x, Scrambled) else x
     if moved.shape[:1] == (batch,) and np.array_equal(
         moved, batch_numbers(View(source.node, moved[0]), batch)
@@ -35,7 +35,9 @@ def follow(x: View | Scrambled, moved: Index, batch: int) -> View | Scrambled:
 
 
 def _arranged(x: View, index: Index) -> View:
-    """`View.arranged`, also after a softmax, as long as what it ran along is still an axis."""
+    """Do as `View.arranged` does, also after a softmax, as long as what it ran along is still an
+    axis.
+    """
     if not x.ended:
         return x.arranged(index)
     y = replace(x, index=index, axis=None)

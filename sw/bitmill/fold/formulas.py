@@ -12,9 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.fold import grids
-from bitmill.fold.graph import Formula, Graph, Node, Product, Sum
-from bitmill.fold.refusals import blame
-from bitmill.fold.steps import (
+from bitmill.fold.float_steps import (
     Clip,
     Column,
     Floats,
@@ -25,6 +23,8 @@ from bitmill.fold.steps import (
     Step,
     column,
 )
+from bitmill.fold.graph import Formula, Graph, Node, Product, Sum
+from bitmill.fold.refusals import blame
 from bitmill.support.record import require
 
 Function = Callable[[Floats], Floats]
@@ -84,7 +84,9 @@ def _blocks(node: Node, order: dict[Node, int]) -> Iterator[_Block]:
 
 
 def _function(blocks: list[_Block], low: float, high: float) -> Function:
-    """What some blocks compute, with their operand kept to the range in which it was studied."""
+    """Return what some blocks compute, with their operand kept to the range in which it was
+    studied.
+    """
     program = [(node, node.op, node.inputs) for block in blocks for node in block.nodes]
 
     def apply(x: Floats) -> Floats:
@@ -101,13 +103,16 @@ def _function(blocks: list[_Block], low: float, high: float) -> Function:
 
 
 def _reaches(start: Node) -> list[float]:
-    """How far from 0 to study a function: far out first, then only around what was seen."""
+    """Return how far from 0 to study a function: far out first, then only around what was seen."""
     peak = float(start.observed.peaks.max()) if start.observed else 0
     return [max(_FAR, 16 * peak), 16 * peak, 2 * peak] if peak else [_FAR]
 
 
 def _points(start: Node, low: float, high: float) -> Floats:
-    """One ascending row, with values of every size. It has 0 only if calibration often saw 0."""
+    """Return one ascending row, with values of every size.
+
+    It has 0 only if calibration often saw 0.
+    """
     sizes = max(-low, high) * np.geomspace(2.0**-44, 1, 700)
     points = [-sizes, sizes, np.array([low, high])]
     if seen := start.observed:
@@ -118,7 +123,7 @@ def _points(start: Node, low: float, high: float) -> Floats:
 
 
 def _bounds(node: Node) -> tuple[float, float]:
-    """The least and greatest value that the steps before a node allow it."""
+    """Return the least and greatest value that the steps before a node allow it."""
     op = node.op
     if not isinstance(op, Step):
         return -np.inf, np.inf
@@ -128,7 +133,7 @@ def _bounds(node: Node) -> tuple[float, float]:
 
 
 def _quantizer_in(blocks: list[_Block]) -> tuple[int, Quantizer] | None:
-    """The most blocks, from the first on, that come to a quantizer of at most 8 bits."""
+    """Return the most blocks, from the first on, that come to a quantizer of at most 8 bits."""
     start, counts = blocks[0].start, [1]
     for count, block in enumerate(blocks[1:], 2):
         op = block.end.op
@@ -166,7 +171,7 @@ def _quantizer(function: Function, y: Floats) -> Quantizer | None:
 
 
 def _step(block: _Block) -> Step:
-    """The simplest step that computes a block."""
+    """Return the simplest step that computes a block."""
     for reach in _reaches(block.start):
         low, high = np.clip(_bounds(block.start), -reach, reach)
         low, high = (low, high) if low < high else (-reach, reach)
@@ -195,11 +200,13 @@ def _origin(function: Function) -> Column:
 
 
 def _curve(function: Function, x: Floats, y: Floats) -> Sampled:
-    """A function that, in each channel, turns at most once."""
+    """Return a function that, in each channel, turns at most once."""
     noise = 1e-5 * np.maximum(np.abs(y), np.minimum(np.abs(y).max(), 1))
 
     def steady(sign: int, way: int) -> NDArray[np.bool_]:
-        """Whether ``sign * y`` has not fallen, up to each place from the left (1) or right (-1)."""
+        """Return whether ``sign * y`` has not fallen, up to each place from the left (1) or right
+        (-1).
+        """
         walked = (sign * y)[:, ::way]
         furthest = walked >= np.maximum.accumulate(walked, axis=1) - noise[:, ::way]
         return np.logical_and.accumulate(furthest, axis=1)[:, ::way]

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.fold.steps import Column, Floats, Step
+from bitmill.fold.float_steps import Column, Floats, Step
 from bitmill.model import FILL, DepthToSpace, Encoding, MaxPool, Rounding, SpaceToDepth, SumPool
 from bitmill.model.ops import Padding, Pair
 
@@ -68,7 +68,7 @@ class Pick:
 
     @classmethod
     def of(cls, axes: Sequence[NDArray[np.int64]], shape: Sequence[int], fill: Column) -> Self:
-        """Without the indices of the axes that are kept as they are."""
+        """Make one, without the indices of the axes that are kept as they are."""
         pairs = zip(axes, shape, strict=True)
         channels, rows, columns = (None if np.array_equal(a, np.arange(n)) else a for a, n in pairs)
         return cls(channels, rows, columns, fill)
@@ -83,7 +83,9 @@ class Pick:
         return any(a is not None and FILL in a for a in (self.channels, self.rows, self.columns))
 
     def margins(self, node: "Node") -> Padding | None:
-        """What it adds on each side, if all that it does in `node` is to pad rows and columns."""
+        """Return what it adds on each side, if all that it does in `node` is to pad rows and
+        columns.
+        """
         if self.channels is not None or len(node.inputs) > 1:
             return None
         sides = []
@@ -179,7 +181,10 @@ class Twin:
         return seen and seen.taken(self.channels)
 
     def pull(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The moved step's values, from a batch of those of `origin`. Dropped ones are NaN."""
+        """Return the moved step's values, from a batch of those of `origin`.
+
+        Dropped ones are NaN.
+        """
         values = self.node.twin.pull(values) if self.node.twin else values
         return np.where(self.index == FILL, np.nan, values.reshape(len(values), -1)[:, self.index])
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.fold.float_steps import Column, Floats, Quantizer, column
 from bitmill.fold.graph import Convolution
 from bitmill.fold.staircase import Integers, narrowest
-from bitmill.fold.steps import Column, Floats, Quantizer, column
 from bitmill.model import Encoding, odd
 
 _MOST_DIVISIONS = 255
@@ -17,7 +17,8 @@ _GLIMPSE = 24
 
 
 def divisions(rows: NDArray[np.floating], error: float, slack: float = 0) -> Integers | None:
-    """For each row of numbers from -1 to 1, the least m up to 255 that makes them all whole.
+    """Return, for each row of numbers from -1 to 1, the least m up to 255 that makes them all
+    whole.
 
     Each number may be off by `error`, and each product by `slack` besides.
     """
@@ -39,7 +40,8 @@ def divisions(rows: NDArray[np.floating], error: float, slack: float = 0) -> Int
 
 
 def convolution(weights: Floats, declared: Encoding | None = None) -> Convolution:
-    """The op for some weights: with integers, if each filter's are whole multiples of one number.
+    """Return the op for some weights: with integers, if each filter's are whole multiples of one
+    number.
 
     They take the `declared` encoding if they fit it, and otherwise the narrowest.
     """
@@ -71,7 +73,7 @@ def convolution(weights: Floats, declared: Encoding | None = None) -> Convolutio
 def quantizer(
     apply: Callable[[Floats], Floats], least: Column, step: Column, count: int
 ) -> Quantizer:
-    """The step for a rising function that gives ``least + step * code``, for `count` codes.
+    """Return the step for a rising function that gives ``least + step * code``, for `count` codes.
 
     Where it costs no bit, the integer 0 stands for the value 0, as padding needs.
     """

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from bitmill.fold.steps import Clip, Column, Linear, Rectifier, Step
+from bitmill.fold.float_steps import Clip, Column, Linear, Rectifier, Step
 from bitmill.model import WIDE, Affine, Encoding
 from bitmill.model.ops import MAX_ACCUMULATOR, MAX_PRE_SHIFT, MAX_SHIFT
 
@@ -26,7 +26,7 @@ class Line:
 
     @classmethod
     def through(cls, steps: Iterable[Step], channels: int, start: int, end: int) -> Self | None:
-        """What `steps` do to the integers from `start` to `end`, if one line can say it."""
+        """Return what `steps` do to the integers from `start` to `end`, if one line can say it."""
         zero = np.zeros((channels, 1))
         line: Self | None = cls(zero, zero, zero + 1, zero + 1, zero - np.inf, zero + np.inf)
         for step in steps:
@@ -43,7 +43,7 @@ class Line:
         return bool(np.isfinite([self.low, self.high]).any())
 
     def at(self, x: Column | int) -> Column:
-        """The value before clipping."""
+        """Return the value before clipping."""
         return self.level + (x - self.knee) * np.where(x < self.knee, self.left, self.right)
 
     def _then(self, step: Step) -> Self | None:
@@ -93,7 +93,8 @@ class Line:
     def affine(
         self, scale: Column, encoding: Encoding, start: int, end: int, slack: float = np.inf
     ) -> Affine | None:
-        """The op that gives this line in units of `scale`, if one can clip and bend as it does.
+        """Return the op that gives this line in units of `scale`, if one can clip and bend as it
+        does.
 
         Its knee lies on a whole integer, which may cost an error of `slack` in the line's units.
         """
@@ -115,7 +116,7 @@ class Line:
         return line._fixed_point(encoding, *bounds, start, end)
 
     def _shared_bounds(self, encoding: Encoding, start: int, end: int) -> tuple[int, int] | None:
-        """The one pair of bounds that clips every channel as its own pair does."""
+        """Return the one pair of bounds that clips every channel as its own pair does."""
         values = np.hstack([self.at(start), self.at(self.knee.clip(start, end)), self.at(end)])
         wanted = np.rint(values.clip(self.low, self.high).clip(encoding.low, encoding.high))
         low, high = int(wanted.min()), int(wanted.max())
@@ -134,7 +135,7 @@ class Line:
         left, right = left * ~stuck, right * ~stuck
 
         def reach(slope: Column, room: Column) -> Column:
-            """How far x goes from the anchor before it ends or the output saturates."""
+            """Return how far x goes from the anchor before it ends or the output saturates."""
             rise = np.where(slope > 0, high - level, low - level)
             return np.minimum(room, rise / np.where(slope == 0, np.inf, slope))
 
@@ -168,7 +169,7 @@ class Line:
 
 
 def _balanced_pre_shift(left: Column, right: Column, span: Column, shift: int) -> Column:
-    """The pre-shift at which dropping bits of x errs as much as rounding the slope does.
+    """Return the pre-shift at which dropping bits of x errs as much as rounding the slope does.
 
     The steepest channel sets the shift, which may leave a gentle one a slope of a few units.
     """

@@ -3,8 +3,8 @@
 import numpy as np
 
 from bitmill.fold import staircase
+from bitmill.fold.float_steps import Clip, Linear, Quantizer, Step, column
 from bitmill.fold.line import Line
-from bitmill.fold.steps import Clip, Linear, Quantizer, Step, column
 from bitmill.fold.value import Value
 from bitmill.model import Affine, Encoding, Lookup
 
@@ -16,7 +16,9 @@ _WORST_ERROR = 0.25
 def instead_of_thresholds(
     value: Value, op: Quantizer, encoding: Encoding
 ) -> Lookup | Affine | None:
-    """An exact table, or else an affine that differs only next to the edges between codes."""
+    """Return an exact table, or else an affine that differs only next to the edges
+    between codes.
+    """
     if encoding.count < _FEWEST_CODES or encoding.step != 1:
         return None
     given, channels = value.type.encoding, value.type.channels
@@ -42,7 +44,9 @@ def instead_of_thresholds(
 
 
 def _as_line(op: Quantizer, encoding: Encoding, channels: int) -> list[Step] | None:
-    """The steps that give a quantizer's integers once they are rounded, if its codes are even."""
+    """Return the steps that give a quantizer's integers once they are rounded, if its codes are
+    even.
+    """
     ends = staircase.evaluate([op], np.tile([-(2.0**40), 2.0**40], (channels, 1)))
     low, high = ends[0].clip(encoding.low, encoding.high)
     if (ends != ends[0]).any() or high - low < 2:

@@ -19,7 +19,7 @@ _LARGEST_WEIGHT = signed(8).high
 
 
 def multiply(rounder: Rounder, a: Value, b: Value, node: Node) -> Value:
-    """The product, exactly if it fits 16 bits."""
+    """Return the product, exactly if it fits 16 bits."""
     store, wanted = rounder.store, Demand(zero_point=False) if rounder.calibrated else None
     a, b = (store.commit(_without_bias(rounder, _held(rounder, x, wanted))) for x in (a, b))
     assert a.straight and b.straight
@@ -39,7 +39,9 @@ def multiply(rounder: Rounder, a: Value, b: Value, node: Node) -> Value:
 
 
 def blend(rounder: Rounder, x: Value, node: Node, demand: Demand | None) -> Value:
-    """One `Resample`, whose weights are exact if they are fractions with a small denominator."""
+    """Return one `Resample`, whose weights are exact if they are fractions with a small
+    denominator.
+    """
     op, store = node.op, rounder.store
     assert isinstance(op, Blend)
     peak = np.abs(op.matrix).max()

@@ -7,10 +7,10 @@ import numpy as np
 
 from bitmill import golden
 from bitmill.fold.demands import Demand
+from bitmill.fold.float_steps import Column, column
 from bitmill.fold.graph import Blend, Move, Node, Pick
 from bitmill.fold.rounding import Rounder
 from bitmill.fold.staircase import narrowest
-from bitmill.fold.steps import Column, column
 from bitmill.fold.store import can_hold
 from bitmill.fold.value import Value
 from bitmill.fold.view import Index, numbers
@@ -20,7 +20,9 @@ _WHOLE = 1e-4
 
 
 def channel_sources(node: Node) -> Index:
-    """For each channel, the first that it comes from, among those of all the node's inputs."""
+    """Return, for each channel, the first that it comes from, among those of all the
+    node's inputs.
+    """
     op, channels = node.op, np.arange(node.shape[0])
     if isinstance(op, Pick | Blend):
         return op.channels if isinstance(op, Pick) and op.channels is not None else channels
@@ -28,7 +30,7 @@ def channel_sources(node: Node) -> Index:
 
 
 def element_sources(node: Node) -> Index:
-    """For each element, its number among those of all the node's inputs, or `FILL`."""
+    """Return, for each element, its number among those of all the node's inputs, or `FILL`."""
     op, shape = node.op, (sum(x.shape[0] for x in node.inputs), *node.inputs[0].shape[1:])
     assert isinstance(op, Move)
     gather = _select(op, fill=np.full(node.shape[0], FILL)) if isinstance(op, Pick) else op
@@ -56,7 +58,7 @@ def shuffle(rounder: Rounder, x: Value, node: Node, demand: Demand | None, peak:
 def pick(
     rounder: Rounder, parts: list[Value], node: Node, demand: Demand | None, peak: float
 ) -> Value:
-    """One `Select`. Its parts share an encoding, but each channel keeps its own scale."""
+    """Return one `Select`. Its parts share an encoding, but each channel keeps its own scale."""
     op, store = node.op, rounder.store
     assert isinstance(op, Pick)
     filled = op.fills
@@ -82,7 +84,9 @@ def _select(op: Pick, **fields: Any) -> Select:
 
 
 def _meaning(parts: list[Value], node: Node) -> tuple[Column, Column, Column]:
-    """The scale and the bias of each picked channel, and the integer that stands for its fill."""
+    """Return the scale and the bias of each picked channel, and the integer that stands for its
+    fill.
+    """
     assert isinstance(node.op, Pick)
     channels, fill = channel_sources(node), node.op.fill
     scale, bias = np.hstack([x.straight or () for x in parts])[:, channels]

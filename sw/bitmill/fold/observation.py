@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bitmill.fold import ranges
+from bitmill.fold.float_steps import Floats, Step, column
 from bitmill.fold.graph import Formula, Graph, Node, Observed
 from bitmill.fold.plain import wants_examples
 from bitmill.fold.refusals import blame
-from bitmill.fold.steps import Floats, Step, column
 from bitmill.fold.view import View
 from bitmill.support.record import require
 
@@ -65,7 +65,7 @@ class Observer:
             self._count += len(batch)
 
     def peaks(self) -> Floats:
-        """The largest magnitude so far of each tensor that may be rounded."""
+        """Return the largest magnitude so far of each tensor that may be rounded."""
         return np.array([record.peak.max() for record in self._records.values()])
 
     def calibrate(self) -> None:

@@ -4,8 +4,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from bitmill.fold.float_steps import Column, Floats, column
 from bitmill.fold.graph import Convolution
-from bitmill.fold.steps import Column, Floats, column
 from bitmill.model import signed
 
 ENCODING = signed(8)
@@ -16,14 +16,17 @@ _DAMPING = 1e-3
 
 
 def wants_examples(op: object) -> bool:
-    """Whether `round_weights` can use real inputs. The work grows with the square of a filter."""
+    """Return whether `round_weights` can use real inputs.
+
+    The work grows with the square of a filter.
+    """
     if not isinstance(op, Convolution) or op.encoding is not None:
         return False
     return op.groups == 1 and op.weights[0].size <= _MOST_TERMS
 
 
 def round_weights(op: Convolution, examples: Floats | None) -> tuple[Floats, Column]:
-    """Integers, and each filter's unit. `examples` are NCHW inputs of the convolution."""
+    """Return integers, and each filter's unit. `examples` are NCHW inputs of the convolution."""
     peaks = column(np.abs(op.weights).max(axis=(1, 2, 3)))
     # A pruned filter's unit is 0: any other would set the precision of the affine that follows.
     unit = np.where(peaks < np.finfo(np.float32).tiny * ENCODING.high, 0, peaks / ENCODING.high)
@@ -35,7 +38,7 @@ def round_weights(op: Convolution, examples: Floats | None) -> tuple[Floats, Col
 
 
 def _patches(op: Convolution, examples: Floats) -> NDArray[np.float64]:
-    """``[patch, term]``: some of the windows that the convolution reads."""
+    """Return ``[patch, term]``: some of the windows that the convolution reads."""
     top, left, bottom, right = op.padding
     padded = np.pad(examples, ((0, 0), (0, 0), (top, bottom), (left, right)))
     span = (np.array(op.weights.shape[2:]) - 1) * op.dilation + 1

@@ -63,7 +63,7 @@ class Pooler(Arranger):
         return self.resample(x, *matrices)
 
     def adaptive_pool(self, x: View, counts: Pair, largest: bool = False) -> View:
-        """An average or max pool that gives so many rows and columns, as torch's does."""
+        """Return an average or max pool that gives so many rows and columns, as torch's does."""
         sizes = planar(x.index.shape)[1:]
         places = [windows.adaptive_taps(*axis) for axis in zip(sizes, counts, strict=True)]
         rows, columns = map(windows.even_windows, places, sizes)
@@ -94,7 +94,7 @@ class Pooler(Arranger):
         return x
 
     def mean(self, x: View, batch_axes: ArrayLike, keep: bool, largest: bool = False) -> View:
-        """The mean over some axes, or else the `largest` value."""
+        """Return the mean over some axes, or else the `largest` value."""
         axes = (np.atleast_1d(batch_axes) % (x.index.ndim + 1) - 1).tolist()
         require(min(axes) >= 0, "it mixes the samples of a batch. Leave that axis out")
         x = self._planar(x) if min(axes) > 0 and x.index.ndim <= 3 else self._whole(x)
@@ -112,7 +112,7 @@ class Pooler(Arranger):
         return View(self._add(op, (x,), shape), np.asarray(np.ravel_multi_index(first, shape)))
 
     def _mean_across(self, x: View, axes: list[int], keep: bool, largest: bool) -> View:
-        """`mean` over channels, say: what each result reads is put side by side in a row."""
+        """Take a `mean` over channels, say: what each result reads is put side by side in a row."""
         shape = x.index.shape
         first, *others = sorted(axes)
         lined_up, window = np.moveaxis(x.index, first, -1), (1, shape[first])
@@ -125,7 +125,9 @@ class Pooler(Arranger):
         return y if keep else y.arranged(y.index.squeeze(tuple(axes)))
 
     def _largest_of(self, x: View, taps: list[Index]) -> View:
-        """A max pool with any taps: each window's are put side by side, some more than once."""
+        """Return a max pool with any taps: each window's are put side by side, some
+        more than once.
+        """
         index = numbers(x.node.shape)
         for axis, places in enumerate(taps, 1):
             inside = (places >= 0) & (places < x.node.shape[axis])

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from bitmill.fold import plain
 from bitmill.fold.claims import WeightError
 from bitmill.fold.demands import Demand
+from bitmill.fold.float_steps import Column, Floats, column
 from bitmill.fold.graph import Average, Convolution, Node, Pick
 from bitmill.fold.refusals import require_exact
 from bitmill.fold.rounding import Rounder
 from bitmill.fold.staircase import narrowest
-from bitmill.fold.steps import Column, Floats, column
 from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
 from bitmill.model import WIDE, Conv, Encoding, Layer, Select, SumPool, Weights
@@ -26,7 +26,7 @@ _NO_ZERO = (
 
 
 def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
-    """The bare sum of a convolution."""
+    """Return the bare sum of a convolution."""
     op, store = node.op, rounder.store
     assert isinstance(op, Convolution)
     form = value.straight if can_hold(value, narrow=True) else None
@@ -70,14 +70,16 @@ def convolve(rounder: Rounder, value: Value, node: Node) -> Value:
 
 
 def _held_encoding(value: Value) -> Encoding:
-    """The encoding that `hold` gives a narrow value."""
+    """Return the encoding that `hold` gives a narrow value."""
     bounds = value.clipped().bounds
     same = value.type.encoding.narrow and bounds == value.bounds
     return value.type.encoding if same else narrowest(*bounds) or WIDE
 
 
 def _before_padding(value: Value, node: Node) -> tuple[Value, Padding, int] | None:
-    """If the value's layer only pads with one integer: its source, the margins and that integer."""
+    """If the value's layer only pads with one integer, return its source, the margins and that
+    integer.
+    """
     select = value.layer.gather
     if not (isinstance(node.op, Pick) and isinstance(select, Select) and len(value.layer.ops) == 1):
         return None
@@ -90,7 +92,7 @@ def _before_padding(value: Value, node: Node) -> tuple[Value, Padding, int] | No
 
 
 def through_average(node: Node) -> Node:
-    """A convolution that does the work of an average pool before it, where one can.
+    """Return a convolution that does the work of an average pool before it, where one can.
 
     Repeating each weight over a window is exact, even if the window's sum has more than 8 bits.
     """
@@ -112,7 +114,7 @@ def through_average(node: Node) -> Node:
 
 
 def reads_directly(op: Convolution, scale: Column, bias: Column, encoding: Encoding) -> bool:
-    """Whether a convolution can take the integers behind ``integer * scale + bias``."""
+    """Return whether a convolution can take the integers behind ``integer * scale + bias``."""
     zero = _zero_point(scale, bias) if any(op.padding) else 0
     if zero != 0 and zero not in range(encoding.low, encoding.high + 1, encoding.step):
         return False
@@ -120,7 +122,7 @@ def reads_directly(op: Convolution, scale: Column, bias: Column, encoding: Encod
 
 
 def _zero_point(scale: Column, bias: Column) -> int | None:
-    """The integer that stands for the value 0 in every channel, if there is one."""
+    """Return the integer that stands for the value 0 in every channel, if there is one."""
     scale, bias = np.broadcast_arrays(scale, bias)
     at = np.abs(scale).argmax()
     zero = round(-bias.flat[at] / (scale.flat[at] or np.inf))
@@ -134,7 +136,9 @@ def has_bias(scale: Column, bias: Column) -> bool:
 def remove_zero_point(
     store: Store, value: Value, padding: Padding, name: str
 ) -> tuple[Value, Padding]:
-    """Integers whose padding means the value 0, and the padding that is still to be added."""
+    """Return integers whose padding means the value 0, and the padding that is still to
+    be added.
+    """
     assert value.straight is not None
     scale, bias = value.straight
     halves = -2 * bias / np.where(scale == 0, np.nan, scale)
@@ -159,7 +163,7 @@ def remove_zero_point(
 
 
 def _by_filter(op: Convolution, numbers: Column) -> NDArray[np.float64]:
-    """Per-channel numbers as ``[filter, channel of the filter's group]``."""
+    """Return per-channel numbers as ``[filter, channel of the filter's group]``."""
     filters, channels = op.weights.shape[:2]
     grouped = np.broadcast_to(numbers, (op.groups * channels, 1)).reshape(op.groups, channels)
     if op.groups == 1:
@@ -168,7 +172,7 @@ def _by_filter(op: Convolution, numbers: Column) -> NDArray[np.float64]:
 
 
 def _dot(weights: NDArray[Any], numbers: NDArray[np.float64]) -> Column:
-    """Each filter's response to an input that is constant in each channel."""
+    """Return each filter's response to an input that is constant in each channel."""
     if not numbers.any():
         return column(0)
     return column((weights.sum(axis=(2, 3), dtype=np.float64) * numbers).sum(axis=1))

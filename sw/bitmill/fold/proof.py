@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from bitmill import golden
 from bitmill.errors import MismatchError
 from bitmill.fold.claims import Claim
+from bitmill.fold.float_steps import Floats
 from bitmill.fold.folding import Folded
 from bitmill.fold.graph import Blend, Graph, Move, Node, Pick
 from bitmill.fold.moves import element_sources
 from bitmill.fold.observation import Run, run_by_node
-from bitmill.fold.steps import Floats
 from bitmill.model import FILL, INPUT, Affine, Conv, Encoding, Layer, Lookup, Multiply
 
 _STAGES = ("gather", "affine", "add", "quantize", "pool")
@@ -71,7 +71,7 @@ def prove(graph: Graph, folded: Folded, run: Run, batch: Floats) -> None:
 
 
 def _add_moved(graph: Graph, theirs: dict[object, Floats]) -> None:
-    """The values of the nodes that only rearrange or blend what the source does compute."""
+    """Add the values of the nodes that only rearrange or blend what the source does compute."""
     for node in graph.nodes:
         operands = [theirs[x.key] for x in node.inputs if x.key in theirs]
         if node.key in theirs:
@@ -111,7 +111,7 @@ class _Proof:
         return x
 
     def settle(self, name: str, x: _Tensor, claim: Claim | None) -> _Tensor:
-        """The source's values for a tensor, once ours have been found to match them."""
+        """Return the source's values for a tensor, once ours have been found to match them."""
         if claim is None:
             return x
         scale, bias, slack = (
@@ -154,7 +154,9 @@ class _Proof:
         )
 
     def _convolve(self, op: Conv, x: _Tensor) -> _Tensor:
-        """The sums of the model's weights on unrounded inputs, and how far off they may be."""
+        """Return the sums of the model's weights on unrounded inputs, and how far off
+        they may be.
+        """
         weights = op.weights.values().astype(np.float32)
         padded = _padded(op, x.versions[0] if x.unrounded is None else x.unrounded, op.pad_value)
         sums = _sums(op, padded, weights)
@@ -170,7 +172,7 @@ class _Proof:
 
 
 def _with_turns(versions: NDArray[Any], *turns: Any) -> NDArray[Any]:
-    """The versions, and the places between them at which a function is least or greatest."""
+    """Return the versions, and the places between them at which a function is least or greatest."""
     if len(versions) == 1:
         return versions
     inner = [np.clip(turn, versions.min(axis=0), versions.max(axis=0)) for turn in turns]
@@ -208,7 +210,7 @@ def _padded(op: Conv, x: NDArray[Any], fill: int) -> Floats:
 
 
 def _sums(op: Conv, padded: Floats, weights: Floats) -> Floats:
-    """A convolution of real numbers, with the geometry of `op`."""
+    """Return a convolution of real numbers, with the geometry of `op`."""
     windows = sliding_window_view(padded, op.span, axis=(2, 3))
     taps = windows[:, :, :: op.stride[0], :: op.stride[1], :: op.dilation[0], :: op.dilation[1]]
     height, width = taps.shape[2:4]
@@ -218,7 +220,7 @@ def _sums(op: Conv, padded: Floats, weights: Floats) -> Floats:
 
 
 def _window_lengths(op: Conv, padded: Floats) -> Floats:
-    """For each sum, the Euclidean length of the window that it reads."""
+    """Return, for each sum, the Euclidean length of the window that it reads."""
     squares = np.square(padded).reshape(len(padded), op.groups, -1, *padded.shape[2:]).sum(axis=2)
     lengths = np.sqrt(_sums(op, squares, np.ones((op.groups, 1, *op.kernel), np.float32)))
     return lengths if op.groups == 1 else lengths.repeat(op.weights.shape[0] // op.groups, axis=1)

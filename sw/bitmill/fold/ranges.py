@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from bitmill.fold.float_steps import Column, Floats, Linear, Quantizer, column
 from bitmill.fold.graph import Convolution, Graph, Node, Pick, Shape
 from bitmill.fold.moves import channel_sources
-from bitmill.fold.steps import Column, Floats, Linear, Quantizer, column
 from bitmill.model import DepthToSpace
 
 _NARROWINGS = (0.0, 0.25, 0.5)
@@ -67,7 +67,9 @@ def choose(graph: Graph, records: dict[Node, Records]) -> None:
 
 
 def _best(record: Records, gain: Floats, levels: int, narrowings: tuple[float, ...]) -> Column:
-    """The ranges of the rule that errs least on held-out samples, each channel times its gain."""
+    """Return the ranges of the rule that errs least on held-out samples, each channel times its
+    gain.
+    """
     peak, runner_up = record.peak * gain, record.runner_up * gain
     if record.samples == 1:
         return column(peak.max() / gain)
@@ -91,7 +93,7 @@ def _best(record: Records, gain: Floats, levels: int, narrowings: tuple[float, .
 
 
 def _gains(graph: Graph) -> dict[Node, Column]:
-    """Roughly how much noise in each channel moves the outputs.
+    """Estimate how much noise in each channel moves the outputs.
 
     With it, a small channel that large weights read is rounded as finely as any other.
     """

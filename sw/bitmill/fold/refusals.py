@@ -18,7 +18,7 @@ class _InexactError(ValueError):
 
 
 def require_exact(condition: object, message: str) -> None:
-    """`require`, for a condition that a calibrated graph need not meet."""
+    """Call `require`, for a condition that a calibrated graph need not meet."""
     if not condition:
         raise _InexactError(message)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitmill import golden
+from bitmill.fold.float_steps import Floats
 from bitmill.fold.folding import Folded
 from bitmill.fold.graph import Convolution, Graph
 from bitmill.fold.observation import Run, batches
-from bitmill.fold.steps import Floats
 from bitmill.model import INPUT
 
 

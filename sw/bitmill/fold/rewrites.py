@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bitmill.fold.curves import GATE_REACH, Gate, uneven
+from bitmill.fold.float_steps import Curve, Floats, Quantizer, Step, column
 from bitmill.fold.graph import (
     Blend,
     Convolution,
@@ -20,7 +21,6 @@ from bitmill.fold.graph import (
     Twin,
 )
 from bitmill.fold.moves import channel_sources, element_sources
-from bitmill.fold.steps import Curve, Floats, Quantizer, Step, column
 from bitmill.model import FILL
 
 _PROBE = np.linspace(-GATE_REACH, GATE_REACH, 49, dtype=np.float32)
@@ -113,7 +113,7 @@ def _gate_uneven_curves(graph: Graph) -> None:
 
 
 def _gate(curve: Curve, channels: int) -> Curve | None:
-    """The curve over x, if that rises from 0 to 1."""
+    """Return the curve over x, if that rises from 0 to 1."""
 
     def gate(x: Floats) -> Floats:
         x = np.where(x == 0, np.float32(1e-4), x)
@@ -134,7 +134,7 @@ def _merge_zero_padding(graph: Graph) -> None:
 
 
 def derive_observations(graph: Graph) -> None:
-    """What calibration would have seen at the nodes that the source does not compute."""
+    """Work out what calibration would have seen at the nodes that the source does not compute."""
     for node in graph.nodes:
         if node.observed is not None:
             continue

@@ -9,10 +9,10 @@ import numpy as np
 from bitmill.fold import curves, staircase
 from bitmill.fold.claims import KNEE_ERROR
 from bitmill.fold.demands import Demand
+from bitmill.fold.float_steps import Column, Floats, Linear, Quantizer, Step, column
 from bitmill.fold.graph import Node, Observed
 from bitmill.fold.many_codes import instead_of_thresholds
 from bitmill.fold.refusals import require_exact
-from bitmill.fold.steps import Column, Floats, Linear, Quantizer, Step, column
 from bitmill.fold.store import Store, can_hold
 from bitmill.fold.stretching import stretch
 from bitmill.fold.value import Value, moved_pool
@@ -56,7 +56,7 @@ class Rounder:
         self._limits: list[tuple[Affine, tuple[int, ...]]] = []
 
     def limits(self) -> dict[str, tuple[int, ...]]:
-        """The integers at which each rounded layer saturates, where the source would not."""
+        """Return the integers at which each rounded layer saturates, where the source would not."""
         by_op = {id(op): limits for op, limits in self._limits}
         return {
             name: (WIDE.low, WIDE.high) if layer.add else by_op[id(layer.affine)]
@@ -65,7 +65,9 @@ class Rounder:
         }
 
     def hold(self, value: Value) -> Value:
-        """A tensor that a layer can read: the same integers if they fit, else 16-bit ones."""
+        """Return a tensor that a layer can read: the same integers if they fit, else
+        16-bit ones.
+        """
         return self.store.hold(value) if can_hold(value) else self.wide(value)
 
     def quantize(self, value: Value, node: Node, rounded: bool = False) -> Value:
@@ -97,7 +99,9 @@ class Rounder:
         return self.store.claims.gives(value.meaning(node, op.scale, op.bias), rounded)
 
     def straighten(self, value: Value, demand: Demand | None, peak: float = 0) -> Value:
-        """Integers that can be held and that only a scale and a bias await; 8-bit if demanded."""
+        """Return integers that can be held and that only a scale and a bias await; 8-bit if
+        demanded.
+        """
         exact = value.straight is not None and can_hold(value, narrow=demand is not None)
         if demand is None:
             return value if exact else self.wide(value, peak)
@@ -243,7 +247,10 @@ def wide_scale(peak: float) -> float:
 def eight_bit_scale(
     seen: Observed, encoding: Encoding, per_channel: bool, bound: float = np.inf
 ) -> Column:
-    """The scale on which a tensor's chosen range fills an encoding. No value passes `bound`."""
+    """Return the scale on which a tensor's chosen range fills an encoding.
+
+    No value passes `bound`.
+    """
     reach = np.minimum(seen.reach if per_channel else column(seen.shared_reach.max()), bound)
     return np.where(reach > 0, reach, 1) / encoding.high
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from bitmill.errors import BitmillError
 from bitmill.fold.entry import pixel_grid
-from bitmill.fold.steps import Column, Floats
+from bitmill.fold.float_steps import Column, Floats
 from bitmill.fold.view import View
 from bitmill.model import Preprocessing
 
@@ -35,13 +35,13 @@ def check_samples(source: View, samples: Floats, rule: Preprocessing | None) -> 
 
 
 def _pixels(source: View, samples: Floats, grid: Grid) -> Floats:
-    """``[sample, channel, place]``: the pixels that would give these samples."""
+    """Return ``[sample, channel, place]``: the pixels that would give these samples."""
     x = source.gather(samples).reshape(len(samples), source.node.shape[0], -1)
     return (x - grid[1]) / grid[0]
 
 
 def _on_grid(source: View, samples: Floats, grid: Grid) -> bool:
-    """Whether the samples are whole pixels. Tiny values are not just a black picture."""
+    """Return whether the samples are whole pixels. Tiny values are not just a black picture."""
     low, high = np.inf, -np.inf
     for part in np.array_split(samples, min(len(samples), 1 + samples.size // _VALUES_AT_ONCE)):
         pixels = _pixels(source, part, grid)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.fold.steps import Column, Floats, Step
+from bitmill.fold.float_steps import Column, Floats, Step
 from bitmill.model import TERNARY, Encoding, Threshold, signed, unsigned
 
 Integers = NDArray[np.int64]
@@ -15,14 +15,14 @@ _LARGEST_INPUT = int(np.float32(2**60).view(np.int32))
 
 
 def narrowest(low: float, high: float) -> Encoding | None:
-    """The cheapest encoding that holds every integer from `low` to `high`, if 8 bits do."""
+    """Return the cheapest encoding that holds every integer from `low` to `high`, if 8 bits do."""
     encodings = [kind(bits) for bits in range(1, 9) for kind in (unsigned, signed)]
     encodings[1] = TERNARY
     return next((e for e in encodings if e.low <= low and high <= e.high), None)
 
 
 def evaluate(steps: Sequence[Step], x: NDArray[np.number]) -> Floats:
-    """What `steps` make of ``[channel, k]`` values."""
+    """Return what `steps` make of ``[channel, k]`` values."""
     y: Floats = x.astype(np.float32)
     with np.errstate(over="ignore", under="ignore"):
         for step in steps:
@@ -31,7 +31,9 @@ def evaluate(steps: Sequence[Step], x: NDArray[np.number]) -> Floats:
 
 
 def monotone_pieces(steps: Sequence[Step], channels: int, low: int, high: int) -> Integers:
-    """``[channel, k]``: ascending integers from `low` to `high`, between which nothing turns."""
+    """Return ``[channel, k]``: ascending integers from `low` to `high`, between which nothing
+    turns.
+    """
     edges = np.tile(np.array([low, high], np.int64), (channels, 1))
     for count, step in enumerate(steps):
         if not step.direction.all():
@@ -48,7 +50,7 @@ def monotone_pieces(steps: Sequence[Step], channels: int, low: int, high: int) -
 
 
 def extremes(steps: Sequence[Step], channels: int, low: int, high: int) -> tuple[Floats, Floats]:
-    """Each channel's least and greatest result, over the integers from `low` to `high`."""
+    """Return each channel's least and greatest result, over the integers from `low` to `high`."""
     values = evaluate(steps, monotone_pieces(steps, channels, low, high))
     return values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
 
@@ -56,7 +58,7 @@ def extremes(steps: Sequence[Step], channels: int, low: int, high: int) -> tuple
 def thresholds(
     steps: Sequence[Step], encoding: Encoding, channels: int, low: int, high: int
 ) -> Threshold:
-    """The op that equals `steps`, which end in a quantizer, on every integer in a range."""
+    """Return the op that equals `steps`, which end in a quantizer, on every integer in a range."""
 
     def code(x: Integers) -> Integers:
         return (evaluate(steps, x).astype(np.int64) - encoding.low) // encoding.step
@@ -83,13 +85,15 @@ def thresholds(
 
 
 def float_levels(function: Callable[[Floats], Floats], encoding: Encoding, channels: int) -> Floats:
-    """``[channel, k]``: the least float32 at which a rising function reaches each next value."""
+    """Return ``[channel, k]``: the least float32 at which a rising function reaches each next
+    value.
+    """
     targets = encoding.low + encoding.step * np.arange(1, encoding.count)
     return first_floats(function, targets, channels)
 
 
 def first_floats(function: Callable[[Floats], Floats], targets: Integers, channels: int) -> Floats:
-    """``[channel, k]``: the least float32 at which a rising function reaches each target."""
+    """Return ``[channel, k]``: the least float32 at which a rising function reaches each target."""
     end = np.full((channels, len(targets)), _LARGEST_INPUT, np.int64)
     found = _first(lambda rank: function(_float(rank)) >= targets, -end, end)
     return np.where(np.abs(found) == end, np.copysign(np.inf, found), _float(found)).astype("f4")
@@ -103,7 +107,9 @@ def _float(rank: Integers) -> Floats:
 def _first(
     reached: Callable[[Integers], NDArray[np.bool_]], start: Integers, end: Integers
 ) -> Integers:
-    """The first integer from `start` at which a monotone test holds, or `end` if none before."""
+    """Return the first integer from `start` at which a monotone test holds, or `end` if none
+    before.
+    """
     while (start < end).any():
         middle = (start + end) >> 1
         holds = reached(middle) | (start >= end)

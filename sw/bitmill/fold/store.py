@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bitmill.fold.claims import Claims
+from bitmill.fold.float_steps import Column, Linear, column
 from bitmill.fold.staircase import narrowest
-from bitmill.fold.steps import Column, Linear, column
 from bitmill.fold.value import Value, moved_pool
 from bitmill.model import (
     ACCUMULATOR,
@@ -49,7 +49,7 @@ class Store:
         return replace(value, layer=Layer(name=layer.name, source=self._names_by_content[content]))
 
     def open(self, value: Value, stage: str, name: str) -> Value:
-        """The value in a layer that can still take `stage`. A new layer is called `name`."""
+        """Return the value in a layer that can still take `stage`. A new layer is called `name`."""
         if any(getattr(value.layer, later) for later in _STAGES[_STAGES.index(stage) :]):
             value = self.commit(value)
         if not value.layer.ops:
@@ -59,11 +59,13 @@ class Store:
     def append(
         self, value: Value, name: str, bounds: tuple[int, int] | None = None, **stage: Any
     ) -> Value:
-        """The value after one more op, fused into its layer if the order of stages allows."""
+        """Return the value after one more op, fused into its layer if the order of
+        stages allows.
+        """
         return self.open(value, *stage, name).extended(bounds, **stage)  # type: ignore[call-arg]
 
     def add(self, value: Value, other: Value, name: str) -> Value:
-        """The sum of two values' integers."""
+        """Return the sum of two values' integers."""
         op = Add(other=self.commit(other).layer.source)
         value = self.open(value, "add", name)
         low, high = np.add(value.bounds, other.bounds).clip(WIDE.low, WIDE.high).tolist()
@@ -76,12 +78,12 @@ class Store:
         self, first: Value, others: Sequence[Value], name: str, op: Select | Multiply,
         bounds: tuple[int, int],
     ) -> Value:  # fmt: skip
-        """A new layer whose first op reads several values, which have been committed."""
+        """Return a new layer whose first op reads several values, which have been committed."""
         layer = Layer(name=name, source=first.layer.source, gather=op)
         return Value(layer, op.result(first.type, *(x.type for x in others)), bounds, first.pending)
 
     def encode(self, value: Value, encoding: Encoding) -> Value:
-        """`hold`, in an encoding that has all of the value's integers."""
+        """Do as `hold` does, in an encoding that has all of the value's integers."""
         if value.type.encoding != ACCUMULATOR or encoding == WIDE:
             value = self.hold(value)
         if value.type.encoding != encoding:
@@ -90,7 +92,7 @@ class Store:
         return self.hold(value)
 
     def hold(self, value: Value, narrow: bool = False) -> Value:
-        """The same integers, clipped and pooled, as a tensor that a layer can read.
+        """Return the same integers, clipped and pooled, as a tensor that a layer can read.
 
         The other steps stay pending. `can_hold` must be true.
         """
@@ -123,7 +125,7 @@ class Store:
 
 
 def can_hold(value: Value, narrow: bool = False) -> bool:
-    """Whether the integers fit 16 bits, or 8, and a pending pool can be done on them."""
+    """Return whether the integers fit 16 bits, or 8, and a pending pool can be done on them."""
     low, high = value.clipped().bounds
     fits = WIDE.low <= low and high <= WIDE.high
     if narrow:
@@ -134,7 +136,7 @@ def can_hold(value: Value, narrow: bool = False) -> bool:
 def whole_affine(
     value: Value, factor: Column, term: Column, encoding: Encoding, low: int, high: int
 ) -> Affine:
-    """``clip(x * factor + term, low, high)`` for whole numbers, which needs no rounding."""
+    """Return ``clip(x * factor + term, low, high)`` for whole numbers, which needs no rounding."""
     zero = np.zeros(value.type.channels)
     factor, term = zero + factor.ravel(), zero + term.ravel()
     return Affine(

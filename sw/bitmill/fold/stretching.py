@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitmill.fold.steps import Column, Linear, column
+from bitmill.fold.float_steps import Column, Linear, column
 from bitmill.fold.store import Store, whole_affine
 from bitmill.fold.value import Value
 from bitmill.model import WIDE, Affine
@@ -19,7 +19,9 @@ _STEEPEST = 1 / 512
 
 
 def stretch(store: Store, value: Value, op: Affine) -> Value | None:
-    """If `op` needs it, the value with its steep channels' integers multiplied by whole factors."""
+    """Return, if `op` needs it, the value with its steep channels' integers multiplied by whole
+    factors.
+    """
     slopes = np.abs([op.positive, op.negative], dtype=float).max(axis=0) / 2**op.shift
     span = op.high - op.low + 1
     reach = min(max(map(abs, value.bounds)), WIDE.high, span / max(slopes.min(), 1e-9))
@@ -38,7 +40,7 @@ def stretch(store: Store, value: Value, op: Affine) -> Value | None:
 
 
 def _usual_integers(value: Value) -> Column | None:
-    """Each channel's mean integer, if calibration saw a tensor that is a line of them."""
+    """Return each channel's mean integer, if calibration saw a tensor that is a line of them."""
     for count, node in enumerate(value.pending, 1):
         if node.observed is not None and (form := value.until(count).straight):
             return (node.observed.mean - form[1]) / np.where(form[0], form[0], np.inf)

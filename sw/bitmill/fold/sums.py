@@ -4,10 +4,10 @@ from fractions import Fraction
 
 import numpy as np
 
+from bitmill.fold.float_steps import Clip, Column, column
 from bitmill.fold.graph import Graph, Move, Node, Sum
 from bitmill.fold.refusals import require_exact
 from bitmill.fold.rounding import Rounder, wide_scale
-from bitmill.fold.steps import Clip, Column, column
 from bitmill.fold.store import Store, can_hold, whole_affine
 from bitmill.fold.value import Value
 from bitmill.model import ACCUMULATOR, WIDE, MaxPool
@@ -18,7 +18,7 @@ _FLOAT_ROUNDING = 5e-7
 
 
 def peaks_ahead(graph: Graph) -> dict[Node, float]:
-    """For each node, the largest value in the chain of adds that it leads into, or else 0.
+    """Return, for each node, the largest value in the chain of adds that it leads into, or else 0.
 
     Storing a shortcut on a scale that holds this lets every add of the chain take it as it is.
     """
@@ -34,7 +34,7 @@ def peaks_ahead(graph: Graph) -> dict[Node, float]:
 
 
 def add(rounder: Rounder, a: Value, b: Value, node: Node, peak: float) -> Value:
-    """The sum, fused into the layer of an operand that is still open."""
+    """Return the sum, fused into the layer of an operand that is still open."""
     if b.layer.gather and not (b.layer.quantize or b.layer.add) and not a.layer.gather:
         a, b = b, a
     exact = _add_exactly(rounder.store, a, b, node)
@@ -92,7 +92,7 @@ def _whole_ratio(a: float, b: float, size_a: int, size_b: int) -> tuple[int, int
 
 
 def _times(store: Store, value: Value, factor: Column) -> Value:
-    """A tensor of the value's integers times whole factors."""
+    """Return a tensor of the value's integers times whole factors."""
     if (factor == 1).all():
         return store.hold(value)
     bare = value.type.encoding == ACCUMULATOR and value.clipped().bounds == value.bounds

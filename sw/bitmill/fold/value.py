@@ -6,10 +6,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bitmill.fold.float_steps import Clip, Column, Linear, Step, column
 from bitmill.fold.graph import Node, Observed
 from bitmill.fold.line import Line
 from bitmill.fold.staircase import extremes
-from bitmill.fold.steps import Clip, Column, Linear, Step, column
 from bitmill.model import Layer, MaxPool, TensorType
 
 
@@ -83,7 +83,8 @@ class Value:
         return direction
 
     def clipped(self) -> Self:
-        """With bounds narrowed to those of a clip that falls on the same integers in each channel.
+        """Return a copy with bounds narrowed to those of a clip that falls on the same integers in
+        each channel.
 
         Integers that are then clipped to these bounds give the same floats as before.
         """
@@ -102,19 +103,22 @@ class Value:
         return self
 
     def extended(self, bounds: tuple[int, int] | None = None, **stage: Any) -> Self:
-        """With one more op in its layer. `stage` names a field of `Layer`; an add is not one."""
+        """Return a copy with one more op in its layer.
+
+        `stage` names a field of `Layer`; an add is not one.
+        """
         (op,) = stage.values()
         result = op.result(self.type)
         layer = self.layer.model_copy(update=stage)
         return replace(self, layer=layer, type=result, bounds=bounds or (result.low, result.high))
 
     def meaning(self, node: Node, scale: ArrayLike, bias: ArrayLike = 0) -> Self:
-        """With integers that now stand for `node`'s value, as ``integer * scale + bias``."""
+        """Return a copy whose integers stand for `node`, as ``integer * scale + bias``."""
         return replace(self, pending=(replace(node, op=Linear.of(scale, bias), inputs=()),))
 
 
 def moved_pool(node: Node, direction: Column) -> MaxPool:
-    """A node's max pool, moved across steps. Channels that fall in them take the minimum."""
+    """Return a node's max pool, moved across steps. Channels that fall in them take the minimum."""
     assert isinstance(node.op, MaxPool)
     falling = direction.ravel() < 0
     op = node.op

@@ -50,16 +50,18 @@ class View:
         return elements.reshape(*leading, *self.node.shape)
 
     def arranged(self, index: Index) -> "View":
-        """What reshaping, transposing, slicing or repeating `index` does to the tensor."""
+        """Return what reshaping, transposing, slicing or repeating `index` does to the tensor."""
         require(not self.ended, AFTER_THE_END)
         return View(self.node, index)
 
     def is_akin_to(self, other: "View") -> bool:
-        """Whether, at each place, both are functions of the same element of one tensor."""
+        """Return whether, at each place, both are functions of the same element of one tensor."""
         return self.node.root is other.node.root and np.array_equal(self.index, other.index)
 
     def ordered(self, channels_last: bool = False) -> bool:
-        """Whether the elements come in the node's order, or with the channel moving fastest."""
+        """Return whether the elements come in the node's order, or with the channel
+        moving fastest.
+        """
         if not channels_last:
             return self._in_order
         return np.array_equal(self.index.ravel(), numbers(self.node.shape, channels_last).ravel())
@@ -70,12 +72,12 @@ class View:
 
 
 def numbers(shape: tuple[int, ...], channels_last: bool = False) -> Index:
-    """The numbers of a node's elements, in its shape or with the channel axis last."""
+    """Return the numbers of a node's elements, in its shape or with the channel axis last."""
     index = np.arange(math.prod(shape)).reshape(shape)
     return np.moveaxis(index, 0, -1) if channels_last else index
 
 
 def planar(shape: tuple[int, ...]) -> Shape:
-    """A sample's shape as channels, rows and columns."""
+    """Return a sample's shape as channels, rows and columns."""
     require(1 <= len(shape) <= 3, f"a sample has 1 to 3 axes, not {len(shape)}")
     return shape[0], shape[1] if len(shape) == 3 else 1, shape[-1] if len(shape) > 1 else 1

@@ -14,7 +14,9 @@ from bitmill.support.record import require
 
 
 def overhang(sizes: tuple[int, ...], span: Pair, stride: Pair, padding: Padding) -> Padding:
-    """The padding that gives `ceil_mode`'s windows, the last of which starts inside the data."""
+    """Return the padding that gives `ceil_mode`'s windows, the last of which starts inside the
+    data.
+    """
     ends = []
     for axis, size in enumerate(sizes):
         extent = size + padding[axis]
@@ -25,28 +27,33 @@ def overhang(sizes: tuple[int, ...], span: Pair, stride: Pair, padding: Padding)
 
 
 def taps(size: int, kernel: int, stride: int, before: int, after: int, dilation: int = 1) -> Index:
-    """``[window, tap]``: the places along one axis that a window covers, some perhaps outside."""
+    """Return ``[window, tap]``: the places along one axis that a window covers, some perhaps
+    outside.
+    """
     starts = np.arange(-before, size + after - (kernel - 1) * dilation, stride)
     require(len(starts), f"a window of {kernel} does not fit its input of {size}")
     return starts[:, None] + dilation * np.arange(kernel)
 
 
 def adaptive_taps(size: int, count: int) -> Index:
-    """`taps` for an adaptive pool. A shorter window is filled out with places outside."""
+    """Return the `taps` of an adaptive pool. A shorter window is filled out with places outside."""
     starts, ends = np.arange(count) * size // count, -(-np.arange(1, count + 1) * size // count)
     places = starts[:, None] + np.arange((ends - starts).max())
     return np.where(places < ends[:, None], places, -1)
 
 
 def even_windows(places: Index, size: int) -> tuple[int, int] | None:
-    """The kernel and stride of an unpadded pool, if one has just these taps."""
+    """Return the kernel and stride of an unpadded pool, if one has just these taps."""
     kernel, stride = places.shape[1], int(places[1, 0]) if len(places) > 1 else size
     regular = stride > 0 and np.array_equal(places, taps(size, kernel, stride, 0, 0))
     return (kernel, stride) if regular else None
 
 
 def averaging(places: Index, size: int, counted: tuple[int, int]) -> NDArray[np.float64]:
-    """``[window, place]`` weights. Each divisor is the number of taps in the range `counted`."""
+    """Return ``[window, place]`` weights.
+
+    Each divisor is the number of taps in the range `counted`.
+    """
     divisors = ((counted[0] <= places) & (places < counted[1])).sum(axis=1, keepdims=True)
     return (places[:, :, None] == np.arange(size)).sum(axis=1) / divisors
 
@@ -54,7 +61,8 @@ def averaging(places: Index, size: int, counted: tuple[int, int]) -> NDArray[np.
 def by_phases(
     op: Convolution, sizes: tuple[int, ...], extra: Pair
 ) -> tuple[Convolution, tuple[slice, slice]]:
-    """A transposed convolution as a plain one, with a filter for each place in a stride's block.
+    """Return a transposed convolution as a plain one, with a filter for each place in a stride's
+    block.
 
     After depth-to-space, the slices give its result. `extra` is the output padding.
     """

@@ -133,7 +133,7 @@ class Output(Record):
         return self.activation == "none" and self.rounding is None
 
     def activate(self, y: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Everything after the scale and bias, on a batch in the source's shape."""
+        """Apply everything after the scale and bias to a batch in the source's shape."""
         match self.activation:
             case "none":
                 pass

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from bitmill.fold import View
+from bitmill.fold.float_steps import Clip, Linear, Quantizer, Step, column
 from bitmill.fold.graph import Move, Node, Pick
 from bitmill.fold.staircase import evaluate
-from bitmill.fold.steps import Clip, Linear, Quantizer, Step, column
 from bitmill.model import MaxPool, Rounding
 from bitmill.qonnx import quantizers
 from bitmill.qonnx.context import Context, Handlers, Site
@@ -51,7 +51,9 @@ def _closing(context: Context, x: View, name: str, step: Step, grid: Sequence[An
 
 
 def _only_output(context: Context, name: str) -> bool:
-    """Whether nothing but moves, and ONNX Runtime's quantizers between them, read a tensor."""
+    """Return whether nothing but moves, and ONNX Runtime's quantizers between them,
+    read a tensor.
+    """
     return all(
         reader.op_type in ("Reshape", "Flatten", "Transpose", "Identity", *_PAIR)
         and _only_output(context, reader.output[0])
@@ -77,7 +79,9 @@ def _require_two_values(before: object, step: Quantizer, channels: int) -> None:
 
 
 def _is_on_grid(node: Node, step: Quantizer) -> bool:
-    """Whether a quantizer keeps each value of a node, as those after ONNX Runtime's pools do."""
+    """Return whether a quantizer keeps each value of a node, as those after ONNX Runtime's pools
+    do.
+    """
     op, uniform = node.op, step.scale.size == step.bias.size == 1
     moves = isinstance(op, Move) and uniform and not (isinstance(op, Pick) and op.fills)
     if moves or isinstance(op, MaxPool):
@@ -114,7 +118,7 @@ def _multithreshold(context: Context, node: NodeProto, x: View, levels: NDArray[
 def _along_axis(
     parameter: NDArray[Any], options: dict[str, Any], shape: tuple[int, ...]
 ) -> NDArray[np.float32]:
-    """A scale or zero point of a QuantizeLinear or DequantizeLinear, made to broadcast."""
+    """Return a scale or zero point of a QuantizeLinear or DequantizeLinear, made to broadcast."""
     numbers = parameter.astype(np.float32)
     if numbers.size == 1:
         return numbers.reshape(())
@@ -138,7 +142,7 @@ def _only_reader(context: Context, name: str, op_type: str) -> NodeProto | None:
 
 
 def clip_bounds(node: NodeProto, low: Any = None, high: Any = None) -> tuple[float, float]:
-    """Before opset 11 they were attributes."""
+    """Return a Clip's bounds, which were attributes before opset 11."""
     options = attributes(node)
     return (
         options.get("min", -np.inf) if low is None else low.item(),

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from bitmill.fold import Builder, View
+from bitmill.fold.float_steps import Column
 from bitmill.fold.graph import Node
-from bitmill.fold.steps import Column
 from bitmill.qonnx.executor import Executor
 from bitmill.support.record import require
 
@@ -30,7 +30,7 @@ class Site:
     zero: NDArray[Any] | int = 0
 
     def values(self, output: NDArray[Any]) -> NDArray[np.float32]:
-        """What the quantizer gives. The output of a QuantizeLinear is only its integers."""
+        """Return what the quantizer gives. The output of a QuantizeLinear is only its integers."""
         return (output.astype(np.float32) - self.zero) * self.scale
 
 
@@ -53,7 +53,7 @@ class Context:
                 self.readers[name].append(node)
 
     def columns(self, x: View, *constants: NDArray[Any]) -> tuple[View, list[Column]]:
-        """`Builder.columns`, for constants that broadcast against a batch."""
+        """Call `Builder.columns`, for constants that broadcast against a batch."""
         rank = x.index.ndim
         require(
             all(c.ndim <= rank or c.shape[:-rank] == (1,) for c in constants),

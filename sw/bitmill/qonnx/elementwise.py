@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from bitmill.fold import View
-from bitmill.fold.steps import Clip, Column, Curve, Floats, Linear, Quantizer, Rectifier, column
+from bitmill.fold.float_steps import (
+    Clip,
+    Column,
+    Curve,
+    Floats,
+    Linear,
+    Quantizer,
+    Rectifier,
+    column,
+)
 from bitmill.qonnx.activations import clip_bounds
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import attributes
@@ -134,7 +143,7 @@ def _formula(context: Context, node: NodeProto, *operands: Any) -> View:
 
 
 def _bound(context: Context, node: NodeProto, *operands: Any) -> View:
-    """A Max or a Min, which with one number is a clip."""
+    """Describe a Max or a Min, which with one number is a clip."""
     x, *constants = sorted(operands, key=lambda operand: not isinstance(operand, View))
     if all(isinstance(operand, View) for operand in operands):
         return reduce(partial(context.builder.extreme, largest=node.op_type == "Max"), operands)

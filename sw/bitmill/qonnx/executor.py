@@ -37,7 +37,7 @@ _CONSTANT_FOR_A_FILE = ("Shape", "Size")
 
 
 def can_run(node: NodeProto) -> bool:
-    """Whether the node is a known one. qonnx would import whatever module a domain names."""
+    """Return whether the node is a known one. qonnx would import whatever module a domain names."""
     if (node.domain, node.op_type) == ("", "If"):
         return all(can_run(inner) for branch in node.attribute for inner in branch.g.node)
     if node.domain == "":
@@ -47,7 +47,7 @@ def can_run(node: NodeProto) -> bool:
 
 
 def varying_nodes(source: str, nodes: Iterable[NodeProto]) -> list[NodeProto]:
-    """The nodes whose results depend on the input's values."""
+    """Return the nodes whose results depend on the input's values."""
     found, varying = [], {source}
     for node in nodes:
         if varying.intersection(node.input) and node.op_type not in _CONSTANT_FOR_A_FILE:
@@ -72,7 +72,7 @@ class Executor:
         self.varying = varying_nodes(file.input, self.nodes)
 
     def run(self, batch: NDArray[np.float32]) -> Iterator[tuple[str, NDArray[Any]]]:
-        """The input and then each tensor that depends on it, for a batch of any size.
+        """Yield the input and then each tensor that depends on it, for a batch of any size.
 
         A tensor that has no batch axis is given for the first sample only.
         """
@@ -96,12 +96,12 @@ class Executor:
                     tensors.maps[0].pop(name, None)
 
     def function(self, node: NodeProto) -> Callable[..., NDArray[Any]]:
-        """The arithmetic of an elementwise node, on arrays of any shapes that broadcast."""
+        """Return the arithmetic of an elementwise node, on arrays of any shapes that broadcast."""
         kernel = self._kernels[node.name]
         return lambda *arrays: kernel(dict(zip(node.input, arrays, strict=True)))[node.output[0]]
 
     def on_floats(self, node: NodeProto) -> Callable[[NDArray[Any]], list[NDArray[Any]]]:
-        """A node's results, as a function of float32 values for its first operand."""
+        """Return a node's results, as a function of float32 values for its first operand."""
         operands = {name: self.tensors[name] for name in node.input if name}
         kernel = _kernel(node, operands | {node.input[0]: np.zeros(0, np.float32)}, self.file.opset)
         return lambda x: list(kernel(operands | {node.input[0]: x.astype(np.float32)}).values())
@@ -213,7 +213,7 @@ def _in_onnx(node: NodeProto, tensors: Tensors, opset: int) -> Kernel:
 
 
 def _standard(node: NodeProto) -> NodeProto:
-    """The node of the same name in ONNX's own domain."""
+    """Return the node of the same name in ONNX's own domain."""
     copied = copy.deepcopy(node)
     copied.domain = ""
     return copied

@@ -14,8 +14,8 @@ from bitmill.model import (
 )
 from bitmill.qonnx import origin
 from bitmill.qonnx.file import DOMAIN, PRODUCER, parse
+from bitmill.qonnx.graph_writer import Tensor, Writer, per_channel
 from bitmill.qonnx.integer_ops import write_op
-from bitmill.qonnx.writer import Tensor, Writer, per_channel
 from bitmill.support import files
 from bitmill.support.arguments import checked
 

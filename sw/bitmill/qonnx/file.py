@@ -55,7 +55,7 @@ class File:
 
 
 def read(path: str | Path, size: Sequence[int] = ()) -> File:
-    """`size` gives the input's free axes, other than the batch."""
+    """Read a file. `size` gives the input's free axes, other than the batch."""
     return parse(_load(path), path, size)
 
 
@@ -153,7 +153,7 @@ def _the_input(graph: onnx.GraphProto, path: str | Path) -> onnx.ValueInfoProto:
 
 
 def _input_shape(tensor: onnx.ValueInfoProto, path: str | Path, size: Sequence[int]) -> list[int]:
-    """A batch axis of free size counts as 1."""
+    """Return the input's shape. A batch axis of free size counts as 1."""
     shape = [axis.dim_value for axis in tensor.type.tensor_type.shape.dim]
     if not 2 <= len(shape) <= 4:
         raise BitmillError(
@@ -175,7 +175,7 @@ def _input_shape(tensor: onnx.ValueInfoProto, path: str | Path, size: Sequence[i
 
 
 def _needed(graph: onnx.GraphProto, given: set[str]) -> list[NodeProto]:
-    """The nodes that lead to an output, in the file's order wherever that is a valid one."""
+    """Return the nodes that lead to an output, in the file's order wherever that is a valid one."""
     makers = {name: number for number, node in enumerate(graph.node) for name in node.output}
     needed, wanted = set(), [output.name for output in graph.output]
     while wanted:
@@ -199,7 +199,7 @@ def _needed(graph: onnx.GraphProto, given: set[str]) -> list[NodeProto]:
 
 
 def _reads(node: NodeProto) -> list[str]:
-    """A node's operands, and the outer tensors that its branches use."""
+    """Return a node's operands, and the outer tensors that its branches use."""
     names = list(node.input)
     for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = {x.name for x in (*branch.input, *branch.initializer)}

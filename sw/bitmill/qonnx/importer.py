@@ -17,7 +17,7 @@ from bitmill.model import Model, Preprocessing, Threshold
 from bitmill.qonnx import origin
 from bitmill.qonnx.executor import Executor
 from bitmill.qonnx.file import PRODUCER, File, read
-from bitmill.qonnx.reader import Reader
+from bitmill.qonnx.graph_reader import Reader
 from bitmill.qonnx.samples import Calibration, calibration_batch, noise, on_grid
 from bitmill.qonnx.verify import verify, verify_outputs
 from bitmill.support.arguments import checked
@@ -66,7 +66,7 @@ def load(
     calibration: Calibration | None = None,
     size: Sequence[int] = (),
 ) -> Model:
-    """The integer model of an ONNX or QONNX file. It takes the same array as the file does.
+    """Return the integer model of an ONNX or QONNX file. It takes the same array as the file does.
 
     With `preprocessing`, which says how pixels become that array, it takes images too. Without
     `calibration` the model is exact, or the file is refused. With it, whatever cannot be both exact
@@ -87,7 +87,9 @@ def load_with_report(
     calibration: Calibration | None = None,
     size: Sequence[int] = (),
 ) -> tuple[Model, Report]:
-    """`load`, and what its check found: on `samples`, or else on noise or held-out calibration."""
+    """Return what `load` does, and what its check found: on `samples`, or else on noise or held-out
+    calibration.
+    """
     file = read(path, size)
     if (model := origin.model_of(file)) is not None:
         return _exported(file, _with_pixels(model, preprocessing or model.preprocessing), samples)
@@ -134,7 +136,7 @@ def _fold_exactly(reader: Reader, graph: Graph, preprocessing: Preprocessing | N
 
 
 def _is_slow(model: Model) -> bool:
-    """Whether much of an exact model takes many thresholds, where rounding takes affines."""
+    """Return whether much of an exact model takes many thresholds, where rounding takes affines."""
     sizes = {layer.name: model.types[layer.name].size for layer in model.layers}
     slow = (
         sizes[layer.name]

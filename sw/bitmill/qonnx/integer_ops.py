@@ -27,7 +27,7 @@ from bitmill.model import (
     Threshold,
     unsigned,
 )
-from bitmill.qonnx.writer import Tensor, Writer, per_channel
+from bitmill.qonnx.graph_writer import Tensor, Writer, per_channel
 
 _EXACT_SUM = 2**24 - 2**16
 """Sums that float32 holds exactly, less room for the largest single product."""
@@ -92,7 +92,7 @@ def _sum(
     encoding: Encoding,
     options: dict[str, Any],
 ) -> Tensor:
-    """A convolution, in as many parts as float32 needs to sum each exactly."""
+    """Return a convolution, in as many parts as float32 needs to sum each exactly."""
     options |= {"kernel_shape": op.kernel, "strides": op.stride, "pads": op.padding}
     largest = max(-given.low, given.high)
     if isinstance(op, Conv) and op.pad_value:
@@ -178,7 +178,9 @@ def _select(writer: Writer, x: Tensor, given: TensorType, op: Select) -> Tensor:
 
 
 def _repeats(indices: NDArray[np.int32] | None, extent: int) -> int:
-    """How often an axis of a `Select` repeats each element, or 0 if it does something else."""
+    """Return how often an axis of a `Select` repeats each element, or 0 if it does
+    something else.
+    """
     if indices is None:
         return 1
     times = len(indices) // extent

@@ -19,14 +19,14 @@ _MODEL, _GRAPH = "bitmill.model", "bitmill.graph"
 
 
 def metadata(model: Model, file: File) -> dict[str, str]:
-    """The entries that tie a model to the file that it was exported as."""
+    """Return the entries that tie a model to the file that it was exported as."""
     with tempfile.TemporaryDirectory() as folder:
         model.save(stored := Path(folder, "model.bml"))
         return {_MODEL: base64.b64encode(stored.read_bytes()).decode(), _GRAPH: _fingerprint(file)}
 
 
 def model_of(file: File) -> Model | None:
-    """The model that a file was exported from, if the graph has not been changed since."""
+    """Return the model that a file was exported from, if the graph has not been changed since."""
     if _MODEL not in file.metadata or file.metadata.get(_GRAPH) != _fingerprint(file):
         return None
     with tempfile.TemporaryDirectory() as folder:
@@ -41,7 +41,7 @@ def model_of(file: File) -> Model | None:
 
 
 def _fingerprint(file: File) -> str:
-    """A hash of what the outputs compute. It ignores names and order, which tools tidy."""
+    """Return a hash of what the outputs compute. It ignores names and order, which tools tidy."""
 
     def digest(*parts: object) -> str:
         return hashlib.sha256(repr(parts).encode()).hexdigest()

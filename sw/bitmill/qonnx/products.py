@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto
 
 from bitmill.fold import View, grids
+from bitmill.fold.float_steps import Linear
 from bitmill.fold.graph import Convolution
-from bitmill.fold.steps import Linear
 from bitmill.qonnx import windows
 from bitmill.qonnx.context import Context, Handlers
 from bitmill.qonnx.file import CHANNELS_LAST, attributes
@@ -17,7 +17,7 @@ from bitmill.support.record import require
 
 
 def _weights(context: Context, node: NodeProto, weights: NDArray[Any]) -> Convolution:
-    """The op for a node's weights, which are given with the filter first."""
+    """Return the op for a node's weights, which are given with the filter first."""
     op = grids.convolution(np.ascontiguousarray(weights, np.float32))
     if op.encoding is None:
         context.float_weights[node.name] = node.input[1]

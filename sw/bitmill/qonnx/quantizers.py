@@ -10,12 +10,14 @@ from qonnx.custom_op.general.intquant import int_quant, max_int, min_int
 from qonnx.custom_op.general.trunc import trunc_v1, trunc_v2
 
 from bitmill.fold import grids
-from bitmill.fold.steps import Column, Curve, Floats, Quantizer, Step, column
+from bitmill.fold.float_steps import Column, Curve, Floats, Quantizer, Step, column
 from bitmill.support.record import require
 
 
 def quantizer(op_type: str, options: dict[str, Any], *parameters: NDArray[Any]) -> Step:
-    """The step of a Quant, BipolarQuant or Trunc node, whose parameters are given in order."""
+    """Return the step of a Quant, BipolarQuant or Trunc node, whose parameters are
+    given in order.
+    """
     given = [np.asarray(parameter, np.float32) for parameter in parameters]
     scale = np.asarray(parameters[0], np.float64)
     require((scale > 0).all(), "its scale must be positive")
@@ -47,7 +49,10 @@ def quantizer(op_type: str, options: dict[str, Any], *parameters: NDArray[Any]) 
 
 
 def limits(options: dict[str, Any], bits: int, narrow: bool) -> tuple[int, int]:
-    """A QONNX quantizer's least and greatest integer. `narrow` is that attribute's default."""
+    """Return a QONNX quantizer's least and greatest integer.
+
+    `narrow` is that attribute's default.
+    """
     form = options.get("signed", 1), options.get("narrow", narrow), bits
     return int(min_int(*form)), int(max_int(*form))
 
@@ -66,7 +71,9 @@ def linear(scale: Column, zero: Column, low: int, high: int) -> Step:
 
 
 def multithreshold(levels: NDArray[Any], scale: float, bias: float) -> Step:
-    """``[channel, k]`` levels, of which `scale` times the number reached, plus `bias`, results."""
+    """Return ``[channel, k]`` levels, of which `scale` times the number reached, plus `bias`,
+    results.
+    """
     require(scale > 0 and not np.isnan(levels).any(), "it needs a positive out_scale and no NaN")
     rows = np.sort(levels, axis=1)
 
@@ -83,7 +90,7 @@ def multithreshold(levels: NDArray[Any], scale: float, bias: float) -> Step:
 def on_grid(
     apply: Callable[[Floats], Floats], low: int, high: int, scale: Column, zero: Column
 ) -> Step:
-    """A function whose results are ``(q - zero) * scale``, for whole q from `low` to `high`."""
+    """Describe a function that gives ``(q - zero) * scale``, for whole q from `low` to `high`."""
     count = high - low + 1
     return (
         Curve(apply) if count > 256 else grids.quantizer(apply, (low - zero) * scale, scale, count)

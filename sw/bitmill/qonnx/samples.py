@@ -11,9 +11,9 @@ from bitmill import data, inputs
 from bitmill.batches import Batch, as_batch, from_images
 from bitmill.data.loading import load_framed
 from bitmill.fold import Graph
+from bitmill.fold.float_steps import column
 from bitmill.fold.graph import Source
 from bitmill.fold.rounding import Decision
-from bitmill.fold.steps import column
 from bitmill.model import INPUT, Flatten, Input, Layer, Model, Output, Preprocessing, signed
 
 Calibration = ArrayLike | Path | Sequence[str | Path]
@@ -62,7 +62,10 @@ def _spread(count: int, most: int) -> np.ndarray:
 
 
 def _stand_in(graph: Graph, rule: Preprocessing | None) -> Model:
-    """A model with the graph's input, on which any scale will do. Files are read for a model."""
+    """Return a model with the graph's input, on which any scale will do.
+
+    Files are read for a model.
+    """
     node, source = graph.nodes[0], graph.nodes[0].op
     assert isinstance(source, Source)
     edge = Input(
@@ -100,13 +103,15 @@ def noise(model: Model) -> Batch:
 
 
 def on_grid(edge: Input, grid: Decision, batch: Batch) -> Batch:
-    """The nearest samples that an input quantizer, which the file lacks, leaves as they are."""
+    """Return the nearest samples that an input quantizer, which the file lacks, leaves
+    as they are.
+    """
     codes = edge.quantize(batch).reshape(len(batch), edge.shape[0], -1)
     return _as_source(edge, codes * grid.scale + grid.bias)
 
 
 def _as_source(edge: Input, x: np.ndarray) -> Batch:
-    """``[sample, channel, place]``, in the layout of the file's input."""
+    """Return ``[sample, channel, place]``, in the layout of the file's input."""
     if edge.channels_last:
         x = np.moveaxis(x.reshape(len(x), edge.source_shape[-1], -1), 1, -1)
     return x.reshape(len(x), *edge.source_shape).astype(np.float32)

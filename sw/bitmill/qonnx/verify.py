@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from bitmill import golden
 from bitmill.errors import MismatchError
 from bitmill.fold import Folded, Graph, NeedsCalibration
+from bitmill.fold.float_steps import Column, Curve, Floats, Linear, Quantizer, Rectifier, column
 from bitmill.fold.graph import Blend, Convolution, Features, Node, Pick, Product, Source, Sum
 from bitmill.fold.rounding import Decision
 from bitmill.fold.staircase import evaluate
-from bitmill.fold.steps import Column, Curve, Floats, Linear, Quantizer, Rectifier, column
 from bitmill.model import INPUT, DepthToSpace, Layer, Model, Output, SpaceToDepth
 from bitmill.qonnx.executor import Executor
 from bitmill.qonnx.file import Tensors
-from bitmill.qonnx.reader import Reader
+from bitmill.qonnx.graph_reader import Reader
 
 ROUNDING = 2.0**-20
 """A float32 result's error, as a share of the summed magnitudes of the terms that went into it."""
@@ -60,7 +60,7 @@ def verify_outputs(executor: Executor, model: Model, samples: Floats) -> int:
 
 
 def _excess(output: Output, integers: NDArray[Any], theirs: Floats, error: float) -> float:
-    """How much further an output is from the file's than an `error` in its sums explains."""
+    """Return how much further an output is from the file's than an `error` in its sums explains."""
     ours = output.model_copy(update={"rounding": None}).dequantize(integers)
     if output.activation not in ("none", "relu"):
         error = 2 * error + _EXPONENTIAL_ROUNDING * max(1, np.abs(ours).max())
@@ -114,7 +114,7 @@ class _Comparison:
                 )
 
     def _settle(self, decision: Decision, ours: NDArray[Any]) -> NDArray[np.int32]:
-        """The file's integers for a quantizer, once ours have been found to match them."""
+        """Return the file's integers for a quantizer, once ours have been found to match them."""
         node, site = decision.node, self.sites.get(decision.node)
         op, step = node.op, decision.op.encoding.step
         assert isinstance(op, Quantizer)
@@ -166,7 +166,9 @@ class _Comparison:
         return site.values(self.tensors[site.output])
 
     def _magnitude(self, node: Node) -> Column:
-        """Per channel, a bound on the summed magnitudes of all that was added since a quantizer."""
+        """Return, per channel, a bound on the summed magnitudes of all that was added since a
+        quantizer.
+        """
         op, x = node.op, [self.magnitudes[operand] for operand in node.inputs]
         match op:
             case Source():

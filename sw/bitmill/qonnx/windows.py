@@ -23,7 +23,7 @@ class Window(NamedTuple):
 
 
 def read(options: Options, sizes: Sequence[int], kernel: Sequence[int]) -> Window:
-    """A node's window over an input of `sizes`. A 1-D window is one row."""
+    """Return a node's window over an input of `sizes`. A 1-D window is one row."""
     rank = len(sizes)
     require(rank in (1, 2), "only 1-D and 2-D windows are supported")
     stride, dilation = (np.array(options.get(key, [1] * rank)) for key in ("strides", "dilations"))
@@ -40,7 +40,9 @@ def read(options: Options, sizes: Sequence[int], kernel: Sequence[int]) -> Windo
 def read_transposed(
     options: Options, sizes: Sequence[int], kernel: Sequence[int], results: Sequence[int]
 ) -> tuple[Window, Pair]:
-    """The window of a transposed convolution that gives `results`, and its output padding."""
+    """Return the window of a transposed convolution that gives `results`, and its
+    output padding.
+    """
     window = read(options | {"auto_pad": ""}, sizes, kernel)
     span = (np.array(window.kernel) - 1) * window.dilation + 1
     cut = (np.array(_pair(sizes, 1)) - 1) * window.stride + span - _pair(results, 1)

@@ -75,7 +75,7 @@ class Wiring:
         return [module for node in self.graph.nodes if (module := self.module(node)) is not None]
 
     def extents(self) -> dict[str, Extent]:
-        """For each layer, what its input is expected to hold."""
+        """Return, for each layer, what its input is expected to hold."""
         found: dict[fx.Node, Extent] = {}
         for node in self.graph.nodes:
             module, operands = self.module(node), [found[x] for x in _operands(node)]

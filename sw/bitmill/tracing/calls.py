@@ -8,9 +8,9 @@ from torch.fx.node import map_aggregate
 
 from bitmill.fold import Builder, View
 from bitmill.support.record import require
-from bitmill.tracing import elementwise, layers, layout
-from bitmill.tracing.layout import BATCH, JOINS, MOVES
-from bitmill.tracing.memory import Slot
+from bitmill.tracing import elementwise, layers, moves
+from bitmill.tracing.dependence import Slot
+from bitmill.tracing.moves import BATCH, JOINS, MOVES
 from bitmill.tracing.network import is_layer
 from bitmill.tracing.recording import ESCAPES, Call
 
@@ -58,9 +58,9 @@ def require_supported(call: Call) -> None:
 
 
 def describe(builder: Builder, call: Call, views: Mapping[int, View]) -> list[View]:
-    """The views of the results of a call that is no move, or of the first few."""
+    """Return the views of the results of a call that is no move, or of the first few."""
     if call.kind in JOINS:
-        return [layout.join(builder, call, views)]
+        return [moves.join(builder, call, views)]
     if call.kind in layers.HANDLERS:
         arguments = map_aggregate(
             call.arguments, lambda x: views[x.number] if isinstance(x, Slot) else x

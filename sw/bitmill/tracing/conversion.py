@@ -27,7 +27,7 @@ def convert(
     preprocessing: Preprocessing | None = None,
     classes: Sequence[str | int] | None = None,
 ) -> Model:
-    """The integer model of a network, which is left as it was.
+    """Return the integer model of a network, which is left as it was.
 
     `calibration` is a batch of real float inputs as the network takes them, or a `DataLoader` of
     such batches; a few hundred are enough. `preprocessing` says how pixels become such inputs, so
@@ -51,7 +51,9 @@ def convert_with_report(
     classes: Sequence[str | int] | None = None,
     held_out: Samples | None = None,
 ) -> tuple[Model, Report]:
-    """`convert`, and a comparison with torch on `held_out`, or on samples that it sets aside."""
+    """Return what `convert` does, and a comparison with torch on `held_out`, or on samples that it
+    sets aside.
+    """
     samples = as_floats(calibration, "calibration")
     tests = None if held_out is None else as_floats(held_out, "held_out")
     traced = Traced(net, samples)

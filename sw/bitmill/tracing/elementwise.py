@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from bitmill.fold import Builder, View
+from bitmill.fold.float_steps import Clip, Column, Floats, Linear, Quantizer, Rectifier, column
 from bitmill.fold.graph import SampleTernary
-from bitmill.fold.steps import Clip, Column, Floats, Linear, Quantizer, Rectifier, column
 from bitmill.nn import InputQuantizer, TernaryInput
 from bitmill.support.record import require
-from bitmill.tracing.memory import Slot
+from bitmill.tracing.dependence import Slot
 from bitmill.tracing.network import tensors_of
 from bitmill.tracing.recording import Call
 
@@ -64,7 +64,7 @@ def describe(builder: Builder, call: Call, views: Mapping[int, View]) -> View:
 
 
 def constant(value: Any, x: View) -> np.ndarray:
-    """A number or a tensor, as an array that broadcasts against one sample."""
+    """Return a number or a tensor, as an array that broadcasts against one sample."""
     require(not isinstance(value, View), "its weights depend on the network's input")
     tensor = torch.as_tensor(value).detach()
     if tensor.dim() > x.index.ndim:
@@ -98,14 +98,14 @@ def _quantize(builder: Builder, module: Any, x: View) -> View:
 
 
 def _factors(call: Call) -> tuple[float, float]:
-    """What an add or a subtraction multiplies each of its two arguments by."""
+    """Return what an add or a subtraction multiplies each of its two arguments by."""
     first, second = _SIGNS[call.kind]
     alpha = call.keywords.get("alpha", call.arguments[2] if len(call.arguments) > 2 else 1)
     return (first * alpha, second) if call.kind == "rsub" else (first, second * alpha)
 
 
 def _replay(call: Call, columns: list[Column]) -> Callable[..., Floats]:
-    """The call as a function of ``[channel, k]`` arrays, one for each of its slots."""
+    """Return the call as a function of ``[channel, k]`` arrays, one for each of its slots."""
     op = getattr(torch.ops.aten, call.kind)
 
     def run(*operands: Tensor) -> Tensor:
@@ -129,7 +129,9 @@ def _replay(call: Call, columns: list[Column]) -> Callable[..., Floats]:
 def _known_step(
     call: Call, function: Callable[..., Floats], columns: list[Column]
 ) -> Linear | Clip | Rectifier | None:
-    """The step for a call on one tensor, if it is evidently a line, a clip or a rectifier."""
+    """Return the step for a call on one tensor, if it is evidently a line, a clip or a
+    rectifier.
+    """
     kind, first = call.kind, isinstance(call.arguments[0], Slot)
     constants = iter(columns)
     others = [

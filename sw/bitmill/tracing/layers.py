@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bitmill.fold import Builder, View, grids
+from bitmill.fold.float_steps import Linear, column
 from bitmill.fold.graph import Convolution
-from bitmill.fold.steps import Linear, column
 from bitmill.model.ops import Pair
 from bitmill.nn import WeightQuantizer
 from bitmill.support.record import require
@@ -41,7 +41,7 @@ def describe(builder: Builder, call: Call, *arguments: Any) -> View:
 
 
 def pair(value: int | Sequence[Any], rank: int, unused: int) -> Pair:
-    """A size along y and x. A 1-D op works on one row, so its size along y is `unused`."""
+    """Return a size along y and x. A 1-D op works on one row, so its size along y is `unused`."""
     sizes = [value] if isinstance(value, int) else list(value)
     return (unused, sizes[0]) if rank == 1 else (sizes[0], sizes[-1])
 

@@ -19,7 +19,7 @@ _CONTAINERS = ("torch.nn.modules.module", "torch.nn.modules.container")
 
 
 def private_copy(net: nn.Module) -> nn.Module:
-    """A float32 copy on the CPU, in eval mode."""
+    """Return a float32 copy on the CPU, in eval mode."""
     net = getattr(net, "_orig_mod", net)  # What torch.compile wrapped.
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         net = net.module
@@ -47,7 +47,7 @@ def private_copy(net: nn.Module) -> nn.Module:
 
 
 def tensors_of(nested: Any) -> list[Any]:
-    """The leaves of nested tuples, lists and dicts in order, such as a network's outputs."""
+    """Return the leaves of nested tuples, lists and dicts in order, such as a network's outputs."""
     if hasattr(nested, "bit_width") and hasattr(nested, "value"):  # Brevitas's QuantTensor.
         return [nested.value]
     if isinstance(nested, dict):
@@ -58,7 +58,7 @@ def tensors_of(nested: Any) -> list[Any]:
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether a module is one step to its user, rather than a network of its own."""
+    """Return whether a module is one step to its user, rather than a network of its own."""
     homes = (kind.__module__ for kind in type(module).__mro__)
     inherits = any(home.startswith(_LIBRARIES) and home not in _CONTAINERS for home in homes)
     return inherits or "weight" in module._parameters
@@ -83,7 +83,7 @@ class Scope:
         self._ops: list[str] = []
 
     def place(self, kind: str) -> tuple[str, nn.Module]:
-        """A layer's path, or an op's name under the path of its caller; and that module."""
+        """Return a layer's path, or an op's name under the path of its caller; and that module."""
         module = self._modules[-1]
         path, op = self._paths[module], self._ops[0] if self._ops else kind
         if is_layer(module):

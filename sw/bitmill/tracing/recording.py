@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bitmill.nn import InputQuantizer
-from bitmill.tracing.memory import Memory, Slot
+from bitmill.tracing.dependence import Memory, Slot
 from bitmill.tracing.network import Scope, tensors_of
 from bitmill.tracing.spelling import SPELT_OUT
 
@@ -164,7 +164,7 @@ def _kind(op: Any) -> str:
 
 
 def _complete(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call's positional and keyword-only arguments, with the schema's defaults."""
+    """Return a call's positional and keyword-only arguments, with the schema's defaults."""
     formal = [argument for argument in op._schema.arguments if not argument.is_out]
     rest = [(a, kwargs.get(a.name, a.default_value)) for a in formal[len(args) :]]
     positional = (*args, *(value for a, value in rest if not a.kwarg_only))

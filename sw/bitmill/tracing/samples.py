@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from bitmill.errors import BitmillError
-from bitmill.fold.steps import Floats
+from bitmill.fold.float_steps import Floats
 from bitmill.tracing.network import tensors_of
 
 Samples = Tensor | np.ndarray | DataLoader
@@ -18,7 +18,7 @@ _MOST_LOADED = 512
 
 
 def as_floats(samples: Samples, name: str) -> Floats:
-    """One checked float32 batch. `name` is the argument's, for messages."""
+    """Return one checked float32 batch. `name` is the argument's, for messages."""
     if isinstance(samples, DataLoader):
         with torch.random.fork_rng(devices=()):
             samples = _load(samples, name)

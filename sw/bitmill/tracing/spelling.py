@@ -22,7 +22,10 @@ def _fused_fake_quantize(
     x: Tensor, observing: Tensor, enabled: Tensor, least: Tensor, most: Tensor, scale: Tensor,
     zero: Tensor, rate: float, low: int, high: int, axis: int, *_: bool,
 ) -> Tensor:  # fmt: skip
-    """What torch.ao's quantization-aware training inserts. `private_copy` refuses its observer."""
+    """Return what torch.ao's quantization-aware training inserts.
+
+    `private_copy` refuses its observer.
+    """
     return _fake_quantize(x, scale, zero, axis, low, high) if enabled else x.clone()
 
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from bitmill.errors import BitmillError
 from bitmill.fold import Builder, View, Watch, blame, build
+from bitmill.fold.float_steps import Floats
 from bitmill.fold.following import Scrambled
 from bitmill.fold.refusals import cause_of
-from bitmill.fold.steps import Floats
 from bitmill.support.record import require
-from bitmill.tracing import calls, layout
-from bitmill.tracing.memory import Slot
+from bitmill.tracing import calls, moves
+from bitmill.tracing.dependence import Slot
 from bitmill.tracing.network import private_copy, tensors_of
 from bitmill.tracing.recording import ESCAPES, Call, Listener, Recorder
 
@@ -44,7 +44,9 @@ class Traced:
         self.input = self._views[0]
 
     def run(self, batch: Floats, watch: Watch) -> list[Floats]:
-        """The outputs of the forward, which must do just what it did when it was recorded."""
+        """Return the outputs of the forward, which must do just what it did when it was
+        recorded.
+        """
         count, expected = len(batch), iter(self._calls)
         size = max(count, _LATER_BATCH)
 
@@ -95,16 +97,18 @@ class Traced:
         for call in self._calls[1:]:
             if call not in self._live:
                 continue
-            builder.name, moves = call.name, call.kind in layout.MOVES
-            blame_scrambled(call.operands[moves:])
+            builder.name, is_move = call.name, call.kind in moves.MOVES
+            blame_scrambled(call.operands[is_move:])
             made: Sequence[View | Scrambled]
             try:
                 calls.require_supported(call)
-                if any(slot.number not in (tensors if moves else views) for slot in call.operands):
+                if any(
+                    slot.number not in (tensors if is_move else views) for slot in call.operands
+                ):
                     require(refusals, "it uses indices. Take only the values of a max")
                     made = _stand_ins(builder, call)
-                elif moves:
-                    made = layout.move(call, tensors[call.operands[0].number])
+                elif is_move:
+                    made = moves.move(call, tensors[call.operands[0].number])
                 else:
                     made = calls.describe(builder, call, views)
             except ValueError as error:
@@ -127,7 +131,7 @@ class Traced:
 
 
 def _needed(recorded: Sequence[Call], outputs: Sequence[Slot]) -> set[Call]:
-    """The calls that lead to an output, or that Python may have acted on."""
+    """Return the calls that lead to an output, or that Python may have acted on."""
     wanted, live = {slot.number for slot in outputs}, set()
     for call in reversed(recorded):
         if call.kind in ESCAPES:
@@ -158,12 +162,12 @@ def _refusal(network: str, refusals: dict[str, str]) -> BitmillError:
 
 
 def _same_call(first: Call, later: Call, size: int) -> bool:
-    moves = first.kind in layout.MOVES  # These are told the batch's size, and may put it anywhere.
+    is_move = first.kind in moves.MOVES  # These are told the batch's size, and may put it anywhere.
     a, b = (
-        tensors_of([call.arguments, call.keywords, [y.shape[not moves :] for y in call.results]])
+        tensors_of([call.arguments, call.keywords, [y.shape[not is_move :] for y in call.results]])
         for call in (first, later)
     )
-    if moves and len(a) == len(b):
+    if is_move and len(a) == len(b):
         a = [
             y if isinstance(x, int) and x * size == y * calls.BATCH else x
             for x, y in zip(a, b, strict=True)

@@ -5,9 +5,9 @@ import pytest
 
 from bitmill import golden
 from bitmill.fold import staircase
+from bitmill.fold.float_steps import Clip, Curve, Linear, Rectifier, column
 from bitmill.fold.line import Line
 from bitmill.fold.rounding import uniform
-from bitmill.fold.steps import Clip, Curve, Linear, Rectifier, column
 from bitmill.model import TERNARY, WIDE, Layer, signed, unsigned
 
 CHANNELS = 7

@@ -5,7 +5,9 @@ from amaranth.lib.wiring import In, Out
 
 
 def arriving(bits: int, always_ready: bool = True) -> stream.Signature:
-    """Packets from a wire. After its data, each has a beat of its own that marks the `end`.
+    """Return the signature of packets from a wire.
+
+    After its data, each has a beat of its own that marks the `end`.
 
     That beat says whether the wire found the packet `intact`.
     """
@@ -14,12 +16,12 @@ def arriving(bits: int, always_ready: bool = True) -> stream.Signature:
 
 
 def leaving(bits: int) -> stream.Signature:
-    """Packets for a wire."""
+    """Return the signature of packets for a wire."""
     return stream.Signature(data.StructLayout({"data": bits, "last": 1}))
 
 
 def wire_signature(bits: int, address_bits: int) -> wiring.Signature:
-    """What a wire offers the framing.
+    """Return what a wire offers the framing.
 
     Members
     -------

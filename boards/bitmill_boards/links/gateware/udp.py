@@ -49,7 +49,10 @@ def _constant(octets: bytes) -> Const:
 
 
 def _is_checksummed(m: Module, total: Signal) -> Signal:
-    """Whether a sum of 16-bit words is all ones, in ones' complement. It takes two cycles."""
+    """Return whether a sum of 16-bit words is all ones, in ones' complement.
+
+    It takes two cycles.
+    """
     folded, right = Signal(17), Signal()
     m.d.sync += [folded.eq(total[:16] + total[16:]), right.eq(folded == 0xFFFF)]
     return right
@@ -95,7 +98,9 @@ class Parser(wiring.Component):
             m.d.sync += at.eq(Cat(0, at[:-2], at[-2:].any()))
 
         def holds(*fields: tuple[int, bytes] | tuple[int, bytes, bytes]) -> Signal:
-            """Whether the frame has these bytes at these offsets, under a mask if one is given."""
+            """Return whether the frame has these bytes at these offsets, under a mask if one is
+            given.
+            """
             values = masks = 0
             for offset, octets, *mask in fields:
                 shift = 8 * (len(LEAD) + offset)
@@ -230,7 +235,10 @@ class Builder(wiring.Component):
         return Cat(_constant(LEAD), asker.mac, reply, asker.mac, asker.ip)
 
     def _udp_header(self, m: Module) -> Value:
-        """Its checksum settles in four cycles, and is not due before the seventh word."""
+        """Return the header.
+
+        Its checksum settles in four cycles, and is not due before the seventh word.
+        """
         station, host = self._station, self.recipient
         start, middle = _IPV4[2:] + b"\0", bytes([0, 0, 0x40, 0, 64, _UDP])  # do not fragment
         fixed = start + middle + station.ip.packed

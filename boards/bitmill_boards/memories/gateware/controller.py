@@ -46,7 +46,7 @@ class Geometry(NamedTuple):
 
     @property
     def address(self) -> data.StructLayout:
-        """Of a word."""
+        """The layout of a word's address."""
         word = self.column_bits - (self.burst.bit_length() - 1)
         return data.StructLayout({"word": word, "bank": self.bank_bits, "row": self.row_bits})
 
@@ -56,12 +56,13 @@ class Geometry(NamedTuple):
 
     @property
     def chunk(self) -> data.StructLayout:
-        """Some words, from `address` on. `last` says that they end an AXI4 burst."""
+        """The layout of some words, from `address` on. `last` says that they end an AXI4 burst."""
         return data.StructLayout({"address": self.address, "more": CHUNK_BITS, "last": 1})
 
 
 def native_port(geometry: Geometry) -> wiring.Signature:
-    """Chunks that move without a stall: a write has all its words at hand, and a read has room.
+    """Return the signature of chunks that move without a stall: a write has all its words at hand,
+    and a read has room.
 
     Members
     -------
@@ -200,7 +201,7 @@ class Controller(wiring.Component):
         return m
 
     def _schedule_refreshes(self, m: Module, refreshed: Signal) -> tuple[Any, Any]:
-        """Returns whether the wait after power-up is over, and whether a refresh is owed."""
+        """Return whether the wait after power-up is over, and whether a refresh is owed."""
         interval = math.floor(_REFRESH_INTERVAL * self._mhz / 1000)
         timer, tick = Signal(range(interval)), Signal()
         waiting = Signal(range(64), init=math.ceil(_POWER_UP / _REFRESH_INTERVAL) + 1)

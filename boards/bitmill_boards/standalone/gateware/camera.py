@@ -147,7 +147,7 @@ class Shrinker(wiring.Component):
         return m
 
     def _colours(self, m: Module, word: Signal) -> list[Value]:
-        """The model's channels of a pixel, two cycles later."""
+        """Return the model's channels of a pixel, two cycles later."""
         colours = self._shape[2]
         if self._camera.format == "grey":
             return [delay(m, word, 2, name="grey")] * colours

@@ -12,7 +12,7 @@ SAMPLES = stream.Signature(data.StructLayout({"data": 8, "first": 1}))
 
 
 def ending(bits: int) -> stream.Signature:
-    """A stream that marks the `last` item of each frame."""
+    """Return a stream that marks the `last` item of each frame."""
     return stream.Signature(data.StructLayout({"data": bits, "last": 1}))
 
 
@@ -113,7 +113,7 @@ class Framer(wiring.Component):
 
     @staticmethod
     def _lasted(m: Module, condition: Any, cycles: int, name: str) -> Any:
-        """Whether a condition had held for `cycles`, a power of two, until a cycle ago."""
+        """Return whether a condition had held for `cycles`, a power of two, until a cycle ago."""
         age = Signal(cycles.bit_length(), name=name)
         with m.If(~condition):
             m.d.sync += age.eq(0)

@@ -15,7 +15,7 @@ _SCALE_BITS = 26
 
 
 def score_digits(value_bits: int, digit_bits: int) -> int:
-    """The length of a score in fixed point."""
+    """Return the length of a score in fixed point."""
     return ceil_div(value_bits + _SCALE_BITS, digit_bits)
 
 

@@ -93,7 +93,9 @@ def _resize(context: Context, node: NodeProto, x: View, *_: Any) -> Any:
 def _blend_matrix(
     context: Context, node: NodeProto, shape: tuple[int, ...], axis: int
 ) -> NDArray[np.float64]:
-    """``[result, place]`` weights: what the node makes of one lit row or column in each channel."""
+    """Return ``[result, place]`` weights: what the node makes of one lit row or column in each
+    channel.
+    """
     function, channels, size = context.executor.on_floats(node), shape[1], shape[axis]
     parts = []
     for start in range(0, size, channels):

@@ -11,11 +11,11 @@ from qonnx.core.datatype import DataType
 
 from bitmill.errors import BitmillError
 from bitmill.fold import Builder, NeedsCalibration, View, Watch
+from bitmill.fold.float_steps import Floats, Quantizer
 from bitmill.fold.following import Scrambled
 from bitmill.fold.graph import Node
 from bitmill.fold.refusals import cause_of
-from bitmill.fold.steps import Floats, Quantizer
-from bitmill.qonnx import activations, elementwise, layout, products, quantizers, windows
+from bitmill.qonnx import activations, elementwise, moves, products, quantizers, windows
 from bitmill.qonnx.context import Context, Handlers, Site
 from bitmill.qonnx.executor import Executor, can_run, varying_nodes
 from bitmill.qonnx.file import CHANNELS_LAST, QUANTIZERS, File, attributes
@@ -24,7 +24,7 @@ from bitmill.support.record import require
 _HANDLERS: Handlers = {
     **activations.HANDLERS,
     **elementwise.HANDLERS,
-    **layout.HANDLERS,
+    **moves.HANDLERS,
     **products.HANDLERS,
     **windows.HANDLERS,
 }
@@ -88,7 +88,7 @@ class Reader:
             raise NeedsCalibration(_listing(problems, most=12))
 
     def site(self, node: Node) -> Site | None:
-        """Where a quantizer lies in the file, even if it is spelt out as arithmetic."""
+        """Return where a quantizer lies in the file, even if it is spelt out as arithmetic."""
         node = node.twin.origin if node.twin else node
         if node in self.context.sites or node is self.views[self.file.input].node:
             return self.context.sites.get(node)
@@ -105,7 +105,10 @@ class Reader:
         return None
 
     def run(self, batch: Floats, watch: Watch) -> list[Floats]:
-        """The file's outputs for a batch. `watch` is shown each tensor that a node stands for."""
+        """Return the file's outputs for a batch.
+
+        `watch` is shown each tensor that a node stands for.
+        """
         context, outputs = self.context, {}
         sites = {site.output: site for site in context.sites.values()}
         watch(context.builder.input, batch)
@@ -141,7 +144,7 @@ class Reader:
             or not any(name in varying for name in node.input[1:]),
             "its weights or parameters depend on the network's input. They must be constants",
         )
-        require(node.op_type in layout.MOVES or not self.scrambled.keys() & node.input, _SCRAMBLED)
+        require(node.op_type in moves.MOVES or not self.scrambled.keys() & node.input, _SCRAMBLED)
         operands: list[Any] = [varying.get(name, tensors.get(name)) for name in node.input]
         if last := node.domain == CHANNELS_LAST:
             operands[0] = operands[0].arranged(np.moveaxis(operands[0].index, -1, 0))
@@ -212,7 +215,7 @@ def _unknown(node: NodeProto) -> str:
 
 
 def _listing(problems: Problems, most: int | None = None) -> str:
-    """One message for all, with a line for each cause that shows at `most` so many names."""
+    """Return one message for all, with a line for each cause that shows at `most` so many names."""
     if len(problems) == 1:
         return "node '{}' cannot be deployed: {}.".format(*problems[0])
     by_cause = defaultdict(list)

@@ -45,7 +45,9 @@ class Fitted(NamedTuple):
 
 
 def _formats(program: Program) -> Transfers:
-    """Those that a program uses, and the fewest more with which its layers can be checked."""
+    """Return the formats that a program uses, and the fewest more with which its layers can be
+    checked.
+    """
     moves = [x for x, _ in program.issued if isinstance(x, TensorTransfer)]
     loads, stores = (
         {x.packed.format for x in moves if x.outward == outward} for outward in (False, True)
@@ -58,7 +60,7 @@ def _formats(program: Program) -> Transfers:
 
 
 def _words(jobs: Sequence[Job], roomy: Design) -> tuple[Words, Words]:
-    """The least words of each memory, and those with which everything stays on chip."""
+    """Return the least words of each memory, and those with which everything stays on chip."""
     least, wish = Words(), Words()
     for job in jobs:
         tasks = {step: Task(step, roomy) for step in job.steps}

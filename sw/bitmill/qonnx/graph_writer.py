@@ -33,7 +33,7 @@ class Writer:
         return Tensor(name, dtype)
 
     def node(self, op_type: str, x: Tensor, *others: Any, **attributes: Any) -> Tensor:
-        """A node on `x`. Operands that are not tensors become constants of x's type."""
+        """Add a node on `x`. Operands that are not tensors become constants of x's type."""
         inputs = [y if isinstance(y, Tensor) else self.constant(y, x.dtype) for y in (x, *others)]
         name = f"{self.prefix}/{op_type}_{len(self.nodes)}"
         domain = DOMAIN if op_type in QUANTIZERS else None
@@ -69,7 +69,7 @@ class Writer:
         )
 
     def count(self, x: Tensor, levels: ArrayLike, encoding: Encoding) -> Tensor:
-        """The value of `encoding` whose code is the number of levels that x reaches."""
+        """Return the value of `encoding` whose code is the number of levels that x reaches."""
         name = f"INT{encoding.bits + (encoding.step == 2)}"
         name = f"UINT{encoding.bits}" if encoding.low == 0 else name
         return self.node(

@@ -8,7 +8,7 @@ import torch
 from bitmill.fold import Builder, View
 from bitmill.fold.following import Scrambled, batch_numbers, follow
 from bitmill.support.record import require
-from bitmill.tracing.memory import Slot
+from bitmill.tracing.dependence import Slot
 from bitmill.tracing.network import tensors_of
 from bitmill.tracing.recording import Call
 

@@ -39,14 +39,14 @@ class Memory:
         return None if views is None else views[_place(x)]
 
     def written(self, x: Tensor) -> Slot | None:
-        """`slot`, for a tensor that has just been written to, perhaps with a constant."""
+        """Return `slot`, for a tensor that has just been written to, perhaps with a constant."""
         return self._slots.get(x.untyped_storage(), {}).get(_place(x))
 
     def remember(self, x: Tensor, slot: Slot) -> None:
         self._slots.setdefault(x.untyped_storage(), {})[_place(x)] = slot
 
     def forget(self, x: Tensor) -> None:
-        """What was known of a tensor's memory no longer holds, once it has been written to."""
+        """Forget what was known of a tensor's memory, once it has been written to."""
         storage = x.untyped_storage()
         if x.numel() * x.element_size() == storage.nbytes():
             self._slots.pop(storage, None)
@@ -58,7 +58,9 @@ class Memory:
             self._wholes.setdefault(part.untyped_storage(), {})[_place(part)] = _place(whole), axis
 
     def whole_of(self, part: Tensor) -> tuple[Tensor, int, int] | None:
-        """If a tensor is a slice: what it was cut from, along which axis, and where it starts."""
+        """If a tensor is a slice, return what it was cut from, along which axis, and where it
+        starts.
+        """
         if (found := self._wholes.get(part.untyped_storage(), {}).get(_place(part))) is None:
             return None
         (offset, shape, strides, _), axis = found

@@ -37,13 +37,15 @@ class Step:
         return 0.0
 
     def extremes(self, channels: int, low: float, high: float) -> Floats:
-        """``[channel, k]`` results, among which are the least and greatest for a range."""
+        """Return ``[channel, k]`` results, among which are the least and greatest for a range."""
         x = np.hstack(np.broadcast_arrays(np.full((channels, 1), low), self.turn, high))
         with np.errstate(over="ignore", under="ignore"):
             return self.apply(x.clip(low, high).astype(np.float32))
 
     def taken(self, channels: NDArray[np.int64], count: int) -> Self:
-        """The step for a tensor whose channels are these of the `count` that this step has."""
+        """Return the step for a tensor whose channels are these of the `count` that
+        this step has.
+        """
         if np.array_equal(channels, np.arange(count)):
             return self
         columns = {
@@ -74,7 +76,7 @@ class Linear(Step):
 
     @classmethod
     def of(cls, scale: ArrayLike = 1, bias: ArrayLike = 0) -> Self:
-        """A step that is rounded to float32 once, at its end."""
+        """Return a step that is rounded to float32 once, at its end."""
         a, b = column(scale), column(bias)
         return cls(lambda x: (x * a + b).astype(np.float32), a, b)
 
