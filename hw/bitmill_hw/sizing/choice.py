@@ -117,7 +117,9 @@ def _choose(
         if not finalists.try_another():
             break
     chosen = finalists.best()
-    allowed = [x for x in tried if goal.budget.overshoot(x.area) <= 1]
+    # A smaller shape that seems quicker than the choice has an estimate that is wrong.
+    slower = (x for x in tried if max(x.cycles) > max(chosen.cycles))
+    allowed = [x for x in slower if goal.budget.overshoot(x.area) <= 1]
     report(Progress(total, total, _alternatives(allowed, chosen.fitted.area.luts)))
     return chosen
 
