@@ -54,7 +54,9 @@ def in_bands(steps: Sequence[Work], count: int, alignment: Mapping[Work, int]) -
         if isinstance(work, Passage) and work.outward:
             done = np.where(done == tensor.height, done, done // rows * rows)
         else:
-            done = np.maximum(done, wanted.get(tensor, 0))
+            # A step may also keep its value from before its quantizer, for other readers.
+            for each in {tensor, *(held.tensor for held in work.writes)}:
+                done = np.maximum(done, wanted.get(each, 0))
             done = made.setdefault(tensor, np.minimum(-(-done // rows) * rows, tensor.height))
         progress[work] = done
         for held in work.reads:
@@ -69,6 +71,7 @@ def in_bands(steps: Sequence[Work], count: int, alignment: Mapping[Work, int]) -
     lines, passages = {}, [work for work in steps if isinstance(work, Passage)]
     for held in written | oldest:
         done = written[held] if held in written else progress[held]
+        assert (done >= wanted.get(held.tensor, 0)).all(), "a row would be read before it is made"
         first = np.minimum(oldest.get(held, done), done)[:-1]
         # The band ahead is the next in which the writer has any rows.
         ahead = done.take(done.searchsorted(done[1:], "right"), mode="clip")
