@@ -20,7 +20,8 @@ _MOST_INSTRUCTIONS = 9000
 """Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _DOUBT, _DOUBT_ON_CHIP = 0.12, 0.04
 """How much better than its estimate a shape may turn out, unless its like has been planned.
-A slot's size decides most of what leaves the chip, so a finalist with the same halves the first."""
+The sizes of a slot and of a weight word decide what leaves the chip, so a finalist in which they
+are alike halves the first."""
 _MOST_ERROR = 1.15
 """A shape that is slower still has just missed some memory's limit."""
 _NEARLY = 1.01
@@ -123,9 +124,15 @@ class Finalists:
         """
 
         @cache
-        def usual(whole: bool, slot: tuple[int, int]) -> float:
+        def usual(whole: bool, slot: tuple[int, int], weight_word: int) -> float:
             kin = [x for x in self._found if x.estimate.whole == whole]
-            closer = [x for x in kin if x.estimate.shape.slot == slot and not whole]
+            closer = [
+                x
+                for x in kin
+                if x.estimate.shape.slot == slot
+                and 0.5 < x.estimate.shape.weight_word / weight_word < 2
+                and not whole
+            ]
             doubt = _DOUBT_ON_CHIP if whole else _DOUBT / 2 if closer else _DOUBT
             # A rate that is asked for must be reached, so there hope is of no use.
             hope = 1 if self._goal.cycles else 1 - doubt
@@ -134,7 +141,9 @@ class Finalists:
         hopes = {}
         for place, estimate in enumerate(self._queue):
             alike = (x.error for x in self._found if _foretells(x.estimate.shape, estimate.shape))
-            error = next(alike, usual(estimate.whole, estimate.shape.slot))
+            error = next(
+                alike, usual(estimate.whole, estimate.shape.slot, estimate.shape.weight_word)
+            )
             error *= _SUSPICION ** self._refused[estimate.shape.frame]
             hopes[place] = [error * cycles for cycles in estimate.cycles]
         return hopes

@@ -45,6 +45,11 @@ class Shape(NamedTuple):
         return self.rows, self.channels
 
     @property
+    def weight_word(self) -> int:
+        """The bits that the bit array reads in a cycle."""
+        return self.columns * self.groups * self.group_lanes
+
+    @property
     def frame(self) -> "Shape":
         """A frame with only what decides how a model fits the memories: the finisher and the bit
         array.
