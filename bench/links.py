@@ -1,6 +1,7 @@
 """Frame rates through the host links, and what the host's driver costs.
 
     python bench/links.py targets [NUMBER]... [--cnv FILE] [--route]   whole designs
+    python bench/links.py sdram [--route]                              ResNet-18, at the core
     python bench/links.py wire [BOARD]...                              the link alone
     python bench/links.py host                                         a CIFAR frame's cost
 
@@ -23,6 +24,7 @@ import bitmill_boards
 import bitmill_hw
 import bitmill_sim
 from bitmill_boards import links, plan
+from bitmill_boards.folder import write_design
 from bitmill_boards.links import packets
 from bitmill_boards.links.session import Session
 from bitmill_hw import compile_model, registers
@@ -36,7 +38,6 @@ TARGETS = [
     ("pretrained:resnet20-bireal", "colorlight-5a-75b", 32, "250 frames/s"),
     ("cnv", "ulx3s-85f", 32, "85 frames/s"),
     ("pretrained:lenet5-tbn", "icebreaker", 48, "200 frames/s"),
-    ("resnet18", "ulx3s-85f", 2, "3.3M cycles at the core"),
 ]
 
 
@@ -80,6 +81,32 @@ def targets(arguments, folder):
         )
         if arguments.route:
             print(bitmill_boards.build(target.folder), flush=True)
+
+
+def sdram(arguments, folder):
+    """The ULX3S's core and SDRAM, fed by another board's Ethernet so that they never wait."""
+    model = network("resnet18", None)
+    target = bitmill_boards.generate(folder / "uart", "ulx3s-85f", [model])
+    rgmii = bitmill_boards.find_board("ecpix5-85f").rgmii
+    fed = write_design(
+        folder / "fed", target.board.replace(host="ethernet", rgmii=rgmii), target.design
+    )
+    x, cycles = pixels(model, 2), []
+    expected = bitmill.golden.Engine(model)(x)
+    with (
+        bitmill_sim.VirtualBoard(fed.folder) as virtual,
+        bitmill_boards.Engine(model, fed.folder, virtual.port) as engine,
+    ):
+        for count in 1, 2:
+            np.testing.assert_array_equal(engine(x[:count]), expected[:count])
+            cycles.append(engine.link.read(Register.CYCLES))
+    print(
+        f"design {target.design.hash:08x}: {cycles[1] - cycles[0]:,} cycles a frame, and "
+        f"{cycles[0]:,} for one alone; the floor is 3.3M",
+        flush=True,
+    )
+    if arguments.route:
+        print(bitmill_boards.build(target.folder), flush=True)
 
 
 def wire(arguments, folder):
@@ -166,12 +193,13 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    parsers = {run: commands.add_parser(run.__name__) for run in (targets, wire, host)}
+    parsers = {run: commands.add_parser(run.__name__) for run in (targets, sdram, wire, host)}
     for run, each in parsers.items():
         each.set_defaults(run=run)
     parsers[targets].add_argument("numbers", nargs="*", type=int)
     parsers[targets].add_argument("--cnv", type=Path)
-    parsers[targets].add_argument("--route", action="store_true")
+    for run in targets, sdram:
+        parsers[run].add_argument("--route", action="store_true")
     parsers[wire].add_argument("boards", nargs="*")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
