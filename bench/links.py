@@ -1,12 +1,13 @@
 """Frame rates through the host links, and what the host's driver costs.
 
     python bench/links.py targets [NUMBER]... [--cnv FILE] [--route]   whole designs
-    python bench/links.py sdram [--route]                              ResNet-18, at the core
+    python bench/links.py sdram [--model FILE] [--route]               ResNet-18, at the core
     python bench/links.py wire [BOARD]...                              the link alone
     python bench/links.py host                                         a CIFAR frame's cost
 
 Rates are in the virtual board's simulated time, with a real link's round trip. FILE is FINN's
-CNV W1A1 as `bitmill import` writes it; without it, an untrained network has the same shape.
+CNV W1A1 as `bitmill import` writes it, or a Bi-Real ResNet-18; without it, an untrained network has
+the same shape.
 """
 
 import argparse
@@ -41,11 +42,11 @@ TARGETS = [
 ]
 
 
-def network(name, cnv):
-    if name == "cnv" and cnv:
-        return bitmill.load(cnv)
+def network(name, path):
     if name.startswith("pretrained:"):
         return bitmill.load(name)
+    if path:
+        return bitmill.load(path)
     import torch
 
     torch.manual_seed(0)
@@ -85,7 +86,7 @@ def targets(arguments, folder):
 
 def sdram(arguments, folder):
     """The ULX3S's core and SDRAM, fed by another board's Ethernet so that they never wait."""
-    model = network("resnet18", None)
+    model = network("resnet18", arguments.model)
     target = bitmill_boards.generate(folder / "uart", "ulx3s-85f", [model])
     rgmii = bitmill_boards.find_board("ecpix5-85f").rgmii
     fed = write_design(
@@ -198,6 +199,7 @@ if __name__ == "__main__":
         each.set_defaults(run=run)
     parsers[targets].add_argument("numbers", nargs="*", type=int)
     parsers[targets].add_argument("--cnv", type=Path)
+    parsers[sdram].add_argument("--model", type=Path)
     for run in targets, sdram:
         parsers[run].add_argument("--route", action="store_true")
     parsers[wire].add_argument("boards", nargs="*")
