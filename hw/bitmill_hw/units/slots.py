@@ -111,7 +111,7 @@ class SlotArbiter(wiring.Component):
         free = Signal()
         owner = Signal(engines - 1, reset_less=True)
         last_tile = Signal(reset_less=True)
-        waiting = Signal(engines) if engines > 1 else Const(0, 1)
+        waiting = Signal(engines, name="waiting") if engines > 1 else Const(0, 1)
         waiting_last = Signal(engines, reset_less=True)
         requests = wire(m, waiting | self.wants, name="requests")
         lasts = wire(m, waiting & waiting_last | ~waiting & self.last_tile, name="lasts")

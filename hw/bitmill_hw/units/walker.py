@@ -154,7 +154,7 @@ class Walker(wiring.Component):
         nest, order, start = self._nest, self.instruction, self.start
         counts, late = order.counts, nest.latency
 
-        running, ready, advance = Signal(), Signal(), Signal()
+        running, ready, advance = (Signal(name=x) for x in ("running", "ready", "advance"))
         term_last = countdown(m, "term", counts.term, enable=start | advance, load=start)
         planes, step_last, fresh = self._planes(m, advance & term_last)
         tile_ends = term_last & step_last
