@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from litex.soc.integration.soc import SoCRegion
+from litex.soc.integration.soc import SoC, SoCRegion
 
 from bitmill.errors import BitmillError
+from bitmill.support.arguments import checked
 from bitmill_hw import registers
 from bitmill_hw.design import Design
 from bitmill_hw.folder import read_verilog
@@ -15,7 +16,8 @@ from bitmill_hw.litex.peripheral import Peripheral
 _PAGE = 1 << registers.PAGE_BITS
 
 
-def add_accelerator(soc: Any, design: str | Path, memory_bytes: int | None = None) -> Any:
+@checked
+def add_accelerator(soc: SoC, design: str | Path, memory_bytes: int | None = None) -> Any:
     """Add the core in a design folder to a LiteX SoC, under the design's name, and return it.
 
     It gets a bus region for its registers, an interrupt, and DMA for both streams. A design with
