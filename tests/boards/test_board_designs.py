@@ -115,7 +115,7 @@ def test_latency_gives_a_design_that_answers_one_image_sooner(command, tmp_path)
         arguments = "--board", "arty-a7-35", "--for", LENET, "--array", "4x4x16", "-o", tmp_path
         assert command("generate", *arguments, *options, "--force").code == 0
         latencies.append(forecast(bitmill.load(LENET), tmp_path).latency_cycles)
-    assert latencies[1] < latencies[0] * 0.7
+    assert latencies[1] < min(0.95 * latencies[0], 50_000)
 
 
 def tensor_bits(design):

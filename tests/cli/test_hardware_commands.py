@@ -119,7 +119,7 @@ def test_the_page_charts_the_layers_and_keeps_names_as_text(command, target, tmp
     assert "script" not in dict(page.tags)
     bars = [float(x["width"][:-1]) for _, x in page.tags if x.get("class") == "cycles"]
     assert bars == pytest.approx([100 * count / max(cycles) for count in cycles], abs=0.01)
-    assert {"weight memory", "code memory", "value memory"} <= set(page.texts)
+    assert {"Memory map", "weight", "code", "value"} <= set(page.texts)
     assert command(*arguments).code == 2
 
 
