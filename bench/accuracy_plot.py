@@ -40,8 +40,10 @@ def draw(points, clock_mhz, path):
     for marker, (data, group) in zip("os^D", groupby(sorted(points), lambda x: x[0]), strict=False):
         _, names, rates, accuracies = zip(*group, strict=True)
         axes.scatter(rates, accuracies, marker=marker, label=data)
-        for name, *place in zip(names, rates, accuracies, strict=True):
-            axes.annotate(name, place, (6, 0), textcoords="offset points", va="center", size=8)
+        for name, x, y in zip(names, rates, accuracies, strict=True):
+            crowded = any(x < rate < 1.5 * x and abs(top1 - y) < 0.4 for *_, rate, top1 in points)
+            side = {"xytext": (-6, 0), "ha": "right"} if crowded else {"xytext": (6, 0)}
+            axes.annotate(name, (x, y), textcoords="offset points", va="center", size=8, **side)
     axes.set(xscale="log", ylabel="top-1 accuracy of the integer model, %")
     axes.set_xlabel(f"frames/s at the core of a {BOARD} at {clock_mhz:g} MHz, modelled")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -60,4 +62,4 @@ if __name__ == "__main__":
         (data, name, frames_per_second(name, board), float(accuracy))
         for name, data, accuracy in ROW.findall((DOCS / "accuracy.md").read_text("utf-8"))
     ]
-    draw(points, board.clock_mhz, DOCS / "accuracy.svg")
+    draw(points, board.clock_mhz, DOCS / "images" / "accuracy.svg")
