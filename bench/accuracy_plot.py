@@ -18,7 +18,6 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 import bitmill
 import bitmill_boards
 from bitmill_boards import plan
-from bitmill_hw import compile_model
 
 BOARD = "pynq-z2"
 DOCS = Path(__file__).parents[1] / "docs"
@@ -28,7 +27,7 @@ ROW = re.compile(r"^\| `([\w-]+)` \| `([\w-]+)` .*?\*\*([\d.]+)\*\*", re.MULTILI
 def frames_per_second(name, board):
     model = bitmill.load(f"pretrained:{name}")
     design = plan.size_for(board, [model])
-    rate = board.clock_mhz * 1e6 / compile_model(model, design).frame_cycles
+    rate = plan.rates(board, design, model).frames_per_second
     print(f"{name}: array {design.array}, {rate:,.0f} frames/s", flush=True)
     return rate
 
@@ -53,7 +52,7 @@ def draw(points, clock_mhz, path):
     axes.grid(alpha=0.3)
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": BOARD}):
-        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+        figure.savefig(path, metadata={"Date": None})
 
 
 if __name__ == "__main__":

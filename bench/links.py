@@ -15,7 +15,7 @@ import multiprocessing
 import socket
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -63,16 +63,22 @@ def pixels(model, count):
     return np.random.default_rng(0).integers(256, size=(count, height, width, channels), dtype="u1")
 
 
+@contextmanager
+def on_virtual_board(model, folder):
+    with (
+        bitmill_sim.VirtualBoard(folder) as virtual,
+        bitmill_boards.Engine(model, folder, virtual.port) as engine,
+    ):
+        yield engine
+
+
 def targets(arguments, folder):
     for number in arguments.numbers or range(len(TARGETS)):
         name, board, count, floor = TARGETS[number]
         model = network(name, arguments.cnv)
         target = bitmill_boards.generate(folder / str(number), board, [model])
         rates, x = plan.rates(target.board, target.design, model), pixels(model, count)
-        with (
-            bitmill_sim.VirtualBoard(target.folder) as virtual,
-            bitmill_boards.Engine(model, target.folder, virtual.port) as engine,
-        ):
+        with on_virtual_board(model, target.folder) as engine:
             np.testing.assert_array_equal(engine(x), bitmill.golden.Engine(model)(x))
             cycles = engine.link.read(Register.CYCLES) / count
         print(
@@ -94,10 +100,7 @@ def sdram(arguments, folder):
     )
     x, cycles = pixels(model, 2), []
     expected = bitmill.golden.Engine(model)(x)
-    with (
-        bitmill_sim.VirtualBoard(fed.folder) as virtual,
-        bitmill_boards.Engine(model, fed.folder, virtual.port) as engine,
-    ):
+    with on_virtual_board(model, fed.folder) as engine:
         for count in 1, 2:
             np.testing.assert_array_equal(engine(x[:count]), expected[:count])
             cycles.append(engine.link.read(Register.CYCLES))

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
@@ -19,9 +18,7 @@ MOST_FITTINGS = 16
 _MOST_INSTRUCTIONS = 9000
 """Planning time follows the length of programs, so long ones leave room for fewer finalists."""
 _DOUBT, _DOUBT_ON_CHIP = 0.12, 0.04
-"""How much better than its estimate a shape may turn out, unless its like has been planned.
-The sizes of a slot and of a weight word decide what leaves the chip, so a finalist in which they
-are alike halves the first."""
+"""How much better than its estimate a shape may turn out, unless its like has been planned."""
 _MOST_ERROR = 1.15
 """A shape that is slower still has just missed some memory's limit."""
 _NEARLY = 1.01
@@ -55,6 +52,11 @@ def _foretells(planned: Shape, other: Shape) -> bool:
     """
     ours, theirs = ((x.slot, x.columns, x.groups * x.group_lanes) for x in (planned, other))
     return ours == theirs and planned.groups <= other.groups
+
+
+def _spills_like(planned: Shape, other: Shape) -> bool:
+    """Compare the slot and the weight word, whose sizes decide what leaves the chip."""
+    return planned.slot == other.slot and 0.5 < planned.weight_word / other.weight_word < 2
 
 
 class Finalists:
@@ -119,34 +121,28 @@ class Finalists:
         return self._queue[likeliest]
 
     def _hopes(self) -> dict[int, list[float]]:
-        """Return the cycles that each shape in the queue might take, going by the finalists like
-        it.
-        """
-
-        @cache
-        def usual(whole: bool, slot: tuple[int, int], weight_word: int) -> float:
-            kin = [x for x in self._found if x.estimate.whole == whole]
-            closer = [
-                x
-                for x in kin
-                if x.estimate.shape.slot == slot
-                and 0.5 < x.estimate.shape.weight_word / weight_word < 2
-                and not whole
-            ]
-            doubt = _DOUBT_ON_CHIP if whole else _DOUBT / 2 if closer else _DOUBT
-            # A rate that is asked for must be reached, so there hope is of no use.
-            hope = 1 if self._goal.cycles else 1 - doubt
-            return hope * fmean([x.error for x in closer or kin] or [1])
-
+        """Return the cycles that each shape in the queue might take."""
+        errors = [(x.estimate, x.error) for x in self._found]
         hopes = {}
         for place, estimate in enumerate(self._queue):
-            alike = (x.error for x in self._found if _foretells(x.estimate.shape, estimate.shape))
-            error = next(
-                alike, usual(estimate.whole, estimate.shape.slot, estimate.shape.weight_word)
-            )
+            error = self._hoped_error(estimate, errors)
             error *= _SUSPICION ** self._refused[estimate.shape.frame]
             hopes[place] = [error * cycles for cycles in estimate.cycles]
         return hopes
+
+    def _hoped_error(self, estimate: Estimate, errors: list[tuple[Estimate, float]]) -> float:
+        """Judge an estimate by the errors of the finalists that are most like it."""
+        for planned, error in errors:
+            if _foretells(planned.shape, estimate.shape):
+                return error
+        kin = [(x.shape, error) for x, error in errors if x.whole == estimate.whole]
+        doubt = _DOUBT_ON_CHIP if estimate.whole else _DOUBT
+        closer = [(shape, error) for shape, error in kin if _spills_like(shape, estimate.shape)]
+        if closer and not estimate.whole:
+            kin, doubt = closer, doubt / 2
+        # A rate that is asked for must be reached, so there hope is of no use.
+        hope = 1 if self._goal.cycles else 1 - doubt
+        return hope * fmean([error for _, error in kin] or [1])
 
     def _least_cycles(self) -> float:
         return min(geometric_mean(x.cycles) for x in self._found)

@@ -31,6 +31,15 @@ def _doubled(value: int) -> list[int]:
     return [value // 2, value * 2]
 
 
+def _with_channels(shape: Shape, channels: int) -> dict[str, Any]:
+    """Return the changes that give a shape another slot, and keep its arrays in whole slots."""
+    wider = {
+        x: -(-getattr(shape, x) // max(1, channels)) * channels
+        for x in ("columns", "group_lanes", "byte_columns")
+    }
+    return wider | {"channels": channels, "byte_lanes": min(shape.byte_lanes, channels)}
+
+
 class Space:
     """The shapes that could suit some models, and each one's neighbours."""
 
@@ -127,18 +136,11 @@ class Space:
         changes: list[dict[str, Any]] = [
             {name: x} for name, values in options.items() for x in values
         ]
-        for channels in _doubled(slot):
-            wider = {
-                x: -(-getattr(shape, x) // max(1, channels)) * channels
-                for x in ("columns", "group_lanes", "byte_columns")
-            }
-            changes.append(
-                wider | {"channels": channels, "byte_lanes": min(shape.byte_lanes, channels)}
-            )
+        halved, doubled = (_with_channels(shape, x) for x in _doubled(slot))
         # Trades that keep the size about the same. The first pays for a slot of twice the width.
         fewer = min(x for x in self._comparators if 2 * x >= shape.comparators)
-        columns = changes[-1]["columns"] - 2 * slot
-        changes.append(changes[-1] | {"comparators": fewer, "columns": columns})
+        paid_for = doubled | {"comparators": fewer, "columns": doubled["columns"] - 2 * slot}
+        changes += [halved, doubled, paid_for]
         for more, less in (2, 0.5), (0.5, 2):
             changes += [
                 {

@@ -69,8 +69,8 @@ def kept(m: Module, value: Value, name: str) -> Signal:
     """Return a wire that synthesis must end a LUT at, and so cannot make a link of a
     longer chain.
     """
-    signal = Signal(value.shape(), name=name, attrs={"keep": 1})
-    m.d.comb += signal.eq(value)
+    signal: Signal = wire(m, value, name=name)
+    signal.attrs["keep"] = 1
     return signal
 
 
