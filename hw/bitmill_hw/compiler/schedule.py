@@ -15,7 +15,9 @@ Issued = tuple[Instruction, frozenset[Engine]]
 """An instruction, and the other engines that it waits for."""
 
 _REWIND = 3
-_LEADS = 1, 1.2, 1.5
+_LOWER_LEADS, _HIGHER_LEADS = (0.75, 0.5), (1.15, 1.3, 1.5)
+_PATIENCE = 0.25
+"""An instruction gives way to a more urgent one that can start within this share of its cycles."""
 
 
 def _waits(instruction: Instruction, latest: Mapping[Engine, Instruction]) -> frozenset[Engine]:
@@ -89,13 +91,14 @@ class _Graph:
         for instruction in instructions:
             for other in self.before[instruction]:
                 self.after[other].append(instruction)
+        self.cycles = {x: duration(machine, x)[1] for x in instructions}
         self.remaining: dict[Instruction, int] = {}
         """The cycles from its start to the end, if each batch's transfers kept their order."""
         following: dict[tuple[Engine, When], int] = {}
         for x in reversed(instructions):
             later = max(map(self.remaining.__getitem__, self.after[x]), default=0)
             later = max(later, following.get((x.engine, x.when), 0))
-            self.remaining[x] = following[x.engine, x.when] = duration(machine, x)[1] + later
+            self.remaining[x] = following[x.engine, x.when] = self.cycles[x] + later
 
 
 def _ordered(machine: isa.Machine, graph: _Graph, lead: float) -> list[Issued]:
@@ -115,7 +118,17 @@ def _ordered(machine: isa.Machine, graph: _Graph, lead: float) -> list[Issued]:
     latest: dict[Engine, Instruction] = {}
     while ready:
         waits = {x: [y.engine for y in latest.values() if y in graph.before[x]] for x in ready}
-        chosen = min(ready, key=lambda x: (clock.earliest(x.engine, waits[x]), slack[x]))
+        starts = {x: clock.earliest(x.engine, waits[x]) for x in ready}
+        urgent = {x.engine: x for x in sorted(ready, key=slack.__getitem__, reverse=True)}
+        chosen = min(
+            (
+                x
+                for x in ready
+                if x is urgent[x.engine]
+                or starts[x] + _PATIENCE * graph.cycles[x] <= starts[urgent[x.engine]]
+            ),
+            key=lambda x: (starts[x], slack[x]),
+        )
         clock.issue(chosen, waits[chosen])
         latest[chosen.engine] = chosen
         order.append(chosen)
@@ -127,13 +140,20 @@ def _ordered(machine: isa.Machine, graph: _Graph, lead: float) -> list[Issued]:
 
 
 def schedule(machine: isa.Machine, instructions: Sequence[Instruction]) -> tuple[list[Issued], int]:
-    """Return the best of a few orders, and its cycles for each batch in the middle of a
-    long run.
+    """Return an order, and its cycles for each batch in the middle of a long run.
+
+    The next batch's lead is lowered, and then raised, for as long as that costs nothing.
     """
     graph = _Graph(machine, instructions)
-    ahead = any(x.when == When.AHEAD and x.engine == Engine.BYTES for x in instructions)
-    orders = (_ordered(machine, graph, lead) for lead in (_LEADS if ahead else _LEADS[:1]))
-    return min(((x, _steady_cycles(machine, x)) for x in orders), key=lambda pair: pair[1])
+    best = _ordered(machine, graph, 1)
+    least = _steady_cycles(machine, best)
+    if any(x.when == When.AHEAD and x.engine == Engine.BYTES for x in instructions):
+        for leads in _LOWER_LEADS, _HIGHER_LEADS:
+            for order in (_ordered(machine, graph, lead) for lead in leads):
+                if (cycles := _steady_cycles(machine, order)) > least:
+                    break
+                best, least = order, cycles
+    return best, least
 
 
 def _play(machine: isa.Machine, program: Sequence[Issued], batches: int) -> Iterator[Clock]:
