@@ -10,7 +10,7 @@ from amaranth.lib.wiring import In, Out
 from bitmill_hw.frame import Frame, Memory
 from bitmill_hw.units.backing import backing_port
 from bitmill_hw.units.loader import Loader
-from bitmill_hw.units.pipeline import any_of, delay, delay_strobe
+from bitmill_hw.units.pipeline import any_of, delay, delay_strobe, kept
 from bitmill_hw.units.sequencer import order_port
 from bitmill_hw.units.storer import Source, Storer, source_port
 from bitmill_hw.units.transfer import Format, Raster
@@ -65,19 +65,22 @@ class Mover(wiring.Component):
     def elaborate(self, platform: Any) -> Module:
         m = Module()
         frame, order, start = self._frame, self.order.instruction, self.order.start
-        advance = Signal()
+        moves = Signal()
         halves = [k for k, x in enumerate(self._stores) if x.bits > VALUE_BITS]
         paired = delay(
             m, order.outward & Cat(order.format == k for k in halves).any(), name="paired"
         )
-        raster = Raster(m, frame, order, start, advance, paired)
+        raster = Raster(m, frame, order, start, moves, paired)
         backed = order.backed if frame.backing else Const(0)
         halves_at_work: list[Loader | Storer] = []
+        early, late = start, Const(0)
         if self._fills:
-            halves_at_work.append(self._load(m, raster, backed))
+            halves_at_work.append(loader := self._load(m, raster, backed))
+            late = loader.advance
         if self._stores:
-            halves_at_work.append(self._store(m, raster, backed, paired))
-        m.d.comb += advance.eq(any_of(half.advance for half in halves_at_work))
+            halves_at_work.append(storer := self._store(m, raster, backed, paired))
+            early = kept(m, start | storer.advance, "early")
+        m.d.comb += moves.eq(early | late)
         if frame.backing:
             writes = order.outward | (order.memory == Memory.BACKING)
             m.d.comb += [

@@ -113,7 +113,9 @@ def backing_range(frame: Frame) -> data.StructLayout:
 
 
 class Raster:
-    """A transfer's place in its tensor, which moves on by a chunk whenever `advance` is high.
+    """A transfer's place in its tensor, which changes whenever `enable` is high.
+
+    With `start` it goes to the first chunk, and otherwise to the next.
 
     Attributes
     ----------
@@ -124,14 +126,13 @@ class Raster:
     """
 
     def __init__(
-        self, m: Module, frame: Frame, order: Any, start: Value, advance: Value, paired: Value
+        self, m: Module, frame: Frame, order: Any, start: Value, enable: Value, paired: Value
     ):
         counts, jumps = order.counts, order.jumps
         self.running = Signal(name="running")
         self.address = Signal(len(order.address), reset_less=True, name="address")
         self.part = Signal(len(counts.part), reset_less=True, name="part")
         self.bank = Signal(range(frame.rows), reset_less=True, name="bank")
-        enable = wire(m, start | advance, name="moves")
         pixel_ends = countdown(m, "chunk", counts.chunk, enable=enable, load=start)
         last_part = countdown(m, "part", counts.part, enable=enable, load=start | pixel_ends)
         last_x = countdown(m, "x", counts.x, enable=enable, load=start, steps=pixel_ends)
@@ -141,7 +142,7 @@ class Raster:
         self.last = wire(m, line_ends & last_y, name="last")
         lines, pixels = Value.cast(order.flush)
         self.flushes = wire(m, pixel_ends & (pixels | last_x & (lines | last_y)), name="flushes")
-        m.d.sync += self.running.eq(start | self.running & ~(advance & self.last))
+        m.d.sync += self.running.eq(start | self.running & ~(enable & self.last))
 
         jump = jumps.pixel
         if frame.rows > 1:
@@ -155,7 +156,7 @@ class Raster:
             jump = Mux(last_x, jumps.line, Mux(last_phase & ~last_bank, jumps.bank, jump))
         with m.If(start):
             m.d.sync += self.address.eq(order.address)
-        with m.Elif(advance & self.slot_ends):
+        with m.Elif(enable & self.slot_ends):
             m.d.sync += self.address.eq(self.address + Mux(pixel_ends, jump, Cat(~paired, paired)))
         with m.If(enable):
             m.d.sync += self.part.eq(gate(self.part + 1, ~(start | self.slot_ends)))
