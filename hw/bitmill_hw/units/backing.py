@@ -10,7 +10,7 @@ from amaranth.lib.wiring import In, Out
 from bitmill_hw import registers
 from bitmill_hw.frame import Frame
 from bitmill_hw.units.memory import instantiate
-from bitmill_hw.units.pipeline import delay_strobe, kept, wire
+from bitmill_hw.units.pipeline import delay_strobe, wire
 from bitmill_hw.units.transfer import backing_range
 
 READ_LATENCY = 2
@@ -72,9 +72,7 @@ def _relay(m: Module, bus: Any, sink: Any) -> None:
     spare = Signal.like(bus.rdata, reset_less=True)
     moves = wire(m, ~sink.valid | sink.ready, name="moves")
     spared = Signal()
-    # `ready` comes late in the cycle, so only one LUT may follow it.
-    crowded = kept(m, sink.valid & (spared | bus.rvalid), "crowded")
-    m.d.sync += spared.eq(crowded & ~sink.ready)
+    m.d.sync += spared.eq(~moves & (spared | bus.rvalid))
     m.d.comb += bus.rready.eq(~spared)
     with m.If(bus.rready):
         m.d.sync += spare.eq(bus.rdata)

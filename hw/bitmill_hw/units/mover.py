@@ -114,7 +114,8 @@ class Mover(wiring.Component):
         m.d.comb += [
             source.payload.eq(Mux(from_store, stored.payload, self.i.payload)),
             source.valid.eq(Mux(from_store, stored.valid, self.i.valid)),
-            stored.ready.eq(source.ready & from_store),
+            # The store offers only the beats that a load has asked it for.
+            stored.ready.eq(source.ready),
             self.i.ready.eq(source.ready & ~from_store),
         ]
         fills = {memory: getattr(self, f"fill_{memory.key}") for memory in self._fills}
