@@ -138,6 +138,14 @@ def tall_pools_of_wide_values():
     return builder.model(whole, sums, builder.layer(source=wide, pool=window)), builder.x
 
 
+def tall_and_narrow_pools():
+    """They are summed in bands of rows, of which the last is short."""
+    builder = Builder(14, (2, 23, 3), signed(8))
+    wide, window = builder.layer(affine=WIDE), {"kernel": (23, 3), "stride": (1, 1)}
+    sums = builder.layer(SumPool(**window))
+    return builder.model(sums, builder.layer(source=wide, pool=window)), builder.x
+
+
 def a_tensor_added_to_itself():
     builder = Builder(12, (3, 4, 5), signed(8))
     wide = builder.layer(affine=WIDE)
@@ -150,7 +158,7 @@ CORNERS = [
     one_pixel, mostly_padding, flattened_input, every_layer_an_output, unused_branch,
     strides_past_the_image, larger_than_the_memories, huge, one_line, depthwise_block,
     depthwise_with_its_own_padding, tall_average, tall_pools_of_wide_values,
-    a_tensor_added_to_itself,
+    tall_and_narrow_pools, a_tensor_added_to_itself,
 ]  # fmt: skip
 
 

@@ -168,17 +168,18 @@ class Lowering:
     def _sum_pool(self, source: Tensor, op: SumPool, kind: TensorType) -> Step:
         if not pools.is_tall(op):
             return self._windows(source, op, kind)
-        across, down = pools.split(op)
+        across, down = pools.split(op, source.type)
         step = self._windows(source, across, across.result(source.type))
         partial = Tensor(self._layer, step.sums)
         if partial.halves == 1:
             return self._windows(self._emit([step], partial), down, kind)
-        steps, partial = pools.in_halves(step)
-        return pools.joining_halves(self._windows(self._emit(steps, partial), down, kind), op)
+        steps, partial = pools.in_halves(step, across)
+        halves = self._emit(steps, partial)
+        return pools.joining_halves(self._windows(halves, down, kind), across)
 
     def _max_pool(self, source: Tensor, op: MaxPool) -> Step:
         if pools.is_tall(op):
-            across, op = pools.split(op)
+            across, op = pools.split(op, source.type)
             step = self._maximum(source, across)
             source = self._emit([step], Tensor(self._layer, step.sums))
         return self._maximum(source, op)

@@ -1,5 +1,6 @@
 """Pools with tall windows. They go along the rows first, which then need not be on chip at once."""
 
+import math
 from dataclasses import replace
 from typing import TypeVar
 
@@ -22,38 +23,42 @@ def is_tall(op: SumPool | MaxPool) -> bool:
     return op.kernel[0] > _TALLEST_WINDOW and op.kernel[1] > 1
 
 
-def split(op: Pool) -> tuple[Pool, Pool]:
-    """Return a pool along the rows, and one down the columns, that together make `op`."""
+def split(op: Pool, source: TensorType) -> tuple[Pool, Pool]:
+    """Return a pool along bands of rows, and one down the columns, that together make `op`."""
     top, left, bottom, right = op.padding
+    (height, width), band = op.kernel, 1
+    if height == source.shape[1] and not top + bottom:
+        # A band, and both halves of every band's sum, are on chip at once. This makes them least.
+        band = max(1, round(math.sqrt(2 * height / width)))
     across = {
-        "kernel": (1, op.kernel[1]),
-        "stride": (1, op.stride[1]),
-        "padding": (0, left, 0, right),
+        "kernel": (band, width),
+        "stride": (band, op.stride[1]),
+        "padding": (0, left, -height % band, right),
     }
     down = {
-        "kernel": (op.kernel[0], 1),
+        "kernel": (ceil_div(height, band), 1),
         "stride": (op.stride[0], 1),
         "padding": (top, 0, bottom, 0),
     }
     return op.model_copy(update=across), op.model_copy(update=down)
 
 
-def _repeats(width: int) -> int:
-    """Return how many equal parts of the upper half of a row's sum there must be, for
+def _repeats(across: SumPool) -> int:
+    """Return how many equal parts of the upper half of a band's sum there must be, for
     each to fit.
     """
-    return 1 << (ceil_div(width + 1, -_WEIGHT) - 1).bit_length()
+    return 1 << (ceil_div(math.prod(across.kernel) + 1, -_WEIGHT) - 1).bit_length()
 
 
-def in_halves(step: Step) -> tuple[list[Step], Tensor]:
+def in_halves(step: Step, across: SumPool) -> tuple[list[Step], Tensor]:
     """Return steps for sums along rows that outgrow the 16 bits which a core reads, and their
     result.
 
     Row 2y has each sum's lower half, signed. Row 2y + 1 has what is left, over `_WEIGHT` and the
     repeats.
     """
-    (rows,), (columns,), (channels, height, width) = step.rows, step.columns, step.sums.shape
-    slope = (1 << _HALF) // _WEIGHT // _repeats(len(columns.taps))
+    (rows,), (channels, height, width) = step.rows, step.sums.shape
+    slope = (1 << _HALF) // _WEIGHT // _repeats(across)
     offset, shift, slopes, bias = (np.full(channels, x) for x in (-WIDE.low, _HALF, slope, 0))
     upper = Affine.model_construct(
         offset=offset, pre_shift=shift, positive=slopes, negative=slopes, bias=bias, shift=0,
@@ -66,9 +71,9 @@ def in_halves(step: Step) -> tuple[list[Step], Tensor]:
     return steps, Tensor(step.layer, TensorType.spanning((channels, 2 * height, width), WIDE))
 
 
-def joining_halves(step: Step, op: SumPool) -> Step:
+def joining_halves(step: Step, across: SumPool) -> Step:
     """Return a step that sums down columns, made to read them from the result of `in_halves`."""
-    (rows,), repeats = step.rows, _repeats(op.kernel[1])
+    (rows,), repeats = step.rows, _repeats(across)
     taps = tuple(2 * tap + half for tap in rows.taps for half in (0, *[1] * repeats))
     weights = (1, *[_WEIGHT] * repeats) * len(rows.taps)
     rows = rows._replace(origin=2 * rows.origin, stride=2 * rows.stride, taps=taps, weights=weights)
