@@ -6,6 +6,7 @@ import bitmill
 from bitmill.support import files
 
 _CALIBRATION = 8
+_SETTINGS = {"tbn": {"delta": "sample"}, "dorefa": {"bits": (4, 4)}}
 
 
 def images(data, shape, count):
@@ -16,24 +17,34 @@ def images(data, shape, count):
     from PIL import Image
 
     photos = sorted((data / "photos").iterdir())[:count]
-    mode, size = "RGB" if shape[0] == 3 else "L", shape[:0:-1]
+    mode, size = "RGB" if shape[0] == 3 else "L", (*shape[:0:-1], 1)[:2]
     pixels = [np.asarray(Image.open(path).convert(mode).resize(size)) for path in photos]
     return np.stack(pixels).reshape(-1, *shape[1:], shape[0])
 
 
+def calibration(data, shape):
+    """A few images as a network takes them."""
+    import torch
+
+    return torch.from_numpy(images(data, shape, _CALIBRATION)).movedim(-1, 1) / 255
+
+
 def model(data, architecture, method, shape=None, classes=None, width=None):
-    """Untrained weights, with batch norm calibrated on real images. TBN has the paper's Δ."""
+    """Untrained weights, with batch norm calibrated on real images.
+
+    TBN has the paper's Δ, and DoReFa is W4A4.
+    """
     path = files.cache_folder("bench") / f"{architecture}-{method}-{shape}-{classes}-{width}.bml"
     if not path.exists():
         import torch
 
         torch.manual_seed(0)
         shape = shape or bitmill.zoo.ARCHITECTURES[architecture].shape
-        settings = {"delta": "sample"} if method == "tbn" else {}
+        settings = dict(_SETTINGS.get(method, {}))
         settings |= {"width": width} if width else {}
         classes = classes or (1000 if shape[1] > 64 else 10)
         net = bitmill.zoo.build(architecture, method, classes=classes, shape=shape, **settings)
-        x = torch.from_numpy(images(data, shape, _CALIBRATION)).permute(0, 3, 1, 2) / 255
+        x = calibration(data, shape)
         torch.optim.swa_utils.update_bn([x], net)
         bitmill.convert(net, x, preprocessing=bitmill.Preprocessing()).save(path)
     return bitmill.load(path)
