@@ -99,7 +99,9 @@ class Partition:
         for stop in self._cuts[place + 1 :]:
             steps = range(start, stop)
             counts = stager.counts(steps)
-            coarse = start in self._readers and counts[-1] < head.least_bands
+            # A step is cut no finer than the steps that share its bands.
+            bands = min(counts[-1], *(x.result.height for x in stager.work[start:stop]))
+            coarse = start in self._readers and bands < head.least_bands
             if coarse and any(start < x < stop for x in reached):
                 return
             yield stop

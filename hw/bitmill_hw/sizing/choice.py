@@ -13,18 +13,20 @@ from bitmill_hw.compiler.collector import collecting_rarely
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Array
 from bitmill_hw.sizing import search
-from bitmill_hw.sizing.estimates import Estimate, Estimator
+from bitmill_hw.sizing.estimates import LEAST_SHARES, Estimate, Estimator
 from bitmill_hw.sizing.finalists import MOST_FITTINGS, Finalist, Finalists
 from bitmill_hw.sizing.general import general_purpose
 from bitmill_hw.sizing.goals import Goal
 from bitmill_hw.sizing.shapes import Shape
 from bitmill_hw.sizing.trimming import Fitted, fit
 
-_ALTERNATIVES = 4
+_ALTERNATIVE_SHARES = 0.85, 0.6, 0.4, 0.25
+"""Of the chosen design's LUTs."""
+_STEPS = search.EXPANSIONS + MOST_FITTINGS
 
 
 class Alternative(NamedTuple):
-    """Another point of area against speed. Its figures are rougher than a whole design's."""
+    """Another point of area against speed: a smaller design, planned as the chosen one is."""
 
     array: str
     luts: int
@@ -75,30 +77,34 @@ def size_design(
         budgets = [budget]
     report = progress or (lambda _: None)
     goal = Goal(budget, latency, cycles)
-    chosen = _choose(models, array, goal, budgets, report)
-    if cycles and budget.luts and not goal.reached(chosen.cycles):
+    finalists = _compete(models, array, goal, budgets, report)
+    if cycles and budget.luts and not goal.reached(finalists.best().cycles):
         # A search for speed alone may find what one for the least area has missed.
-        fastest = _choose(models, array, replace(goal, cycles=None), budgets, report)
-        chosen = min(chosen, fastest, key=lambda x: max(x.cycles))
+        finalists.found += _compete(
+            models, array, replace(goal, cycles=None), budgets, report
+        ).found
+    chosen = finalists.best()
     if cycles and not goal.reached(chosen.cycles):
         raise TooSlow(max(chosen.cycles), cycles)
+    if progress:
+        smaller = finalists.smaller(chosen, _ALTERNATIVE_SHARES)
+        progress(Progress(_STEPS, _STEPS, tuple(map(_alternative, smaller))))
     return chosen.fitted.design
 
 
 @collecting_rarely()
-def _choose(
+def _compete(
     models: Sequence[Model],
     array: Array | None,
     goal: Goal,
     budgets: list[Budget],
     report: Callable[[Progress], None],
-) -> Finalist:
-    """Choose a design.
+) -> Finalists:
+    """Search the shapes, and plan the best of them.
 
     `budgets` has one without a backing store first, if the models might do without it.
     """
     estimators = [Estimator(models, x, goal.latency) for x in budgets]
-    total = search.EXPANSIONS + MOST_FITTINGS
 
     def score(estimate: Estimate) -> float:
         return goal.score(estimate.cycles, estimate.area)
@@ -110,18 +116,19 @@ def _choose(
         )
 
     space = search.Space(models, estimators[0], array)
-    tried = search.explore(space, estimator, score, lambda done: report(Progress(done, total)))
-    finalists = Finalists(tried, goal, lambda estimate: _fit(estimate, estimators))
-    for done in range(search.EXPANSIONS, total):
-        report(Progress(done, total))
-        if not finalists.try_another():
+    finalists = Finalists(goal, lambda estimate: _fit(estimate, estimators))
+    for share in LEAST_SHARES[:1] if goal.budget.backing else LEAST_SHARES:
+        estimators[0].least_share = share
+        finalists.consider(
+            search.explore(space, estimator, score, lambda done: report(Progress(done, _STEPS)))
+        )
+        for done in range(search.EXPANSIONS, _STEPS):
+            report(Progress(done, _STEPS))
+            if not finalists.try_another():
+                break
+        if not finalists.misled:
             break
-    chosen = finalists.best()
-    # A smaller shape that seems quicker than the choice has an estimate that is wrong.
-    slower = (x for x in tried if max(x.cycles) > max(chosen.cycles))
-    allowed = [x for x in slower if goal.budget.overshoot(x.area) <= 1]
-    report(Progress(total, total, _alternatives(allowed, chosen.fitted.area.luts)))
-    return chosen
+    return finalists
 
 
 def _fit(estimate: Estimate, estimators: list[Estimator]) -> Fitted:
@@ -133,16 +140,9 @@ def _fit(estimate: Estimate, estimators: list[Estimator]) -> Fitted:
     return fit(shape, last.jobs(shape), last.budget)
 
 
-def _alternatives(estimates: Sequence[Estimate], luts: int) -> tuple[Alternative, ...]:
-    """Return the fastest shape within each of some shares of the chosen design's LUTs."""
-    points = {}
-    for step in range(1, _ALTERNATIVES + 1):
-        within = [x for x in estimates if x.area.luts <= luts * 0.75**step]
-        if best := min(within, key=lambda x: max(x.cycles), default=None):
-            points[best.shape] = Alternative(
-                str(best.shape.array), best.area.luts, best.area.multipliers, max(best.cycles)
-            )
-    return tuple(points.values())
+def _alternative(finalist: Finalist) -> Alternative:
+    design, _, used = finalist.fitted
+    return Alternative(str(design.array), used.luts, used.multipliers, max(finalist.cycles))
 
 
 def _weight_kib(models: Sequence[Model]) -> float:

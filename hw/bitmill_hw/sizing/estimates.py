@@ -28,6 +28,9 @@ from bitmill_hw.units.transfer import Transfers
 Words = Counter[Memory]
 
 LEAST_PROGRAM_WORDS = 64
+LEAST_SHARES = 0.25, 0.5, 1
+"""Without a backing store, the share of its tensors that a model is taken to need at once. The
+first is usual. The others are for a model whose plans show that it needs more."""
 _BEATS_A_STEP = 14
 _RING_LUTS = 30
 _EXPOSED = 0.15
@@ -262,12 +265,12 @@ class _Load(NamedTuple):
         program = max(LEAST_PROGRAM_WORDS, _BEATS_A_STEP * (len(self.job.work) + 6))
         return sum((core.tables for core in self.cores), Words({Memory.PROGRAM: program}))
 
-    def least(self, backed: bool) -> Words:
+    def least(self, backed: bool, share: float) -> Words:
         if backed:
             turns = reduce(or_, (core.least for core in self.cores))
             return turns + self.tensors.least + Words({Memory.PROGRAM: LEAST_PROGRAM_WORDS})
         # Some tensor must be whole wherever the bands end.
-        between = Words({memory: words // 4 for memory, words in self.tensors.whole.items()})
+        between = Words({x: int(words * share) for x, words in self.tensors.whole.items()})
         return self.tables + (self.tensors.least | between)
 
 
@@ -293,6 +296,7 @@ class Estimator:
     def __init__(self, models: Sequence[Model], budget: Budget, latency: bool) -> None:
         self.workloads = [_Workload(model, budget) for model in models]
         self.budget, self._latency = budget, latency
+        self.least_share = LEAST_SHARES[0]
 
     def jobs(self, shape: Shape) -> list[Job]:
         return [workload.job(shape) for workload in self.workloads]
@@ -301,7 +305,8 @@ class Estimator:
         budget = self.budget
         loads = [_Load(x.job(shape), x.cores(shape), x.tensors(shape)) for x in self.workloads]
         wish = reduce(or_, (load.tables + load.tensors.whole for load in loads))
-        least = reduce(or_, (load.least(budget.backing is not None) for load in loads))
+        backed = budget.backing is not None
+        least = reduce(or_, (load.least(backed, self.least_share) for load in loads))
         needs = [core.needs for load in loads for core in load.cores]
         needs += [{"transfers": load.tensors.formats} for load in loads]
         # Only the widths of addresses follow from these depths.

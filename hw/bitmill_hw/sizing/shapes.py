@@ -45,6 +45,11 @@ class Shape(NamedTuple):
         return self.rows, self.channels
 
     @property
+    def kind(self) -> tuple[int, int, float]:
+        """Shapes of one kind lay a model's tensors out alike."""
+        return self.rows, self.channels, self.byte_limit
+
+    @property
     def weight_word(self) -> int:
         """The bits that the bit array reads in a cycle."""
         return self.columns * self.groups * self.group_lanes

@@ -33,7 +33,9 @@ from bitmill_hw.sizing.estimates import (
 from bitmill_hw.sizing.shapes import Shape, draft, equipped, every_format, task_needs, widest
 from bitmill_hw.units.transfer import Transfers
 
-_ATTEMPTS = 4
+_ATTEMPTS = 6
+_BEYOND_TRIMMING = 2
+"""A design that is so far over the budget is refused before the work of compiling for it."""
 _TALL = 16
 """A tensor of more rows than this is likely to be cut into bands."""
 
@@ -136,6 +138,9 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
         design = equipped(shape, budget, needs, **fields)
         if refusal := budget.refusal(shape.array, memories.area):
             raise _refusal(design, budget, memories, jobs, refusal.reason)
+        refusal = budget.refusal(shape.array, area.estimate(design))
+        if refusal and refusal.overshoot > _BEYOND_TRIMMING:
+            raise refusal
         try:
             programs = [compile_job(job, design) for job in jobs]
             break
