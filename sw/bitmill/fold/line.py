@@ -100,27 +100,26 @@ class Line:
         """
         line = self._then(Linear.of(1 / scale))
         assert line is not None
-        bounds = line._shared_bounds(encoding, start, end)
-        if bounds is None:
-            floor, ceiling = np.isfinite(line.low), np.isfinite(line.high)
+        low, high, suffice = line._shared_bounds(encoding, start, end)
+        if not suffice:
+            floor, ceiling = np.rint(line.low) > low, np.rint(line.high) < high
             if line.bent or (floor & ceiling).any():
                 return None
             # A bound that differs between channels, as after ReLU and batch norm, becomes a knee.
             level = np.where(floor, line.low, np.where(ceiling, line.high, line.level))
-            line = line._bend(level, 1.0 - floor, 1.0 - ceiling)
+            line = line._bend(level, np.where(floor, 0.0, 1.0), np.where(ceiling, 0.0, 1.0))
             line = replace(line, low=level - np.inf, high=level + np.inf)._within(start, end)
-            bounds = encoding.low, encoding.high
         error = np.abs((line.knee - np.rint(line.knee)) * (line.right - line.left) / 2) * scale
         if error.max() > slack:
             return None
-        return line._fixed_point(encoding, *bounds, start, end)
+        return line._fixed_point(encoding, low, high, start, end)
 
-    def _shared_bounds(self, encoding: Encoding, start: int, end: int) -> tuple[int, int] | None:
-        """Return the one pair of bounds that clips every channel as its own pair does."""
+    def _shared_bounds(self, encoding: Encoding, start: int, end: int) -> tuple[int, int, bool]:
+        """Return the bounds of all channels, and whether they clip each as its own pair does."""
         values = np.hstack([self.at(start), self.at(self.knee.clip(start, end)), self.at(end)])
         wanted = np.rint(values.clip(self.low, self.high).clip(encoding.low, encoding.high))
         low, high = int(wanted.min()), int(wanted.max())
-        return (low, high) if np.array_equal(np.rint(values).clip(low, high), wanted) else None
+        return low, high, np.array_equal(np.rint(values).clip(low, high), wanted)
 
     def _fixed_point(self, encoding: Encoding, low: int, high: int, start: int, end: int) -> Affine:
         left, right = self.left, self.right
@@ -132,7 +131,9 @@ class Line:
         ends = np.hstack([self.at(start), level, self.at(end)])
         stuck = (ends.min(axis=1) >= high)[:, None] | (ends.max(axis=1) <= low)[:, None]
         level = np.where(stuck, level.clip(low, high), level)
-        left, right = left * ~stuck, right * ~stuck
+        # A slope that crosses the whole range in one step need be no steeper.
+        steepest = np.where(stuck, 0, np.where(level == level.clip(low, high), high - low, np.inf))
+        left, right = (x.clip(-steepest, steepest) for x in (left, right))
 
         def reach(slope: Column, room: Column) -> Column:
             """Return how far x goes from the anchor before it ends or the output saturates."""

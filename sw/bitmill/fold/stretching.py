@@ -16,12 +16,17 @@ _WORST_ERROR = 1 / 256
 """Of the result's range: what rounding the gentlest slope may cost."""
 _STEEPEST = 1 / 512
 """Of the result's range: the slope that stretching brings a channel down to."""
+_FINE_SHIFT, _SMALL_SUMS = 7, 4096
+"""Such sums err by a code only where they are unusually large. A further layer for that would
+give a retrained network other layers, which its design may have no unit for."""
 
 
 def stretch(store: Store, value: Value, op: Affine) -> Value | None:
     """Return, if `op` needs it, the value with its steep channels' integers multiplied by whole
     factors.
     """
+    if op.encoding.narrow and op.shift >= _FINE_SHIFT and np.ptp(value.bounds) <= _SMALL_SUMS:
+        return None
     slopes = np.abs([op.positive, op.negative], dtype=float).max(axis=0) / 2**op.shift
     span = op.high - op.low + 1
     reach = min(max(map(abs, value.bounds)), WIDE.high, span / max(slopes.min(), 1e-9))

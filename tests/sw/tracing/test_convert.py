@@ -197,6 +197,14 @@ def test_a_knee_between_two_small_sums_is_not_rounded():
     assert difference(settle(net, x), x)[1] < 2e-3
 
 
+def test_a_relu_a_norm_and_a_rounding_to_eight_bits_are_one_affine():
+    torch.manual_seed(0)
+    x = torch.rand(32, 1, 28, 28)
+    model, error = difference(settle(zoo.build("lenet5", "tbn"), x), x)
+    assert [layer.name for layer in model.layers[-2:]] == ["dense1.layer", "scores"]
+    assert error < 0.02
+
+
 def test_input_dependent_delta():
     def ternary():
         return bnn.TernaryInput(delta="sample")
