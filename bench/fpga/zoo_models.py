@@ -6,7 +6,7 @@ import bitmill
 from bitmill.support import files
 
 _CALIBRATION = 8
-_SETTINGS = {"tbn": {"delta": "sample"}, "dorefa": {"bits": (4, 4)}}
+_SETTINGS = {"tbn": {"delta": "sample"}}
 
 
 def images(data, shape, count):
@@ -32,7 +32,7 @@ def calibration(data, shape):
 def model(data, architecture, method, shape=None, classes=None, width=None):
     """Untrained weights, with batch norm calibrated on real images.
 
-    TBN has the paper's Δ, and DoReFa is W4A4.
+    TBN has the paper's Δ. "lsq+dorefa" is LSQ's network with DoReFa's odd 4-bit weights.
     """
     path = files.cache_folder("bench") / f"{architecture}-{method}-{shape}-{classes}-{width}.bml"
     if not path.exists():
@@ -43,7 +43,12 @@ def model(data, architecture, method, shape=None, classes=None, width=None):
         settings = dict(_SETTINGS.get(method, {}))
         settings |= {"width": width} if width else {}
         classes = classes or (1000 if shape[1] > 64 else 10)
+        method, _, weights = method.partition("+")
         net = bitmill.zoo.build(architecture, method, classes=classes, shape=shape, **settings)
+        for layer in net.modules():
+            quantizer = getattr(layer, "weight_quantizer", None)
+            if weights and quantizer and quantizer.encoding.bits == 4:
+                layer.weight_quantizer = bitmill.nn.DoReFaWeights(4)
         x = calibration(data, shape)
         torch.optim.swa_utils.update_bn([x], net)
         bitmill.convert(net, x, preprocessing=bitmill.Preprocessing()).save(path)
