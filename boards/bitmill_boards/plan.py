@@ -23,6 +23,8 @@ from bitmill_hw.older import OlderDesign
 
 _ALTERNATIVES = "icebreaker", "tang-primer-20k", "ulx3s-85f", "pynq-z2"
 """Common boards, from small to large, that a refusal may suggest."""
+_MODEST_ARRAY = Array(rows=1, columns=8, lanes=16)
+"""It shows that a board would do, more quickly than a search for that board's best."""
 _XILINX_BLOCK_FILL = 0.95
 """Vivado may map a memory onto more blocks than the model does."""
 
@@ -68,13 +70,13 @@ def size_for(
     would do.
     """
 
-    def sized(board: Board) -> Design:
+    def sized(board: Board, array: Array | None) -> Design:
         cycles = None if fps is None else cycles_a_frame(board.clock_mhz, fps)
         room = budget(board, luts, shell)
         return choose_design(models, array, room, older, cycles=cycles, **goal)
 
     try:
-        return sized(board)
+        return sized(board, array)
     except TooSlow as refusal:
         rate = board.clock_mhz * 1e6 / refusal.cycles
         reason = f"the fastest design reaches {rate:,.1f} frames/s, of the {fps:,g} asked for"
@@ -91,7 +93,7 @@ def size_for(
         advice = "Try a lower --fps, or leave it out to get the fastest design."
     for other in _roomier(board):
         with suppress(BitmillError):
-            sized(other)
+            sized(other, array or (None if fps or older else _MODEST_ARRAY))
             advice = f"It fits on --board {other.name}."
             break
     raise BitmillError(f"this does not fit on board '{board.name}': {reason}.\n{advice}")

@@ -66,7 +66,9 @@ class Budget:
             return None
         share, name, need, have = max(self._needs(used))
         return OverBudget(
-            f"array {array} needs about {need:,.0f} {name}, and the budget is {have:,.0f}", share
+            f"array {array} needs about {round(need, 1):,.10g} {name}, and the budget is "
+            f"{round(have, 1):,.10g}",
+            share,
         )
 
 
@@ -77,8 +79,8 @@ class OverBudget(BitmillError):
     def __init__(self, reason: str, overshoot: float = math.inf) -> None:
         self.reason, self.overshoot = reason, overshoot
         super().__init__(
-            f"{reason}.\nRaise --luts or --memory-kib, add --external-memory, or choose a "
-            "smaller --array."
+            f"{reason}.\nFor logic, raise --luts, or give no --array. For memory, raise "
+            "--memory-kib, or add --external-memory."
         )
 
 

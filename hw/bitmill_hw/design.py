@@ -39,7 +39,7 @@ _AGAIN = "Make the design again with `bitmill generate`."
 
 def carry_over_advice(folder: str | Path) -> str:
     command = shlex.join(["bitmill", "generate", "--from", str(folder), "-o", "NEW"])
-    return f"Carry it over, with --for MODEL for each model that it must run: {command}"
+    return f"Carry it over, with --for MODEL for each model that it must run at speed: {command}"
 
 
 def read_stored(folder: str | Path, kinds: Mapping[int, type[Record]]) -> tuple[Any, Any]:
@@ -121,6 +121,24 @@ class Design(Frame):
     @property
     def cores(self) -> tuple[Core, ...]:
         return tuple(x for x in (self.bit_core, self.byte_core, self.vector_core) if x)
+
+    @property
+    def core_sizes(self) -> dict[str, str]:
+        """The size of each compute unit that is present, by its title."""
+        sizes = {}
+        if self.bit_core:
+            sizes[self.bit_core.title] = str(self.array)
+        if byte := self.byte_core:
+            sizes[byte.title] = f"{self.rows}x{byte.columns}x{byte.lanes}"
+        if self.vector_core:
+            sizes[self.vector_core.title] = f"{self.rows}x{self.channels}"
+        return sizes
+
+    @property
+    def label(self) -> str:
+        """Names the design in a report, by its main compute unit."""
+        title, size = next(iter(self.core_sizes.items()))
+        return f"{'Array' if self.bit_core else title.capitalize()} {size}"
 
     @property
     def verilog_file(self) -> str:

@@ -105,6 +105,8 @@ class Forecast:
     """What `simulate` would count, in a run long enough for its first batch not to matter."""
 
     array: str
+    label: str
+    """The main compute unit, and its size."""
     batch: int
     cycles_per_frame: float
     latency_cycles: int
@@ -115,8 +117,15 @@ class Forecast:
 def forecast(model: Model, folder: str | Path) -> Forecast:
     """Return a model's cycles on the design in a folder from `generate`."""
     program = compile_for_folder(model, Design.load(folder), folder)
-    array, layers = program.design.array, predict(model, program)
-    return Forecast(str(array), program.batch, program.frame_cycles, latency(program), layers)
+    design, layers = program.design, predict(model, program)
+    return Forecast(
+        str(design.array),
+        design.label,
+        program.batch,
+        program.frame_cycles,
+        latency(program),
+        layers,
+    )
 
 
 @dataclass(frozen=True)

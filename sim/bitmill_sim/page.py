@@ -39,7 +39,7 @@ def write_page(report: Report, title: str, path: str | Path) -> None:
 <title>{escape(title)}: simulation</title>
 <style>{style}</style>
 <h1>{escape(title)}</h1>
-<p>{verdict} Design {design.hash:08x}, array {design.array}.
+<p>{verdict} Design {design.hash:08x}. {design.label}.
 Simulated: {report.cycles_per_frame:,.0f} cycles a frame,
 {report.latency_cycles:,} cycles of latency.
 {_mismatch(report.mismatch) if report.mismatch else ""}

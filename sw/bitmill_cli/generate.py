@@ -169,7 +169,7 @@ def generate(
 
     mhz = GENERIC_MHZ if clock is None else clock
     alternatives: list[Alternative] = []
-    with progress_bar("Sizing") as advance:
+    with progress_bar("Sizing", logged=True) as advance:
 
         def progress(report: "Progress") -> None:
             advance(report.done, report.total)

@@ -68,7 +68,7 @@ class Summary:
         print(f"Wrote {self.folder / design.verilog_file}: {_description(design)}.")
         print(
             f"Modelled on {design.family}: {used.luts:,}{limit} LUTs, {used.memory_kib:,.0f} KiB "
-            f"of block RAM, {used.multipliers} multipliers."
+            f"of block RAM, {_multipliers(used.multipliers)}."
         )
         for path, cycles in self.cycles.items():
             print(
@@ -78,10 +78,10 @@ class Summary:
             if path in self.link_rates:
                 print(f"  {self.link} allows {self.link_rates[path]:,.0f} frames/s.")
         if alternatives:
-            print("Smaller designs, roughly, which --luts or --fps can ask for:")
+            print("Smaller designs, which --luts or --fps can ask for:")
         for x in alternatives:
             rate = mhz * 1e6 / x.cycles_per_frame
-            print(f"  {x.luts:,} LUTs, {x.multipliers} multipliers: {rate:,.0f} frames/s")
+            print(f"  {x.luts:,} LUTs, {_multipliers(x.multipliers)}: {rate:,.0f} frames/s")
         for note in self.notes:
             print(note)
         folder = shlex.quote(str(self.folder))
@@ -137,12 +137,11 @@ def standalone(made: "StandaloneDesign", path: str, model: "Model") -> Summary:
     return summary
 
 
+def _multipliers(count: int) -> str:
+    return f"{count} multiplier{'s' * (count != 1)}"
+
+
 def _description(design: "Design") -> str:
-    cores = []
-    if design.bit_core:
-        cores.append(f"a {design.array} bit array (rows × columns × lanes)")
-    if byte := design.byte_core:
-        cores.append(f"a {design.rows}x{byte.columns}x{byte.lanes} byte array")
-    if design.vector_core:
-        cores.append(f"a {design.rows}x{design.channels} vector unit")
+    cores = [f"a {size} {title}" for title, size in design.core_sizes.items()]
+    cores[0] += " (rows × columns × lanes)" * bool(design.bit_core)
     return " and ".join(filter(None, [", ".join(cores[:-1]), cores[-1]]))

@@ -99,7 +99,7 @@ def _print_costs(costs: "Forecast") -> None:
     )
     print(f"\nLayer cycles are for a batch of {costs.batch}.")
     print(
-        f"Array {costs.array}, modelled: {costs.cycles_per_frame:,.0f} cycles a frame, "
+        f"{costs.label}, modelled: {costs.cycles_per_frame:,.0f} cycles a frame, "
         f"{costs.latency_cycles:,} cycles of latency."
     )
 

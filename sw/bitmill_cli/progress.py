@@ -1,16 +1,21 @@
-"""A progress bar on standard error, drawn only on a terminal."""
+"""Progress on standard error. Bars are drawn only on a terminal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function to call with the steps done and their total."""
+def progress_bar(title: str, logged: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Yield a function to call with the steps done and their total.
+
+    A `logged` job prints its title where no bar can be drawn.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
+    if logged and not console.is_terminal:
+        console.out(f"{title}…")
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal

@@ -33,7 +33,7 @@ def simulate(
         str | None, typer.Option(metavar="NAME", help="Run only this layer, from golden's input.")
     ] = None,
     waves: Annotated[
-        Path | None, typer.Option(metavar="FILE.vcd", help="Write a trace of every signal.")
+        Path | None, typer.Option(metavar="FILE.vcd", help="Write a trace of the named signals.")
     ] = None,
     page: Annotated[
         Path | None,
@@ -103,7 +103,7 @@ def _print_standalone(report: "StandaloneReport") -> None:
 
 
 def print_report(report: "Report") -> None:
-    array, batch = report.program.design.array, report.program.batch
+    label, batch = report.program.design.label, report.program.batch
     print_table(
         ("layer", "op", "shape", ">bits", ">cycles", ">use", "bottleneck", "match"),
         (
@@ -124,6 +124,6 @@ def print_report(report: "Report") -> None:
     if report.earlier_layers:
         print("This design cannot load that layer's input, so the earlier layers ran too.")
     print(
-        f"Array {array}, simulated: {report.cycles_per_frame:,.0f} cycles a frame, "
+        f"{label}, simulated: {report.cycles_per_frame:,.0f} cycles a frame, "
         f"{report.latency_cycles:,} cycles of latency."
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bitmill import convert, zoo
+from bitmill import convert, load, zoo
 from bitmill.model import BIPOLAR, TERNARY, WIDE, SumPool, unsigned
 from bitmill_hw.area import estimate
 from bitmill_hw.budget import Budget, OverBudget, external_memory
@@ -15,6 +15,8 @@ from bitmill_hw.sizing import size_design
 from support import designs, random_models
 from support.designs import chain
 from support.random_models import Builder
+
+_LENET = Array.parse("3x32x32")
 
 
 def test_a_design_holds_any_retraining_of_its_model():
@@ -101,6 +103,21 @@ def test_a_global_pool_of_wide_values_needs_only_a_few_rows_on_chip():
     builder.layer(SumPool(kernel=(96, 96), stride=(1, 1)))
     design = size_design([builder.model()], designs.LEAN_ARRAY, Budget(memory_kib=64))
     assert estimate(design).memory_kib <= 64  # The map takes 288 KiB.
+
+
+def test_the_next_first_layer_overlaps_the_step_that_reads_its_result():
+    program = compile_model(lenet := load("pretrained:lenet5-tbn"), size_design([lenet], _LENET))
+    reads = [x for x, _ in program.issued if x.layer == "conv2.layer"]
+    assert program.plan.head and len(reads) > 1
+
+
+def test_the_smaller_designs_that_are_listed_can_be_had():
+    model, reports = chain(shape=(1, 20, 20))[0], []
+    size_design([model], budget=Budget(luts=12000), progress=reports.append)
+    for point in reports[-1].alternatives[:1]:
+        design = size_design([model], budget=Budget(luts=12000), cycles=point.cycles_per_frame)
+        assert estimate(design).luts <= 1.1 * point.luts
+    assert len(reports[-1].alternatives) > 1
 
 
 def test_a_design_for_no_model_takes_every_op():

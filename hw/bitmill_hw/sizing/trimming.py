@@ -80,14 +80,28 @@ def _words(jobs: Sequence[Job], roomy: Design) -> tuple[Words, Words]:
     return least, wish
 
 
-def _refusal(
-    design: Design, budget: Budget, memories: Allotment, jobs: Sequence[Job], cause: str
-) -> OverBudget:
-    """Says how much each kind of memory takes, and which layer needs most."""
+def _on_chip(design: Design, memories: Allotment) -> Counter[str]:
+    """Return the KiB of each memory."""
     kinds = Counter[str]()
     for memory, rams in isa.machine(design).rams.items():
         held = -(-sum(ram.depth * ram.bits for ram in rams) // 8192)
         kinds[limits.MEMORY_NAMES[memory]] = round(memories.areas[memory].memory_kib) or held
+    return kinds
+
+
+def _backed(design: Design, tasks: Sequence[Task]) -> Counter[str]:
+    """Return the KiB that each memory's tables take in the backing store."""
+    beats = isa.machine(design).word_beats
+    return Counter(
+        {
+            f"tables for the {limits.MEMORY_NAMES[x]}": words * beats[x] * design.bus_bits // 8192
+            for x, words in total_words(whole_tables([Task(x.step, design) for x in tasks])).items()
+        }
+    )
+
+
+def _refusal(design: Design, kinds: Counter[str], jobs: Sequence[Job], cause: str) -> OverBudget:
+    """Says how much each kind of memory takes, and which layer needs most."""
     shares = ", ".join(f"{kib:,.0f} KiB of {name}" for name, kib in kinds.most_common(4) if kib)
 
     def bits(task: Task) -> int:
@@ -136,9 +150,9 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
             "in_luts": tuple(memory.key for memory in Memory if memory in memories.in_luts),
         }
         design = equipped(shape, budget, needs, **fields)
-        if refusal := budget.refusal(shape.array, memories.area):
-            raise _refusal(design, budget, memories, jobs, refusal.reason)
         refusal = budget.refusal(shape.array, area.estimate(design))
+        if refusal and budget.overshoot(memories.area) > 1:
+            raise _refusal(design, _on_chip(design, memories), jobs, refusal.reason)
         if refusal and refusal.overshoot > _BEYOND_TRIMMING:
             raise refusal
         try:
@@ -146,13 +160,10 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
             break
         except DoesNotFit as error:
             if error.memory is None or error.memory == Memory.BACKING or attempt == _ATTEMPTS - 1:
-                raise _refusal(
-                    design,
-                    budget,
-                    memories,
-                    jobs,
-                    error.reason(f"array {shape.array} in this budget")[:-1],
-                ) from None
+                backed = error.memory == Memory.BACKING
+                kinds = _backed(design, tasks) if backed else _on_chip(design, memories)
+                cause = error.reason(f"array {shape.array} in this budget")[:-1]
+                raise _refusal(design, kinds, jobs, cause) from None
             if error.memory == Memory.PROGRAM:
                 wish[Memory.PROGRAM] = -(-error.words // block) * block
             least[error.memory] = max(error.words, least[error.memory] + 1)
