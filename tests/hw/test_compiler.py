@@ -118,3 +118,16 @@ def test_the_verilog_is_the_same_everywhere_and_names_no_folder(tmp_path):
 def test_an_engine_whose_tiles_are_far_longer_costs_the_other_little():
     quick, slow = collisions.Pace(period=1, slots=1), collisions.Pace(period=480, slots=5)
     assert collisions.speeds(quick, slow) == pytest.approx((475 / 480, 1), abs=0.02)
+
+
+def test_a_short_backing_store_gives_up_the_overlap_of_loads_by_degrees():
+    builder = Builder(0, (32, 6, 6), unsigned(4))
+    builder.layer(builder.conv(32, (3, 3), signed(4), groups=32), quantize=unsigned(2))
+    builder.layer(builder.conv(64, (1, 1), signed(8)), quantize=unsigned(2))
+    depths = {"byte_weights": 128, "vector_weights": 128}
+    design, cycles = altered(designs.INTERNAL, bit_core=None, depths=depths), []
+    for _ in range(3):
+        program = compile_model(builder.model(), design)
+        cycles.append(program.frame_cycles)
+        design = altered(design, backing={"words": program.addresses[-1] - 1})
+    assert cycles[0] < cycles[1] < cycles[2]

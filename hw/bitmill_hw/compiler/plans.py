@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -122,10 +122,11 @@ def _is_plain(plan: Plan) -> bool:
 
 class Planner:
     def __init__(
-        self, job: Job, tasks: Mapping[Step, Task], design: Design, chunks: int = 2
-    ) -> None:
-        """A memory in which tables take turns is to hold that many `chunks` of them."""
-        self._design, self._tasks, self._chunks = design, tasks, chunks
+        self, job: Job, tasks: Mapping[Step, Task], design: Design,
+        halved: Collection[Memory] = tuple(Memory),
+    ) -> None:  # fmt: skip
+        """Where tables take turns in a memory, a chunk of them fills it, or half if `halved`."""
+        self._design, self._tasks, self._halved = design, tasks, halved
         self._stager = Stager(job, tasks, design)
         self._allocation = cache(self._pin)
         self._depths = {memory: design.depth(memory) for memory in TENSOR_MEMORIES}
@@ -184,7 +185,7 @@ class Planner:
 
     def _pin(self, count: int) -> Allocation:
         tasks = list(self._tasks.values())
-        return Allocation(self._design, tasks, tasks[:count], self._chunks)
+        return Allocation(self._design, tasks, tasks[:count], self._halved)
 
     def _is_short(self, error: DoesNotFit) -> bool:
         return error.memory is not None and error.words > self._design.depth(error.memory)

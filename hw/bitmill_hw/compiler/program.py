@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
 
@@ -184,7 +185,13 @@ def compile_job(job: Job, design: Design) -> Program:
         if refusal.memory != Memory.BACKING:
             raise
     # Larger chunks of tables hide less of their loading, but make a shorter program.
-    return _quickest(job, Planner(job, tasks, design, chunks=1).plans())
+    shortest = _quickest(job, Planner(job, tasks, design, halved=()).plans())
+    allocation = shortest.plan.allocation
+    if allocation.backed:
+        with suppress(DoesNotFit):
+            between = _quickest(job, Planner(job, tasks, design, [allocation.busiest()]).plans())
+            return min(shortest, between, key=lambda program: program.frame_cycles)
+    return shortest
 
 
 def _quickest(job: Job, plans: Sequence[Plan]) -> Program:

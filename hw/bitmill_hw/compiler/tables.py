@@ -36,9 +36,10 @@ class Allocation:
     tiles at a time, apart from those of the `pinned` tasks."""
 
     def __init__(
-        self, design: Design, tasks: Sequence[Task], pinned: Collection[Task], at_once: int
-    ) -> None:
-        self._at_once = at_once
+        self, design: Design, tasks: Sequence[Task], pinned: Collection[Task],
+        halved: Collection[Memory],
+    ) -> None:  # fmt: skip
+        self._halved = halved
         self.design, self._beats = design, isa.machine(design).word_beats
         whole = whole_tables(tasks)
         self.streamed = {x for x, words in total_words(whole).items() if words > design.depth(x)}
@@ -106,10 +107,7 @@ class Allocation:
                 )
 
     def _cut(self, task: Task) -> list[range]:
-        """Return chunks of which some fit at once.
-
-        With two, one loads while the other is in use.
-        """
+        """Return chunks that fit. A halved memory holds two: one loads while one is in use."""
         tiles = size = task.kernel.tiles
         for piece in task.pieces if self.streamed else ():
             for table in task.tables(piece, range(1)):
@@ -120,9 +118,19 @@ class Allocation:
                     )
             for memory, words in task.tile_words(piece).items():
                 if memory in self.room and memory not in self._uncut(task):
-                    size = min(size, max(1, self.room[memory] // self._at_once // words))
+                    room = self.room[memory] // (2 if memory in self._halved else 1)
+                    size = min(size, max(1, room // words))
         size = -(-tiles // -(-tiles // size))
         return [range(start, min(start + size, tiles)) for start in range(0, tiles, size)]
+
+    def busiest(self) -> Memory:
+        """Return the memory that spends longest on tables which do not fit in it whole."""
+
+        def beats(memory: Memory) -> int:
+            words = (x[memory] for x in self._words.values() if x[memory] > self.room[memory])
+            return sum(words) * self._beats[memory]
+
+        return max((memory for memory in Memory if memory in self.streamed), key=beats)
 
     def chunks(self, task: Task) -> list[range]:
         return self._chunks[task]
