@@ -61,7 +61,8 @@ TARGETS = {
     "resnet18-bireal@pynq-z2": Target(750_000, 0.04),
     "mobilenet@pynq-z2": Target(1_500_000),
     "cnv@pynq-z2": Target(score=6.4),
-    "cnv-w1a2@pynq-z2": Target(score=3.861),
+    # Within 3% of release 0.1's design, which took 7,609 cycles in 33,043 LUTs.
+    "cnv-w1a2@pynq-z2": Target(score=0.97 * 1e9 / 7_609 / 33_043),
     "lfc@pynq-z2": Target(score=151),
     "mobilenet-0.25@ulx3s-85f": Target(150_000),
     "resnet20-bireal@ulx3s-85f": Target(24_000),
@@ -104,9 +105,8 @@ def measure(data, case, part):
     design = plan.size_for(board, [model])
     seconds, program = time.process_time() - began, compile_model(model, design)
     batches = max(3, min(32, int(SIMULATED_CYCLES / program.frame_cycles / program.batch)))
-    images = zoo_models.images(
-        data, (1, 28, 28) if name == "lfc" else model.input.shape, batches * program.batch
-    )
+    shape = (1, 28, 28) if name == "lfc" else model.input.source_shape
+    images = zoo_models.images(data, shape, batches * program.batch)
     report = bitmill_sim.simulate(model, design, images)
     # What each batch after the first adds to a run.
     cycles = (report.cycles_per_frame * len(images) - report.latency_cycles) / (

@@ -38,18 +38,19 @@ def budget(board: Board, luts: int | None = None, shell: ShellOf = links.of) -> 
 
     `luts` limits the whole top level.
     """
-    memory = memories.of(board)
+    memory, fabric = memories.of(board), FABRICS[board.family]
     taken = shell(board).area() + memory.area()
     usable = int(board.block_rams * (_XILINX_BLOCK_FILL if board.family == "xc7" else 1))
     routable = int(board.luts * board.fill)
     return Budget(
         family=board.family,
         luts=max(1, min(routable, luts or board.luts) - taken.luts),
-        memory_kib=max(0, usable - taken.blocks) * FABRICS[board.family].block_bits / 8192,
+        memory_kib=max(0, usable - taken.blocks) * fabric.block_bits / 8192,
         multipliers=board.multipliers,
         bus_bits=board.bus_bits,
         backing=memory.backing(),
         routable=max(1, routable - taken.luts),
+        ram_luts=int(board.luts * fabric.ram_share) - taken.ram_luts,
     )
 
 

@@ -29,6 +29,8 @@ class Budget:
     """Otherwise the backing store is left out of a design that can do without it."""
     routable: int | None = None
     """The LUTs that leave room to route, where each multiplier's wires count as some."""
+    ram_luts: int | None = None
+    """The LUTs that may serve as RAM."""
 
     @property
     def blocks(self) -> float | None:
@@ -48,6 +50,7 @@ class Budget:
             ("KiB of block RAM", used.memory_kib, self.memory_kib),
             ("LUTs", used.luts, self.luts),
             ("LUTs' worth of wiring", wired, self.routable if wired > used.luts else None),
+            ("LUTs as RAM", used.ram_luts, self.ram_luts),
             ("multipliers", used.multipliers, self.multipliers),
         )
         return [

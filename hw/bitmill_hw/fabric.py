@@ -32,6 +32,8 @@ class Area:
     """Block RAMs. On Xilinx parts these are the 18-kbit halves."""
     memory_kib: float = 0
     """The capacity of those blocks."""
+    ram_luts: int = 0
+    """Those of the LUTs that serve as RAM."""
 
     def __add__(self, other: "Area") -> "Area":
         return Area(
@@ -39,6 +41,7 @@ class Area:
             self.multipliers + other.multipliers,
             self.blocks + other.blocks,
             self.memory_kib + other.memory_kib,
+            self.ram_luts + other.ram_luts,
         )
 
     def __mul__(self, copies: int) -> "Area":
@@ -105,6 +108,8 @@ class Fabric:
     """The LUTs that would crowd the router as much as one hard multiplier does."""
     gates_in_adders: bool = False
     """Whether the LUTs of a carry chain can also hold the gates before it."""
+    ram_share: float = 1
+    """The share of a part's LUTs that can serve as RAM, with room to place them."""
 
     @property
     def block_words(self) -> int:
@@ -165,7 +170,14 @@ FABRICS: dict[Family, Fabric] = {
     ),
     # A Gowin's LUT RAM takes a whole tile, flip-flops and all, and only one tile in four can.
     "gowin": Fabric(
-        Logic(1.2, 0.65, 1.05, 0), 1.2, 5.5, 16384, _BLOCK_18K, 18, bare_multipliers=True
+        Logic(1.2, 0.65, 1.05, 0),
+        1.2,
+        5.5,
+        16384,
+        _BLOCK_18K,
+        18,
+        bare_multipliers=True,
+        ram_share=0.29,
     ),
     "ice40": Fabric(Logic(1.33, 0.67, 1.11, 1.11), 1.0, 0, 4096, _BLOCK_4K, 16),
     "xc7": Fabric(
@@ -184,9 +196,9 @@ FABRICS: dict[Family, Fabric] = {
 @cache
 def ram_area(fabric: Fabric, ram: Ram) -> Area:
     banks = fabric.banks(ram)
-    blocks, luts = 0, fabric.choosing_luts(ram, len(banks))
+    blocks, luts, ram_luts = 0, fabric.choosing_luts(ram, len(banks)), 0
     for bank in banks:
         part = ram._replace(depth=len(bank.words))
         taken, more = (0, fabric.ram_luts(part)) if bank.in_luts else fabric.blocks(part)
-        blocks, luts = blocks + taken, luts + more
-    return Area(luts, 0, blocks, blocks * fabric.block_bits / 8192)
+        blocks, luts, ram_luts = blocks + taken, luts + more, ram_luts + more * bank.in_luts
+    return Area(luts, 0, blocks, blocks * fabric.block_bits / 8192, ram_luts)

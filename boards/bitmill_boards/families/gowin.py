@@ -15,7 +15,7 @@ _OUTPUT_DIVIDERS = 2, 4, 8, 16, 32, 48, 64, 80, 96, 112, 128
 
 class Gowin(Family):
     constraints_file, bitstream_file = "bitmill.cst", "bitmill.fs"
-    defaults: ClassVar = {"clock_mhz": 54, "fill": 0.45, "frame_bytes": 256}
+    defaults: ClassVar = {"clock_mhz": 54, "fill": 0.55, "frame_bytes": 256}
     resources: ClassVar = {
         "luts": "LUT4", "flip_flops": "DFF", "block_rams": "BSRAM", "multipliers": "MULT18X18",
     }  # fmt: skip

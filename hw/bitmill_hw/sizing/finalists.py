@@ -54,10 +54,11 @@ class Finalist(NamedTuple):
 def _foretells(planned: Shape, other: Shape) -> bool:
     """Return whether `other` will miss its estimate as `planned` did.
 
-    More groups only cost memory.
+    More groups only cost memory. A much larger byte array has less of its work to hide.
     """
     ours, theirs = ((x.slot, x.columns, x.groups * x.group_lanes) for x in (planned, other))
-    return ours == theirs and planned.groups <= other.groups
+    doubled = other.byte_columns * other.byte_lanes >= 2 * planned.byte_columns * planned.byte_lanes
+    return ours == theirs and planned.groups <= other.groups and not doubled
 
 
 def _spills_like(planned: Shape, other: Shape) -> bool:
