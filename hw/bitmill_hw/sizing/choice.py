@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from bitmill.model import Conv, Model
@@ -13,7 +14,7 @@ from bitmill_hw.compiler.collector import collecting_rarely
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Array
 from bitmill_hw.sizing import search
-from bitmill_hw.sizing.estimates import LEAST_SHARES, Estimate, Estimator
+from bitmill_hw.sizing.estimates import Estimate, Estimator
 from bitmill_hw.sizing.finalists import MOST_FITTINGS, Finalist, Finalists
 from bitmill_hw.sizing.general import general_purpose
 from bitmill_hw.sizing.goals import Goal
@@ -22,6 +23,8 @@ from bitmill_hw.sizing.trimming import Fitted, fit
 
 _ALTERNATIVE_SHARES = 0.85, 0.6, 0.4, 0.25
 """Of the chosen design's LUTs."""
+_SEARCHES = 4
+"""Without a backing store, each search knows more of the memory that the models' plans need."""
 _STEPS = search.EXPANSIONS + MOST_FITTINGS
 
 
@@ -117,8 +120,7 @@ def _compete(
 
     space = search.Space(models, estimators[0], array)
     finalists = Finalists(goal, lambda estimate: _fit(estimate, estimators))
-    for share in LEAST_SHARES[:1] if goal.budget.backing else LEAST_SHARES:
-        estimators[0].least_share = share
+    for _ in range(1 if goal.budget.backing else _SEARCHES):
         finalists.consider(
             search.explore(space, estimator, score, lambda done: report(Progress(done, _STEPS)))
         )
@@ -136,8 +138,8 @@ def _fit(estimate: Estimate, estimators: list[Estimator]) -> Fitted:
     shape, first, last = estimate.shape, estimators[0], estimators[-1]
     if estimate.budget != last.budget:
         with suppress(OverBudget):
-            return fit(shape, first.jobs(shape), first.budget)
-    return fit(shape, last.jobs(shape), last.budget)
+            return fit(shape, first.jobs(shape), first.budget, partial(first.learn, shape))
+    return fit(shape, last.jobs(shape), last.budget, partial(last.learn, shape))
 
 
 def _alternative(finalist: Finalist) -> Alternative:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import cache, reduce
 from operator import or_
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from bitmill.model import Model, Select
@@ -28,9 +29,9 @@ from bitmill_hw.units.transfer import Transfers
 Words = Counter[Memory]
 
 LEAST_PROGRAM_WORDS = 64
-LEAST_SHARES = 0.25, 0.5, 1
-"""Without a backing store, the share of its tensors that a model is taken to need at once. The
-first is usual. The others are for a model whose plans show that it needs more."""
+_LEAST_SHARE = 0.25
+"""Without a backing store, the share of its tensors that a model is taken to need at once, until
+plans show that it needs more."""
 _BEATS_A_STEP = 14
 _RING_LUTS = 30
 _EXPOSED = 0.15
@@ -265,12 +266,12 @@ class _Load(NamedTuple):
         program = max(LEAST_PROGRAM_WORDS, _BEATS_A_STEP * (len(self.job.work) + 6))
         return sum((core.tables for core in self.cores), Words({Memory.PROGRAM: program}))
 
-    def least(self, backed: bool, share: float) -> Words:
+    def least(self, backed: bool) -> Words:
         if backed:
             turns = reduce(or_, (core.least for core in self.cores))
             return turns + self.tensors.least + Words({Memory.PROGRAM: LEAST_PROGRAM_WORDS})
         # Some tensor must be whole wherever the bands end.
-        between = Words({x: int(words * share) for x, words in self.tensors.whole.items()})
+        between = Words({x: int(y * _LEAST_SHARE) for x, y in self.tensors.whole.items()})
         return self.tables + (self.tensors.least | between)
 
 
@@ -296,17 +297,34 @@ class Estimator:
     def __init__(self, models: Sequence[Model], budget: Budget, latency: bool) -> None:
         self.workloads = [_Workload(model, budget) for model in models]
         self.budget, self._latency = budget, latency
-        self.least_share = LEAST_SHARES[0]
+        self._shares: dict[Shape, dict[Memory, float]] = {}
 
     def jobs(self, shape: Shape) -> list[Job]:
         return [workload.job(shape) for workload in self.workloads]
+
+    def learn(self, shape: Shape, least: Words) -> None:
+        """Take note of the words that a real plan asked of each memory."""
+        whole = reduce(or_, (x.tensors(shape).whole for x in self.workloads))
+        self._shares[shape] = {x: min(1, least[x] / words) for x, words in whole.items()}
+
+    def _learnt(self, shape: Shape, wish: Words) -> Words:
+        """Return the words of tensors that the planned shapes which are most like this needed."""
+        like = [x for x in self._shares if x.byte_limit == shape.byte_limit]
+        like = [x for x in like if (x.slot, x.narrowest) == (shape.slot, shape.narrowest)] or like
+        shares = [self._shares[x] for x in like]
+        return Words(
+            {
+                memory: round(wish[memory] * median_high(x.get(memory, 0) for x in shares))
+                for memory in (shares[0] if shares else ())
+            }
+        )
 
     def __call__(self, shape: Shape) -> Estimate:
         budget = self.budget
         loads = [_Load(x.job(shape), x.cores(shape), x.tensors(shape)) for x in self.workloads]
         wish = reduce(or_, (load.tables + load.tensors.whole for load in loads))
         backed = budget.backing is not None
-        least = reduce(or_, (load.least(backed, self.least_share) for load in loads))
+        least = reduce(or_, (load.least(backed) for load in loads)) | self._learnt(shape, wish)
         needs = [core.needs for load in loads for core in load.cores]
         needs += [{"transfers": load.tensors.formats} for load in loads]
         # Only the widths of addresses follow from these depths.

@@ -1,7 +1,7 @@
 """Making a design of a shape: planning its models for real, and trimming it to what they use."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -117,8 +117,13 @@ def _refusal(design: Design, kinds: Counter[str], jobs: Sequence[Job], cause: st
     return OverBudget(f"{cause}. It has {shares}; layer '{largest.step.layer}' needs most")
 
 
-def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
-    """Raises `OverBudget` if the models cannot be made to fit."""
+def fit(
+    shape: Shape, jobs: Sequence[Job], budget: Budget, asked: Callable[[Words], None]
+) -> Fitted:
+    """Raises `OverBudget` if the models cannot be made to fit.
+
+    Whenever a plan needs more of a memory, `asked` is given the least words of each.
+    """
     needs: dict[str, Any] = {"transfers": every_format(shape.channels, budget.bus_bits)}
     roomy = draft(shape, budget)
     # A step's shifts depend on the low bits that other steps make its core keep.
@@ -168,6 +173,7 @@ def fit(shape: Shape, jobs: Sequence[Job], budget: Budget) -> Fitted:
                 wish[Memory.PROGRAM] = -(-error.words // block) * block
             least[error.memory] = max(error.words, least[error.memory] + 1)
             wish[error.memory] = max(wish[error.memory], least[error.memory])
+            asked(least)
 
     stages = [stage for x in programs for stage in (x.plan.head, *x.plan.body) if stage]
     rings = any(rows < held.tensor.height for stage in stages for held, rows in stage.rings.items())
