@@ -107,7 +107,7 @@ def measure(data, case, part):
     batches = max(3, min(32, int(SIMULATED_CYCLES / program.frame_cycles / program.batch)))
     shape = (1, 28, 28) if name == "lfc" else model.input.source_shape
     images = zoo_models.images(data, shape, batches * program.batch)
-    report = bitmill_sim.simulate(model, design, images)
+    report = bitmill_sim.simulate(model, design, images if len(shape) == 3 else images / 255)
     # What each batch after the first adds to a run.
     cycles = (report.cycles_per_frame * len(images) - report.latency_cycles) / (
         len(images) - program.batch
@@ -115,7 +115,7 @@ def measure(data, case, part):
     error = max(abs(x.modelled_cycles / x.cycles - 1) for x in report.layers if x.cycles)
     used, products = area.estimate(design), bitmill.summary.summarize(model).products / cycles
     print(
-        f"{case}: design {design.hash:08x}, array {design.array}, sized in {seconds:.0f} s; "
+        f"{case}: design {design.hash:08x}, {design.core_sizes}, sized in {seconds:.0f} s; "
         f"{report.mismatch or 'bit-exact'}; {cycles:,.0f} cycles a frame (modelled "
         f"{program.frame_cycles:,.0f}; worst layer off by {error:.1%}), latency "
         f"{report.latency_cycles:,}, {products:,.0f} products a cycle; modelled {used.luts:,} "

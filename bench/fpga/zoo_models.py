@@ -51,5 +51,6 @@ def model(data, architecture, method, shape=None, classes=None, width=None):
                 layer.weight_quantizer = bitmill.nn.DoReFaWeights(4)
         x = calibration(data, shape)
         torch.optim.swa_utils.update_bn([x], net)
-        bitmill.convert(net, x, preprocessing=bitmill.Preprocessing()).save(path)
+        pixels = bitmill.Preprocessing() if len(shape) == 3 else None
+        bitmill.convert(net, x, preprocessing=pixels).save(path)
     return bitmill.load(path)

@@ -146,6 +146,14 @@ def tall_and_narrow_pools():
     return builder.model(sums, builder.layer(source=wide, pool=window)), builder.x
 
 
+def small_global_pools():
+    """Each row of a design sums its own columns, in 16 bits or in two halves."""
+    builder, window = Builder(15, (3, 9, 7), signed(8)), {"kernel": (9, 7), "stride": (9, 7)}
+    narrow = builder.layer(SumPool(**window))
+    builder.layer(source=INPUT, affine=WIDE)
+    return builder.model(narrow, builder.layer(SumPool(**window))), builder.x
+
+
 def a_tensor_added_to_itself():
     builder = Builder(12, (3, 4, 5), signed(8))
     wide = builder.layer(affine=WIDE)
@@ -158,7 +166,7 @@ CORNERS = [
     one_pixel, mostly_padding, flattened_input, every_layer_an_output, unused_branch,
     strides_past_the_image, larger_than_the_memories, huge, one_line, depthwise_block,
     depthwise_with_its_own_padding, tall_average, tall_pools_of_wide_values,
-    tall_and_narrow_pools, a_tensor_added_to_itself,
+    tall_and_narrow_pools, small_global_pools, a_tensor_added_to_itself,
 ]  # fmt: skip
 
 

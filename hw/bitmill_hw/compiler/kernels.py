@@ -343,8 +343,8 @@ class VectorKernel(Kernel):
             values[: step.channels] = step.filters.values().reshape(step.channels, terms)
         elif step.minimum is not None:
             values[: step.channels] = step.minimum[:, None]
-        else:
-            values[:] = rows.weights or columns.weights or 0
+        elif step.combine == Combine.WEIGH:
+            values[:] = np.outer(*(x.weights or [1] * len(x.taps) for x in (rows, columns))).ravel()
         by_word = values.reshape(self.tiles, self.tile, terms).swapaxes(1, 2)
         return [bits_of(by_word, max(1, core.weight_bits)).reshape(self.tiles * terms, -1)]
 

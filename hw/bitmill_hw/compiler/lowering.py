@@ -168,14 +168,17 @@ class Lowering:
     def _sum_pool(self, source: Tensor, op: SumPool, kind: TensorType) -> Step:
         if not pools.is_tall(op):
             return self._windows(source, op, kind)
-        across, down = pools.split(op, source.type)
-        step = self._windows(source, across, across.result(source.type))
+        if self._choices.rows > 1 and pools.is_small_and_global(op, source.type):
+            first, second = pools.columns_first(op)
+        else:
+            first, second = pools.split(op, source.type)
+        step = self._windows(source, first, first.result(source.type))
         partial = Tensor(self._layer, step.sums)
         if partial.halves == 1:
-            return self._windows(self._emit([step], partial), down, kind)
-        steps, partial = pools.in_halves(step, across)
+            return self._windows(self._emit([step], partial), second, kind)
+        steps, partial = pools.in_halves(step, first)
         halves = self._emit(steps, partial)
-        return pools.joining_halves(self._windows(halves, down, kind), across)
+        return pools.joining_halves(self._windows(halves, second, kind), first)
 
     def _max_pool(self, source: Tensor, op: MaxPool) -> Step:
         if pools.is_tall(op):

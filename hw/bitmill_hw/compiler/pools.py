@@ -1,4 +1,4 @@
-"""Pools with tall windows. They go along the rows first, which then need not be on chip at once."""
+"""Pools with tall windows, as two smaller ones whose rows need not all be on chip at once."""
 
 import math
 from dataclasses import replace
@@ -14,6 +14,8 @@ from bitmill_hw.units.core import Combine
 Pool = TypeVar("Pool", SumPool, MaxPool)
 
 _TALLEST_WINDOW = 8
+_SMALL_MAP = 1 << 14
+"""In elements."""
 _HALF = 16
 _WEIGHT = -128
 """The largest factor that the vector unit can apply."""
@@ -43,22 +45,34 @@ def split(op: Pool, source: TensorType) -> tuple[Pool, Pool]:
     return op.model_copy(update=across), op.model_copy(update=down)
 
 
-def _repeats(across: SumPool) -> int:
+def is_small_and_global(op: SumPool, source: TensorType) -> bool:
+    """Return whether the window is a whole map that is cheap to hold on chip."""
+    whole = op.kernel == source.shape[1:] and not any(op.padding)
+    return whole and op.kernel[0] <= 2 * _TALLEST_WINDOW and source.size <= _SMALL_MAP
+
+
+def columns_first(op: SumPool) -> tuple[SumPool, SumPool]:
+    """Split a global pool so that the design's rows share the work: each sums its own columns."""
+    height, width = op.kernel
+    return SumPool(kernel=(height, 1), stride=(1, 1)), SumPool(kernel=(1, width), stride=(1, 1))
+
+
+def _repeats(first: SumPool) -> int:
     """Return how many equal parts of the upper half of a band's sum there must be, for
     each to fit.
     """
-    return 1 << (ceil_div(math.prod(across.kernel) + 1, -_WEIGHT) - 1).bit_length()
+    return 1 << (ceil_div(math.prod(first.kernel) + 1, -_WEIGHT) - 1).bit_length()
 
 
-def in_halves(step: Step, across: SumPool) -> tuple[list[Step], Tensor]:
-    """Return steps for sums along rows that outgrow the 16 bits which a core reads, and their
+def in_halves(step: Step, first: SumPool) -> tuple[list[Step], Tensor]:
+    """Return steps for partial sums that outgrow the 16 bits which a core reads, and their
     result.
 
     Row 2y has each sum's lower half, signed. Row 2y + 1 has what is left, over `_WEIGHT` and the
     repeats.
     """
     (rows,), (channels, height, width) = step.rows, step.sums.shape
-    slope = (1 << _HALF) // _WEIGHT // _repeats(across)
+    slope = (1 << _HALF) // _WEIGHT // _repeats(first)
     offset, shift, slopes, bias = (np.full(channels, x) for x in (-WIDE.low, _HALF, slope, 0))
     upper = Affine.model_construct(
         offset=offset, pre_shift=shift, positive=slopes, negative=slopes, bias=bias, shift=0,
@@ -71,9 +85,9 @@ def in_halves(step: Step, across: SumPool) -> tuple[list[Step], Tensor]:
     return steps, Tensor(step.layer, TensorType.spanning((channels, 2 * height, width), WIDE))
 
 
-def joining_halves(step: Step, across: SumPool) -> Step:
-    """Return a step that sums down columns, made to read them from the result of `in_halves`."""
-    (rows,), repeats = step.rows, _repeats(across)
+def joining_halves(step: Step, first: SumPool) -> Step:
+    """Return a step that adds partial sums up, made to read them from the result of `in_halves`."""
+    (rows,), repeats = step.rows, _repeats(first)
     taps = tuple(2 * tap + half for tap in rows.taps for half in (0, *[1] * repeats))
     weights = (1, *[_WEIGHT] * repeats) * len(rows.taps)
     rows = rows._replace(origin=2 * rows.origin, stride=2 * rows.stride, taps=taps, weights=weights)
