@@ -170,14 +170,14 @@ FABRICS: dict[Family, Fabric] = {
     ),
     # A Gowin's LUT RAM takes a whole tile, flip-flops and all, and only one tile in four can.
     "gowin": Fabric(
-        Logic(1.2, 0.65, 1.05, 0),
+        Logic(1.54, 0.83, 1.34, 0),
         1.2,
-        5.5,
+        8,
         16384,
         _BLOCK_18K,
         18,
         bare_multipliers=True,
-        ram_share=0.29,
+        ram_share=0.2,
     ),
     "ice40": Fabric(Logic(1.33, 0.67, 1.11, 1.11), 1.0, 0, 4096, _BLOCK_4K, 16),
     "xc7": Fabric(

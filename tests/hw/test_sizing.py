@@ -124,3 +124,12 @@ def test_a_design_for_no_model_takes_every_op():
     design = size_design()
     for seed in range(6):
         assert compile_model(random_models.mixed_graph(seed, 12, 6)[0], design).cycles()
+
+
+def test_a_small_budget_is_not_refused_for_formats_that_the_model_leaves_out():
+    builder = Builder(0, (784, 1, 1), BIPOLAR)
+    builder.layer(builder.conv(64, (1, 1), BIPOLAR), quantize=BIPOLAR)
+    builder.layer(builder.conv(10, (1, 1), BIPOLAR))
+    model, budget = builder.model(), Budget(luts=3500, bus_bits=32)
+    chosen, picked = (size_design([model], x, budget) for x in (None, Array.parse("1x8x32")))
+    assert compile_model(model, chosen).frame_cycles <= compile_model(model, picked).frame_cycles

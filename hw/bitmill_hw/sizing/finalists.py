@@ -74,10 +74,11 @@ class Finalists:
         self._refusals: list[OverBudget] = []
         self._refused: Counter[Hashable] = Counter()
         self._failures = 0
+        self._tried: set[Shape] = set()
 
     def consider(self, estimates: Sequence[Estimate]) -> None:
         """Take the shapes that are tried next from these."""
-        budget = self._goal.budget
+        budget, estimates = self._goal.budget, [x for x in estimates if x.shape not in self._tried]
         allowed = [
             x
             for x in estimates
@@ -102,6 +103,7 @@ class Finalists:
     def _plan(self, estimate: Estimate) -> bool:
         """Return whether the shape fits."""
         self._queue.remove(estimate)
+        self._tried.add(estimate.shape)
         try:
             fitted = self._fit(estimate)
         except OverBudget as refusal:
