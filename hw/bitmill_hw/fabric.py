@@ -180,6 +180,7 @@ FABRICS: dict[Family, Fabric] = {
         ram_share=0.2,
     ),
     "ice40": Fabric(Logic(1.33, 0.67, 1.11, 1.11), 1.0, 0, 4096, _BLOCK_4K, 16),
+    # About one slice in three can hold RAM.
     "xc7": Fabric(
         Logic(1.0, 0.33, 0.68, 0.01),
         0.78,
@@ -189,6 +190,7 @@ FABRICS: dict[Family, Fabric] = {
         25,
         paired=True,
         gates_in_adders=True,
+        ram_share=0.33,
     ),
 }
 

@@ -25,6 +25,8 @@ _ALTERNATIVE_SHARES = 0.85, 0.6, 0.4, 0.25
 """Of the chosen design's LUTs."""
 _SEARCHES = 4
 """Without a backing store, each search knows more of the memory that the models' plans need."""
+_STRICTNESS = 50
+"""Once a search has found nothing that fits, the next cares for little else."""
 _STEPS = search.EXPANSIONS + MOST_FITTINGS
 
 
@@ -110,7 +112,8 @@ def _compete(
     estimators = [Estimator(models, x, goal.latency) for x in budgets]
 
     def score(estimate: Estimate) -> float:
-        return goal.score(estimate.cycles, estimate.area)
+        over = math.log(max(1, goal.budget.overshoot(estimate.area)))
+        return goal.score(estimate.cycles, estimate.area) + _STRICTNESS * over * strict
 
     def estimator(shape: Shape) -> Estimate:
         first = estimators[0](shape)
@@ -120,7 +123,8 @@ def _compete(
 
     space = search.Space(models, estimators[0], array)
     finalists = Finalists(goal, lambda estimate: _fit(estimate, estimators))
-    for _ in range(1 if goal.budget.backing else _SEARCHES):
+    strict = False
+    for _ in range(_SEARCHES):
         finalists.consider(
             search.explore(space, estimator, score, lambda done: report(Progress(done, _STEPS)))
         )
@@ -128,7 +132,9 @@ def _compete(
             report(Progress(done, _STEPS))
             if not finalists.try_another():
                 break
-        if not finalists.misled:
+        if not (finalists.found or strict):
+            strict = True
+        elif goal.budget.backing or not finalists.misled:
             break
     return finalists
 
