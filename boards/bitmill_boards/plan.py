@@ -90,6 +90,8 @@ def size_for(
             f"memory take {taken.luts:,}: {reason}.\nRaise --luts, or leave it out."
         )
     advice = "Try a smaller network, or --board generic --external-memory."
+    if array:
+        advice = "Leave --array out, to let the array be chosen."
     if fps:
         advice = "Try a lower --fps, or leave it out to get the fastest design."
     for other in _roomier(board):

@@ -15,6 +15,7 @@ from amaranth.lib import data
 from bitmill.support import files
 from bitmill_hw import isa
 from bitmill_hw.accelerator import Accelerator
+from bitmill_hw.collector import collecting_rarely
 from bitmill_hw.design import Design
 from bitmill_hw.lint import clean_verilog
 from bitmill_hw.naming import renamed
@@ -32,6 +33,7 @@ _CPP_WORD = r"""  // Some C++ compilers reserve this name, so Verilator would re
 """
 
 
+@collecting_rarely()
 def convert(component: Any, name: str) -> str:
     """Return Verilog for a component, with ports named as AXI tools expect: ``s_axi_awaddr``."""
     ports = [

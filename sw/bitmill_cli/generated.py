@@ -72,16 +72,16 @@ class Summary:
         )
         for path, cycles in self.cycles.items():
             print(
-                f"{path}: {cycles:,.0f} cycles a frame, or {mhz * 1e6 / cycles:,.0f} frames/s at "
+                f"{path}: {cycles:,.0f} cycles a frame, or {_rate(mhz * 1e6 / cycles)} at "
                 f"{mhz:g} MHz (modelled)."
             )
             if path in self.link_rates:
-                print(f"  {self.link} allows {self.link_rates[path]:,.0f} frames/s.")
+                print(f"  {self.link} allows {_rate(self.link_rates[path])}.")
         if alternatives:
             print("Smaller designs, which --luts or --fps can ask for:")
         for x in alternatives:
             rate = mhz * 1e6 / x.cycles_per_frame
-            print(f"  {x.luts:,} LUTs, {_multipliers(x.multipliers)}: {rate:,.0f} frames/s")
+            print(f"  {x.luts:,} LUTs, {_multipliers(x.multipliers)}: {_rate(rate)}")
         for note in self.notes:
             print(note)
         folder = shlex.quote(str(self.folder))
@@ -135,6 +135,10 @@ def standalone(made: "StandaloneDesign", path: str, model: "Model") -> Summary:
         summary.link = "The fastest pixel clock" if own.camera else "The UART"
         summary.link_rates = {path: 1 / target.shell.seconds_to_move(0, 0)}
     return summary
+
+
+def _rate(frames: float) -> str:
+    return f"{frames:{',.0f' if frames >= 10 else '.2g'}} frames/s"
 
 
 def _multipliers(count: int) -> str:

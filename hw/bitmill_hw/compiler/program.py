@@ -10,9 +10,9 @@ from itertools import accumulate
 from bitmill.model import Model
 from bitmill.support.arguments import checked
 from bitmill_hw import isa
+from bitmill_hw.collector import collecting_rarely
 from bitmill_hw.compiler import limits, schedule
 from bitmill_hw.compiler.choices import lowerings
-from bitmill_hw.compiler.collector import collecting_rarely
 from bitmill_hw.compiler.emission import Emission
 from bitmill_hw.compiler.excerpts import excerpts
 from bitmill_hw.compiler.instructions import Compute, Instruction, Transfer, encode

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from bitmill.model import Conv, Model
 from bitmill.support.arguments import checked
 from bitmill_hw.budget import DEFAULT_LUTS, DEFAULT_MEMORY_KIB, Budget, OverBudget, TooSlow
-from bitmill_hw.compiler.collector import collecting_rarely
+from bitmill_hw.collector import collecting_rarely
 from bitmill_hw.design import Design
 from bitmill_hw.frame import Array
 from bitmill_hw.sizing import search
@@ -92,7 +92,8 @@ def size_design(
     if cycles and not goal.reached(chosen.cycles):
         raise TooSlow(max(chosen.cycles), cycles)
     if progress:
-        smaller = finalists.smaller(chosen, _ALTERNATIVE_SHARES)
+        with collecting_rarely():
+            smaller = finalists.smaller(chosen, _ALTERNATIVE_SHARES)
         progress(Progress(_STEPS, _STEPS, tuple(map(_alternative, smaller))))
     return chosen.fitted.design
 

@@ -1,4 +1,4 @@
-"""Planning makes so many small objects that collecting them would take a third of its time."""
+"""Planning and elaboration make so many small objects that collecting them would be slow."""
 
 import gc
 from collections.abc import Iterator
