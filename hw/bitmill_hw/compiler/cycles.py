@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from bitmill.model import Ternarize
 from bitmill_hw import isa
@@ -167,6 +168,22 @@ def _speeds(first: _Running, second: _Running) -> tuple[float, float]:
     return 1, 1
 
 
+def _cost(machine: isa.Machine, instruction: Instruction) -> tuple[int, _Running]:
+    """Return an instruction's cycles and its demands, if it ran alone from cycle 0."""
+    work, total = duration(machine, instruction)
+    alone = _demands(instruction, machine.design.channels, work, _START + work)
+    if isinstance(instruction, TensorTransfer) and instruction.outward:
+        # A store goes on claiming its memory until its last read has happened.
+        alone.until += machine.notice(instruction.memory) + 1
+    if isinstance(instruction, Transfer):
+        alone.backing = instruction.beats * _pace(machine, instruction) / work
+    return total, alone
+
+
+_COSTS: WeakKeyDictionary[Instruction, tuple[int, _Running]] = WeakKeyDictionary()
+"""An instruction is made for one machine, and is played in many orders."""
+
+
 class Clock:
     """Follows the sequencer through a program. `now` is when it turns to the next instruction."""
 
@@ -176,7 +193,6 @@ class Clock:
         self.now = 0
         self.idle_at = dict.fromkeys(machine.instructions, 0)
         self._running: dict[Engine, _Running] = {}
-        self._durations: dict[Instruction, tuple[int, int]] = {}
         self.rewind()
 
     def rewind(self) -> None:
@@ -201,20 +217,12 @@ class Clock:
         self.now = self.earliest(engine, wait) + beats[engine] - 1 + _HAND_OVER + self._lag
         if skipped:
             return
-        if instruction not in self._durations:
-            self._durations[instruction] = duration(self._machine, instruction)
-        work, total = self._durations[instruction]
+        if instruction not in _COSTS:
+            _COSTS[instruction] = _cost(self._machine, instruction)
+        total, alone = _COSTS[instruction]
         self.idle_at[engine] = self.now + total
-        self._running[engine] = _demands(
-            instruction, self._machine.design.channels, work, self.now + _START + work
-        )
-        if isinstance(instruction, TensorTransfer) and instruction.outward:
-            # A store goes on claiming its memory until its last read has happened.
-            self._running[engine].until += self._machine.notice(instruction.memory) + 1
-        if isinstance(instruction, Transfer):
-            self._running[engine].backing = (
-                instruction.beats * _pace(self._machine, instruction) / work
-            )
+        self._running[engine] = _Running(**vars(alone))
+        self._running[engine].until += self.now
         for other, running in self._running.items():
             if other != engine and running.until > self.now:
                 self._share(*sorted((engine, other), key=_ORDER.index))

@@ -21,7 +21,7 @@ from bitmill_hw.sizing.goals import Goal
 from bitmill_hw.sizing.shapes import Shape
 from bitmill_hw.sizing.trimming import Fitted, fit
 
-_ALTERNATIVE_SHARES = 0.85, 0.6, 0.4, 0.25
+_ALTERNATIVE_SHARES = 0.7, 0.45, 0.25
 """Of the chosen design's LUTs."""
 _SEARCHES = 4
 """Without a backing store, each search knows more of the memory that the models' plans need."""

@@ -58,7 +58,7 @@ def allot(fabric: Fabric, demands: Mapping[Memory, Demand], blocks: float | None
         return priced(memory, depth or depths[memory], lut or memory in in_luts)
 
     def room() -> float:
-        return (blocks or 0) - sum(area(memory).blocks for memory in depths)
+        return (blocks or 0) - sum(priced(x, y, x in in_luts).blocks for x, y in depths.items())
 
     def move_to_luts(deepest: int) -> None:
         saved = {
