@@ -69,6 +69,7 @@ TARGETS = {
     "cnv@ulx3s-85f": Target(8_340),
     "dscnn@icebreaker": Target(800_000),
     "lenet5-tbn@icebreaker": Target(135_000),
+    "lenet5-dorefa@tang-primer-20k": Target(),
     "brevitas-mobilenet@pynq-z2": Target(1_500_000),
     "brevitas-mobilenet-0.25@ulx3s-85f": Target(150_000),
     "brevitas-dscnn@icebreaker": Target(800_000),
