@@ -11,6 +11,7 @@ from bitmill_hw.area import estimate
 from bitmill_hw.budget import Budget, OverBudget, external_memory
 from bitmill_hw.compiler.program import compile_model
 from bitmill_hw.design import Array
+from bitmill_hw.frame import Memory
 from bitmill_hw.sizing import size_design
 from support import designs, random_models
 from support.designs import chain
@@ -133,3 +134,23 @@ def test_a_small_budget_is_not_refused_for_formats_that_the_model_leaves_out():
     model, budget = builder.model(), Budget(luts=3500, bus_bits=32)
     chosen, picked = (size_design([model], x, budget) for x in (None, Array.parse("1x8x32")))
     assert compile_model(model, chosen).frame_cycles <= compile_model(model, picked).frame_cycles
+
+
+def test_a_small_global_pool_runs_in_bands_where_its_map_does_not_fit():
+    builder = Builder(0, (64, 10, 10), unsigned(4))
+    builder.layer(SumPool(kernel=(10, 10), stride=(1, 1)))
+    roomy, tight = (
+        size_design((), Array.parse("2x16x32"), Budget(memory_kib=kib)) for kib in (512, 128)
+    )
+    assert tight.depth(Memory.VALUES) * tight.lanes < 64 * 10 * 10
+    quick, slow = (compile_model(builder.model(), x).frame_cycles for x in (roomy, tight))
+    assert quick < slow
+
+
+def test_a_lack_of_block_ram_is_not_blamed_on_luts():
+    builder = Builder(0, (784, 1, 1), BIPOLAR)
+    builder.layer(builder.conv(256, (1, 1), BIPOLAR), quantize=BIPOLAR)
+    builder.layer(builder.conv(10, (1, 1), BIPOLAR))
+    budget = Budget("ice40", luts=3400, memory_kib=33, bus_bits=32)
+    with pytest.raises(OverBudget, match="KiB of block RAM, and the budget is 33"):
+        size_design([builder.model()], Array.parse("1x8x32"), budget)

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from bitmill.model import INPUT, Conv, Layer, Model
-from bitmill_hw.compiler import collisions
+from bitmill.model import INPUT, Conv, Layer, Model, SumPool
+from bitmill_hw.compiler import collisions, pools
 from bitmill_hw.compiler.layout import lower
 from bitmill_hw.compiler.lowering import Choices, is_depthwise
 from bitmill_hw.compiler.steps import Job
@@ -75,9 +75,14 @@ def lowerings(model: Model, design: Design) -> list[Job]:
     options = list(dict.fromkeys(on_bytes(model, limit) for limit in BYTE_LIMITS))
     if not design.byte_core or not design.bit_core:
         options = options[-1:] if design.byte_core else options[:1]
+    small_pool = any(
+        isinstance(x.gather, SumPool) and pools.is_small_and_global(x.gather, model.types[x.source])
+        for x in model.layers
+    )
     jobs = [
-        lower(model, Choices(design.rows, design.channels, layers, narrowest))
+        lower(model, Choices(design.rows, design.channels, layers, narrowest, whole_maps))
         for layers in options
         for narrowest in narrow_widths(model, design.rows)
+        for whole_maps in (True, False)[: 1 + small_pool]
     ]
     return sorted(jobs, key=lambda job: rough_cycles([(Task(x, design), 1) for x in job.steps]))

@@ -344,7 +344,8 @@ class VectorKernel(Kernel):
         elif step.minimum is not None:
             values[: step.channels] = step.minimum[:, None]
         elif step.combine == Combine.WEIGH:
-            values[:] = np.outer(*(x.weights or [1] * len(x.taps) for x in (rows, columns))).ravel()
+            down, across = (x.weights or (1,) * len(x.taps) for x in (rows, columns))
+            values[:] = np.outer(down, across).ravel()
         by_word = values.reshape(self.tiles, self.tile, terms).swapaxes(1, 2)
         return [bits_of(by_word, max(1, core.weight_bits)).reshape(self.tiles * terms, -1)]
 

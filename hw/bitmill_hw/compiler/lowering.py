@@ -41,6 +41,8 @@ class Choices:
     narrowest: int = 0
     """A strided step with a result no wider than this gets its source laid out anew, so that the
     steps before it need not share out their pixels as coarsely as it does."""
+    whole_maps: bool = True
+    """Whether a small global pool has its whole map on chip, so that the rows share the work."""
 
 
 def is_depthwise(conv: Conv) -> bool:
@@ -168,7 +170,8 @@ class Lowering:
     def _sum_pool(self, source: Tensor, op: SumPool, kind: TensorType) -> Step:
         if not pools.is_tall(op):
             return self._windows(source, op, kind)
-        if self._choices.rows > 1 and pools.is_small_and_global(op, source.type):
+        shared = self._choices.whole_maps and self._choices.rows > 1
+        if shared and pools.is_small_and_global(op, source.type):
             first, second = pools.columns_first(op)
         else:
             first, second = pools.split(op, source.type)

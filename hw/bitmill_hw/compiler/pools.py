@@ -48,7 +48,8 @@ def split(op: Pool, source: TensorType) -> tuple[Pool, Pool]:
 def is_small_and_global(op: SumPool, source: TensorType) -> bool:
     """Return whether the window is a whole map that is cheap to hold on chip."""
     whole = op.kernel == source.shape[1:] and not any(op.padding)
-    return whole and op.kernel[0] <= 2 * _TALLEST_WINDOW and source.size <= _SMALL_MAP
+    small = op.kernel[0] <= 2 * _TALLEST_WINDOW and op.kernel[1] <= 4 * _TALLEST_WINDOW
+    return whole and small and is_tall(op) and source.size <= _SMALL_MAP
 
 
 def columns_first(op: SumPool) -> tuple[SumPool, SumPool]:

@@ -155,15 +155,13 @@ def fit(
             "in_luts": tuple(memory.key for memory in Memory if memory in memories.in_luts),
         }
         design = equipped(shape, budget, needs, **fields)
-        refusal = budget.refusal(shape.array, area.estimate(design))
+        # Most formats will be trimmed away, and in a small design they are most of the logic.
+        bare = design.model_copy(update={"transfers": Transfers()})
+        refusal = budget.refusal(shape.array, area.estimate(bare))
         if refusal and budget.overshoot(memories.area) > 1:
             raise _refusal(design, _on_chip(design, memories), jobs, refusal.reason)
         if refusal and refusal.overshoot > _BEYOND_TRIMMING:
-            # Most formats will be trimmed away, and in a small design they are most of the logic.
-            bare = design.model_copy(update={"transfers": Transfers()})
-            refusal = budget.refusal(shape.array, area.estimate(bare))
-            if refusal and refusal.overshoot > _BEYOND_TRIMMING:
-                raise refusal
+            raise refusal
         try:
             programs = [compile_job(job, design) for job in jobs]
             break
