@@ -75,7 +75,7 @@ def lowerings(model: Model, design: Design) -> list[Job]:
     options = list(dict.fromkeys(on_bytes(model, limit) for limit in BYTE_LIMITS))
     if not design.byte_core or not design.bit_core:
         options = options[-1:] if design.byte_core else options[:1]
-    small_pool = any(
+    small_pool = design.rows > 1 and any(
         isinstance(x.gather, SumPool) and pools.is_small_and_global(x.gather, model.types[x.source])
         for x in model.layers
     )

@@ -25,8 +25,6 @@ _ALTERNATIVE_SHARES = 0.7, 0.45, 0.25
 """Of the chosen design's LUTs."""
 _SEARCHES = 4
 """Without a backing store, each search knows more of the memory that the models' plans need."""
-_STRICTNESS = 50
-"""Once a search has found nothing that fits, the next cares for little else."""
 _STEPS = search.EXPANSIONS + MOST_FITTINGS
 
 
@@ -111,10 +109,10 @@ def _compete(
     `budgets` has one without a backing store first, if the models might do without it.
     """
     estimators = [Estimator(models, x, goal.latency) for x in budgets]
+    strict = False
 
     def score(estimate: Estimate) -> float:
-        over = math.log(max(1, goal.budget.overshoot(estimate.area)))
-        return goal.score(estimate.cycles, estimate.area) + _STRICTNESS * over * strict
+        return goal.score(estimate.cycles, estimate.area, strict)
 
     def estimator(shape: Shape) -> Estimate:
         first = estimators[0](shape)
@@ -124,7 +122,6 @@ def _compete(
 
     space = search.Space(models, estimators[0], array)
     finalists = Finalists(goal, lambda estimate: _fit(estimate, estimators))
-    strict = False
     for _ in range(_SEARCHES):
         finalists.consider(
             search.explore(space, estimator, score, lambda done: report(Progress(done, _STEPS)))

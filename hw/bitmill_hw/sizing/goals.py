@@ -14,6 +14,8 @@ _AREA_WEIGHT = 0.2
 _UNLIMITED_AREA_WEIGHT = 1.0
 """Where nothing limits the LUTs, the units beside a given array must earn theirs in proportion."""
 _PENALTY = 5
+_STRICTNESS = 50
+"""Once a search has found nothing that fits, the next cares for little else."""
 
 
 def bulk(used: Area) -> int:
@@ -27,18 +29,19 @@ class Goal:
     latency: bool
     cycles: float | None
 
-    def score(self, cycles: Sequence[float], used: Area) -> float:
+    def score(self, cycles: Sequence[float], used: Area, strict: bool = False) -> float:
         """Score a shape; lower is better.
 
         A shape over the budget scores badly, but may lead to a good one.
         """
-        over = _PENALTY * math.log(max(1, self.budget.overshoot(used)))
+        excess = math.log(max(1, self.budget.overshoot(used)))
+        over, unfit = _PENALTY * excess, _STRICTNESS * excess * strict
         size = math.log(bulk(used))
         if self.cycles:
             # The budget is the harder limit of the two.
-            return size + 5 * over + _PENALTY * math.log(max(1, max(cycles) / self.cycles))
+            return size + 5 * over + _PENALTY * math.log(max(1, max(cycles) / self.cycles)) + unfit
         weight = _AREA_WEIGHT if self.budget.luts else _UNLIMITED_AREA_WEIGHT
-        return math.log(geometric_mean(cycles)) + weight * size + over
+        return math.log(geometric_mean(cycles)) + weight * size + over + unfit
 
     def cycles_of(self, fitted: Fitted) -> list[float]:
         return [x.cycles() if self.latency else x.frame_cycles for x in fitted.programs]
