@@ -61,8 +61,7 @@ TARGETS = {
     "resnet18-bireal@pynq-z2": Target(750_000, 0.04),
     "mobilenet@pynq-z2": Target(1_500_000),
     "cnv@pynq-z2": Target(score=6.4),
-    # Within 3% of release 0.1's design, which took 7,609 cycles in 33,043 LUTs.
-    "cnv-w1a2@pynq-z2": Target(score=0.97 * 1e9 / 7_609 / 33_043),
+    "cnv-w1a2@pynq-z2": Target(score=3.861),
     "lfc@pynq-z2": Target(score=151),
     "mobilenet-0.25@ulx3s-85f": Target(150_000),
     "resnet20-bireal@ulx3s-85f": Target(24_000),
